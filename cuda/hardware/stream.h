@@ -1,0 +1,50 @@
+// Launches kernels on a CUDA stream.
+#pragma once
+
+#include <cuda_runtime.h>
+
+namespace jax_topk {
+
+struct LaunchShape {
+  dim3 grid;
+  int threads;
+  int shared_bytes = 0;
+  int cluster_blocks = 1;  // Along x.
+};
+
+// Launches kernels in order, and stops at the first error.
+class Stream {
+ public:
+  // `shared_limit` is the same in every call, since threads share a kernel's attributes.
+  Stream(cudaStream_t stream, int shared_limit) : stream_(stream), shared_limit_(shared_limit) {}
+
+  template <typename... Parameters>
+  void launch(void (*kernel)(Parameters...), LaunchShape shape, Parameters... arguments) {
+    if (shape.shared_bytes > 48 << 10) {
+      allow(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit_);
+    }
+    if (shape.cluster_blocks > 8) allow(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+    cudaLaunchAttribute cluster{};
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
+    const cudaLaunchConfig_t config{
+        shape.grid, dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
+        stream_,    &cluster,            shape.cluster_blocks > 1 ? 1u : 0u};
+    if (error_ == cudaSuccess) error_ = cudaLaunchKernelEx(&config, kernel, arguments...);
+  }
+
+  // Null if every launch was accepted.
+  const char* error() const { return error_ == cudaSuccess ? nullptr : cudaGetErrorString(error_); }
+
+ private:
+  template <typename Kernel>
+  void allow(Kernel kernel, cudaFuncAttribute attribute, int value) {
+    if (error_ == cudaSuccess) error_ = cudaFuncSetAttribute(kernel, attribute, value);
+  }
+
+  cudaStream_t stream_;
+  int shared_limit_;
+  cudaError_t error_ = cudaSuccess;
+};
+
+}  // namespace jax_topk

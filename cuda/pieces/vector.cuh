@@ -1,0 +1,50 @@
+// Sixteen bytes of a row, in registers.
+#pragma once
+
+#include <hardware.cuh>
+
+#include "sampling.h"
+
+namespace jax_topk {
+
+template <typename Bits>
+struct Vector {
+  static constexpr int kLength = kVectorBytes / sizeof(Bits);
+  uint32_t words[4];
+
+  JAX_TOPK_DEVICE static Vector of(uint4 loaded) {
+    return {{loaded.x, loaded.y, loaded.z, loaded.w}};
+  }
+
+  // `place` must be known at compile time, or the vector moves to local memory.
+  JAX_TOPK_DEVICE uint32_t operator[](int place) const {
+    if constexpr (sizeof(Bits) == 4) {
+      return words[place];
+    } else {
+      return place % 2 ? words[place / 2] >> 16 : words[place / 2] & 0xFFFF;
+    }
+  }
+};
+
+JAX_TOPK_DEVICE bool is_vector_aligned(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0;
+}
+
+// Entries from `first` on. Those from `length` on are not read, and come back as `filler`.
+template <typename Bits>
+JAX_TOPK_DEVICE Vector<Bits> load_clipped(const Bits* entries, int first, int length,
+                                          uint32_t filler) {
+  constexpr int kLength = Vector<Bits>::kLength, kPerWord = kLength / 4;
+  if (is_vector_aligned(entries) && first + kLength <= length) {
+    return Vector<Bits>::of(__ldg(reinterpret_cast<const uint4*>(entries + first)));
+  }
+  Vector<Bits> vector{};
+#pragma unroll
+  for (int place = 0; place < kLength; ++place) {
+    const uint32_t bits = first + place < length ? __ldg(entries + first + place) : filler;
+    vector.words[place / kPerWord] |= bits << (16 * (place % kPerWord));
+  }
+  return vector;
+}
+
+}  // namespace jax_topk

@@ -1,0 +1,102 @@
+// Radix selection: a block narrows a range of words down to the one of a given rank.
+#pragma once
+
+#include "layouts.h"
+#include "pieces/block.cuh"
+#include "sampled/binning.cuh"
+
+namespace jax_topk {
+
+// A range that holds `inside` words, with `before` better ones ahead of it.
+struct Bracket {
+  Word best, worst;
+  uint32_t before, inside;
+
+  JAX_TOPK_DEVICE uint32_t through() const { return before + inside; }
+};
+
+JAX_TOPK_DEVICE Bracket bracket_of(Extent keys, uint32_t count) {
+  return {make_word(keys.least, 0), make_word(keys.most, ~0u), 0, count};
+}
+
+// The start of a block's shared memory.
+struct BlockScratch {
+  alignas(16) uint32_t bins[kDescentBins];  // Zero between rounds.
+  Bracket found;
+  uint2 extents[2][32];
+  uint32_t sums[32];
+  uint32_t cluster_counts[kSampleAttempts][kMostClusterBlocks];
+  uint32_t count;
+  uint32_t bucketed;
+
+  JAX_TOPK_DEVICE static BlockScratch& get() {
+    return *reinterpret_cast<BlockScratch*>(shared_memory());
+  }
+
+  // A barrier must follow.
+  JAX_TOPK_DEVICE static BlockScratch& cleared() {
+    BlockScratch& scratch = get();
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i < kDescentBins / 4; i += blockDim.x) {
+      reinterpret_cast<uint4*>(scratch.bins)[i] = uint4{};
+    }
+    if (threadIdx.x == 0) scratch.count = 0;
+    return scratch;
+  }
+};
+static_assert(sizeof(BlockScratch) <= kBlockScratchBytes);
+
+// Finds the bin that holds the word of `rank`, counting from 1, and empties the bins.
+JAX_TOPK_DEVICE Bracket find_bin(const Binning& binning, uint32_t before, uint32_t rank,
+                                 BlockScratch& scratch) {
+  static_assert(kDescentBins == 32 * 8);
+  __syncthreads();
+  if (warp_id() == 0) {
+    uint4* own = reinterpret_cast<uint4*>(scratch.bins) + 2 * lane_id();
+    const uint4 a = own[0], b = own[1];
+    own[0] = own[1] = uint4{};
+    const uint32_t counts[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    const uint32_t sum = a.x + a.y + a.z + a.w + b.x + b.y + b.z + b.w;
+    uint32_t through = before + warp_inclusive_sum(sum) - sum;
+    if (through < rank && rank <= through + sum) {
+      Bracket found;
+      uint32_t bin = 0;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (through < rank) bin = i, found.before = through, found.inside = counts[i];
+        through += counts[i];
+      }
+      binning.ends(8 * lane_id() + bin, found.best, found.worst);
+      scratch.found = found;
+    }
+  }
+  __syncthreads();
+  return scratch.found;
+}
+
+// Narrows `bracket`, which must hold the word of `rank`, until at most `most` words are as good as
+// its worst end. A round takes at least five bits off the range, and words differ, so it ends.
+template <typename Source>
+JAX_TOPK_DEVICE Bracket descend(const Source& source, Bracket bracket, uint32_t rank, uint32_t most,
+                                BlockScratch& scratch) {
+#pragma unroll 1
+  while (bracket.through() > most) {
+    const Binning binning(bracket.best, bracket.worst, kDescentBins);
+    source.for_each([&](Word word) {
+      if (binning.covers(word)) atomicAdd(&scratch.bins[binning.bin(word)], 1u);
+    });
+    bracket = find_bin(binning, bracket.before, rank, scratch);
+  }
+  return bracket;
+}
+
+// A bracket around all the words of `source`, which has `count`.
+template <typename Source>
+JAX_TOPK_DEVICE Bracket bracket_all(const Source& source, uint32_t count, BlockScratch& scratch) {
+  Extent keys[1];
+  source.for_each([&](Word word) { keys[0].include(high_half(word)); });
+  block_extents(keys, scratch.extents);
+  return bracket_of(keys[0], count);
+}
+
+}  // namespace jax_topk

@@ -1,0 +1,73 @@
+// The FFI signature of top-k, the same on every platform. Saved programs name it, so it is fixed:
+//
+//   operands    operand [*batch, n], then starts and lengths, int32 [*batch], each if flagged
+//   results     values [*batch, k], indices int32 [*batch, k], workspace uint8 [*batch, bytes]
+//   attributes  largest, sorted, has_starts, has_lengths (bool); family (int32)
+#pragma once
+
+#include <limits>
+
+#include "ffi_types.h"
+#include "top_k_problem.h"
+
+namespace jax_topk {
+
+// Adds the arguments of `decode_top_k` to a binding.
+template <typename Binding>
+auto bind_top_k(Binding binding) {
+  return std::move(binding)
+      .template Arg<ffi::AnyBuffer>()
+      .RemainingArgs()
+      .template Ret<ffi::AnyBuffer>()
+      .template Ret<ffi::Buffer<ffi::S32>>()
+      .template Ret<ffi::Buffer<ffi::U8>>()
+      .template Attr<bool>("largest")
+      .template Attr<bool>("sorted")
+      .template Attr<bool>("has_starts")
+      .template Attr<bool>("has_lengths")
+      .template Attr<int32_t>("family");
+}
+
+// Calls `run(context, problem, family)` unless there is nothing to do.
+template <typename Context, ffi::Error (*run)(Context, const TopKProblem&, int32_t)>
+ffi::Error decode_top_k(Context context, ffi::AnyBuffer operand, ffi::RemainingArgs bounds,
+                        ffi::Result<ffi::AnyBuffer> values, ffi::ResultBuffer<ffi::S32> indices,
+                        ffi::ResultBuffer<ffi::U8> workspace, bool largest, bool sorted,
+                        bool has_starts, bool has_lengths, int32_t family) {
+  if (indices->element_count() == 0) return ffi::Error::Success();
+  const auto type = element_type_of(operand.element_type());
+  if (!type || values->element_type() != operand.element_type()) {
+    return ffi::Error::InvalidArgument("top_k: no kernel for the operand's type");
+  }
+  const int64_t n = last_dimension(operand), k = last_dimension(*indices);
+  const size_t rows = indices->element_count() / k;
+  if (k > n || n > std::numeric_limits<int32_t>::max() || operand.element_count() != rows * n ||
+      values->element_count() != rows * k || bounds.size() != size_t{has_starts} + has_lengths) {
+    return ffi::Error::InvalidArgument("top_k: the operands do not match the results");
+  }
+  const int32_t* bound[2] = {};
+  for (size_t i = 0; i < bounds.size(); ++i) {
+    auto buffer = bounds.get<ffi::Buffer<ffi::S32>>(i);
+    if (!buffer.has_value() || buffer->element_count() != rows) {
+      return ffi::Error::InvalidArgument("top_k: starts and lengths need one int32 for each row");
+    }
+    bound[i] = buffer->typed_data();
+  }
+  const TopKShape shape{static_cast<int64_t>(rows),
+                        static_cast<int32_t>(n),
+                        static_cast<int32_t>(k),
+                        bytes_of(*type),
+                        sorted,
+                        static_cast<int64_t>(workspace->element_count() / rows / 16 * 16)};
+  const TopKProblem problem{shape,
+                            make_codec(*type, largest),
+                            operand.untyped_data(),
+                            has_starts ? bound[0] : nullptr,
+                            has_lengths ? bound[has_starts] : nullptr,
+                            values->untyped_data(),
+                            indices->typed_data(),
+                            workspace->typed_data()};
+  return run(context, problem, family);
+}
+
+}  // namespace jax_topk

@@ -1,0 +1,67 @@
+// The launch plan: a pure function from a shape and a device's limits to a kernel and its sizes.
+#pragma once
+
+#include <optional>
+#include <variant>
+
+#include "layouts.h"
+
+namespace jax_topk {
+
+struct DeviceLimits {
+  int32_t multiprocessors;
+  int32_t shared_bytes;    // The most that one block can ask for.
+  int32_t cluster_blocks;  // 1 where there are no clusters.
+};
+
+// The values are part of the FFI signature.
+enum class KernelFamily : int32_t { kAny = 0, kBitonic = 1, kSampled = 2 };
+
+constexpr int kBitonicMostN = 32768;
+constexpr int kBitonicMostK = 512;
+constexpr int kBitonicThreads = 128;
+constexpr int kScreenedLaneEntries = 32;
+constexpr int kScreenedListRegisters = 8;
+
+// A sorted list lies in `list_registers` registers of each of `list_lanes` lanes.
+struct NetworkPlan {
+  int32_t list_registers;
+  int32_t list_lanes;
+  int32_t row_lanes;
+};
+
+struct ScreenedPlan {
+  int32_t list_lanes;
+  int32_t row_lanes;
+};
+
+struct BlockPlan {
+  int32_t threads;
+  int32_t cluster_blocks;
+  int32_t sample_depth;
+  int32_t prefetch_bytes;
+  SharedLayout shared;
+};
+
+struct GridPlan {
+  bool marks;  // The winners are too many for one block, and are marked in a bitmap.
+  int32_t sample_depth;
+  int32_t filter_blocks;  // For each row.
+  SharedLayout shared;
+  WorkspaceLayout workspace;
+};
+
+using TopKPlan = std::variant<NetworkPlan, ScreenedPlan, BlockPlan, GridPlan>;
+
+// Empty if `family` has no kernel for the shape, or the workspace is too small.
+std::optional<TopKPlan> plan_top_k(const TopKShape& shape, const DeviceLimits& device,
+                                   KernelFamily family);
+
+// The plans that `plan_top_k` chooses among, each empty where it cannot run.
+std::optional<TopKPlan> plan_network(const TopKShape& shape, int list_registers, int row_lanes);
+std::optional<TopKPlan> plan_screened(const TopKShape& shape);
+std::optional<TopKPlan> plan_block(const TopKShape& shape, const DeviceLimits& device, int threads,
+                                   int cluster_blocks);
+std::optional<TopKPlan> plan_grid(const TopKShape& shape, const DeviceLimits& device);
+
+}  // namespace jax_topk

@@ -1,0 +1,1 @@
+"""What every operation shares: native modules, argument checks and row-wise primitives."""

@@ -1,0 +1,3 @@
+description: str
+
+def handlers() -> dict[str, object]: ...

@@ -1,0 +1,71 @@
+"""Checks of public arguments. Every error names the argument and what it got."""
+
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+AXIS_LIMIT = 2**31
+
+
+def static_int(name: str, value: Any) -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    hint = "; under jit, make it a static argument" if isinstance(value, jax.core.Tracer) else ""
+    raise TypeError(f"{name} must be a static integer, got {value!r}{hint}")
+
+
+def static_bool(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False, got {value!r}")
+    return bool(value)
+
+
+def one_of(name: str, value: Any, choices: Collection[str | None]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
+
+
+def real_array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | bool | int | float):
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}")
+    dtype = value.dtype if hasattr(value, "dtype") else np.result_type(value)
+    if not any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise TypeError(f"{name} must have a real type, got {dtype}")
+    return jnp.asarray(value)
+
+
+def integers(name: str, value: Any) -> jax.Array | np.ndarray:
+    """Host values stay NumPy arrays, since JAX would cut 64-bit ones short without a word."""
+    try:
+        array = value if isinstance(value, jax.Array) else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array of integers, got {value!r}") from error
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+    return array
+
+
+def axis_of(name: str, array: jax.Array, axis: Any) -> int:
+    """`axis` as a non-negative number, for an axis short enough to index with int32."""
+    axis = static_int("axis", axis)
+    if not -array.ndim <= axis < array.ndim:
+        raise ValueError(f"axis={axis} is out of range for {name} of shape {array.shape}")
+    length = array.shape[axis]
+    if not isinstance(length, int):
+        raise ValueError(f"axis {axis} of {name} must have a fixed length, got {length}")
+    if length >= AXIS_LIMIT:
+        raise ValueError(f"axis {axis} of {name} has {length} entries; the limit is 2**31 - 1")
+    return axis % array.ndim
+
+
+def check_broadcasts(name: str, shape: tuple[int, ...], rows: tuple[int, ...]) -> None:
+    pairs = zip(reversed(shape), reversed(rows), strict=False)
+    if len(shape) > len(rows) or any(size != 1 and size != wanted for size, wanted in pairs):
+        raise ValueError(f"{name} has shape {shape}, which does not broadcast to the rows' {rows}")

@@ -1,0 +1,25 @@
+"""Chooses between a kernel and the XLA reference, while lowering for one platform."""
+
+import functools
+import warnings
+
+
+@functools.cache
+def _warn_once(problem: str) -> None:
+    warnings.warn(f"jax_topk is using plain XLA, which is slower: {problem}", stacklevel=2)
+
+
+def use_kernel(
+    implementation: str | None, *, unsuitable: str | None = None, missing: str | None = None
+) -> bool:
+    """Whether to run the kernel. One that was asked for by name either runs or raises.
+
+    `unsuitable` says why no kernel fits the call, and `missing` what has to be installed.
+    """
+    if implementation == "xla":
+        return False
+    if implementation is not None and (reason := unsuitable or missing):
+        raise ValueError(f"implementation={implementation!r} cannot run: {reason}")
+    if missing and not unsuitable:
+        _warn_once(missing)
+    return not (unsuitable or missing)

@@ -1,0 +1,72 @@
+"""Calls an FFI handler in a way that XLA can split along the batch axes."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax.extend.mlir import ir
+from jax.interpreters import mlir
+
+from jax_topk._core.rowwise import new_primitive
+
+
+def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_rank: int) -> str:
+    """Shardy's rule: the batch axes are shared, and every other axis stays whole."""
+    sizes = list(operands[0].shape[:batch_rank])
+
+    def factor(number: int) -> str:
+        return chr(ord("i") + number) if number < 18 else f"z_{number - 17}"
+
+    def factors(aval: Any) -> str:
+        own = range(len(sizes), len(sizes) + aval.ndim - batch_rank)
+        sizes.extend(aval.shape[batch_rank:])
+        return f"[{', '.join(map(factor, [*range(batch_rank), *own]))}]"
+
+    mapping = "->".join(f"({', '.join(map(factors, avals))})" for avals in (operands, results))
+    listed = ", ".join(f"{factor(i)}={size}" for i, size in enumerate(sizes))
+    whole = ", ".join(map(factor, range(batch_rank, len(sizes))))
+    return f"#sdy.op_sharding_rule<{mapping} {{{listed}}} need_replication={{{whole}}}, custom>"
+
+
+def _lower(
+    ctx: mlir.LoweringRuleContext,
+    *operands: Any,
+    target: str,
+    results: Any,
+    batch_rank: int,
+    attributes: Any,
+) -> Any:
+    batch_axes = {"num_batch_dims": ir.StringAttr.get(str(batch_rank))}
+    extra: dict[str, Any] = {"mhlo.frontend_attributes": ir.DictAttr.get(batch_axes)}
+    # The rule holds sizes, so a symbolic shape goes without.
+    if all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):
+        rule = _sharding_rule(ctx.avals_in, results, batch_rank)
+        extra["sdy.sharding_rule"] = ir.Attribute.parse(rule)
+    return jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *operands, **dict(attributes))
+
+
+_call_p = new_primitive("jax_topk_custom_call", lambda *_, results, **__: results)
+mlir.register_lowering(_call_p, _lower)
+
+
+def _call(
+    target: str,
+    operands: Sequence[jax.Array],
+    results: Sequence[Any],
+    batch_rank: int,
+    **attrs: Any,
+) -> list[jax.Array]:
+    return _call_p.bind(
+        *operands,
+        target=target,
+        results=tuple(results),
+        batch_rank=batch_rank,
+        attributes=tuple(attrs.items()),
+    )
+
+
+def partitionable_call(target: str) -> functools.partial[list[jax.Array]]:
+    """Returns `call(operands, result_types, batch_rank, **attributes)`, for use in a lowering."""
+    jax.ffi.register_ffi_target_as_batch_partitionable(target)
+    return functools.partial(_call, target)

@@ -1,0 +1,95 @@
+"""Primitives whose operands and results all start with the same batch axes, one row to an entry.
+
+The batch axes are never flattened, so they keep their sharding. Operands after the first are one
+value for each row.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import batching
+from jax.sharding import PartitionSpec
+
+
+def varying_axes(array: jax.Array) -> frozenset[Any]:
+    return jax.typeof(array).manual_axis_type.varying
+
+
+def vary_together(*arrays: jax.Array) -> list[jax.Array]:
+    """Inside shard_map, makes each array vary over every mesh axis that any of them does."""
+    axes = frozenset().union(*map(varying_axes, arrays))
+    lacking = [tuple(sorted(axes - varying_axes(array), key=str)) for array in arrays]
+    return [
+        lax.pcast(array, names, to="varying") if names else array
+        for array, names in zip(arrays, lacking, strict=True)
+    ]
+
+
+def with_spec(array: jax.Array, spec: Sequence[Any]) -> jax.Array:
+    """Reshards over explicit mesh axes, if the array's type says otherwise."""
+    sharding = jax.typeof(array).sharding
+    if tuple(sharding.spec) == tuple(spec):
+        return array
+    return jax.sharding.reshard(array, sharding.update(spec=PartitionSpec(*spec)))
+
+
+def spec_of(array: jax.Array) -> tuple[Any, ...]:
+    return tuple(jax.typeof(array).sharding.spec)
+
+
+def align_rows(rows: jax.Array, *per_row: jax.Array) -> list[jax.Array]:
+    """Puts each row on one device, and gives every per-row array the rows' shape and placement."""
+    batch_spec = spec_of(rows)[:-1]
+    spread = [jnp.broadcast_to(array, rows.shape[:-1]) for array in per_row]
+    if any(spec_of(rows)):
+        sharding = jax.typeof(rows).sharding.update(spec=PartitionSpec(*batch_spec))
+        spread = [jax.sharding.reshard(array, sharding) for array in spread]
+    return vary_together(with_spec(rows, (*batch_spec, None)), *spread)
+
+
+def rows_like(aval: Any, width: int, dtype: Any) -> Any:
+    """The type of a result with `width` entries for each row of `aval`."""
+    return aval.update(shape=(*aval.shape[:-1], width), dtype=jnp.dtype(dtype), weak_type=False)
+
+
+def mapped_first(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
+    """Moves the axis that vmap maps to the front, and adds it where it is missing."""
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    return [
+        lax.broadcast(x, (size,)) if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+
+
+def new_primitive(name: str, abstract_eval: Callable[..., Sequence[Any]]) -> Primitive:
+    """A primitive with several results that, called eagerly, compiles itself."""
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(abstract_eval)
+
+    @functools.cache
+    def compiled(**params: Any) -> Callable[..., Any]:
+        return jax.jit(functools.partial(primitive.bind, **params))
+
+    def run(*operands: jax.Array, **params: Any) -> Any:
+        with jax.disable_jit(False):
+            return compiled(**params)(*operands)
+
+    primitive.def_impl(run)
+    return primitive
+
+
+def rowwise_primitive(name: str, abstract_eval: Callable[..., Sequence[Any]]) -> Primitive:
+    primitive = new_primitive(name, abstract_eval)
+
+    def batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:
+        results = primitive.bind(*align_rows(*mapped_first(operands, axes)), **params)
+        return results, [0] * len(results)
+
+    batching.primitive_batchers[primitive] = batch
+    return primitive

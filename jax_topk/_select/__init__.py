@@ -1,0 +1,1 @@
+"""Selection along an axis."""

@@ -1,0 +1,57 @@
+"""Gathers along the last axis, where a negative index is padding."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_topk._core.bits import from_bits, to_bits
+from jax_topk._select.keys import worst_value
+
+
+def take_or(rows: jax.Array, indices: jax.Array, padding: jax.typing.ArrayLike) -> jax.Array:
+    """Linear in `rows`, if `padding` is zero."""
+    batch = tuple(range(rows.ndim - 1))
+    numbers = lax.GatherDimensionNumbers(
+        offset_dims=(),
+        collapsed_slice_dims=(len(batch),),
+        start_index_map=(len(batch),),
+        operand_batching_dims=batch,
+        start_indices_batching_dims=batch,
+    )
+    taken = lax.gather(rows, indices[..., None], numbers, (1,) * rows.ndim, mode="clip")
+    return jnp.where(indices >= 0, taken, padding)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+def take_exactly(rows: jax.Array, indices: jax.Array, largest: bool) -> jax.Array:
+    """Keeps every bit of what it takes, and pads with the worst value."""
+    padding = to_bits(jnp.asarray(worst_value(rows.dtype, largest)))
+    return from_bits(take_or(to_bits(rows), indices, padding), rows.dtype)
+
+
+@take_exactly.defjvp
+def _take_exactly_jvp(
+    largest: bool, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+) -> tuple[jax.Array, jax.Array | np.ndarray]:
+    rows, indices = primals
+    taken = take_exactly(rows, indices, largest)
+    if not jnp.issubdtype(rows.dtype, jnp.floating):
+        return taken, np.zeros(taken.shape, jax.dtypes.float0)
+    return taken, take_or(tangents[0], indices, np.zeros((), rows.dtype))
+
+
+def pad_to(
+    values: jax.Array, indices: jax.Array, k: int, largest: bool
+) -> tuple[jax.Array, jax.Array]:
+    """Adds padding slots until there are `k`."""
+    width = indices.shape[-1]
+    if k == width:
+        return values, indices
+    widths = [(0, 0)] * (indices.ndim - 1) + [(0, k - width)]
+    slots = jnp.pad(lax.broadcasted_iota(jnp.int32, (width,), 0), widths[-1], constant_values=-1)
+    slots = jnp.zeros_like(jnp.pad(indices, widths)) + slots
+    padded = take_exactly(jnp.pad(values, widths) if width == 0 else values, slots, largest)
+    return padded, jnp.pad(indices, widths, constant_values=-1)

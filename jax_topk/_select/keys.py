@@ -1,0 +1,44 @@
+"""The map from a value to an unsigned key; the smaller key is the better. The twin of keys.h."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_topk._core.arguments import one_of
+from jax_topk._core.bits import bit_width, to_bits
+
+NATIVE_TYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "int32", "uint32")))
+
+
+def is_largest(mode: str) -> bool:
+    one_of("mode", mode, ("largest", "smallest"))
+    return mode == "largest"
+
+
+def to_keys(values: jax.Array, largest: bool) -> jax.Array:
+    dtype, bits = values.dtype, to_bits(values)
+    sign = bits.dtype.type(1 << (bit_width(dtype) - 1))
+    ones = sign | (sign - 1)
+    if jnp.issubdtype(dtype, jnp.signedinteger):
+        rising = bits ^ sign
+    elif not jnp.issubdtype(dtype, jnp.floating) or float(jnp.finfo(dtype).min) > 0:
+        rising = bits
+    elif dtype.name.endswith("fnuz"):  # Its one NaN has the bits of -0, and ranks last.
+        rising = jnp.where(bits == sign, 0, jnp.where(bits > sign, (bits ^ ones) + 1, bits | sign))
+    else:
+        rising = jnp.where(bits >= sign, bits ^ ones, bits | sign)
+    return rising ^ ones if largest else rising
+
+
+def worst_value(dtype: Any, largest: bool) -> np.ndarray:
+    """What fills a slot that no entry does."""
+    if dtype == jnp.bool_:
+        return np.array(not largest)
+    if not jnp.issubdtype(dtype, jnp.floating):
+        return np.array(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max, dtype)
+    infinity = np.array(-np.inf if largest else np.inf).astype(dtype)
+    if np.isinf(infinity.astype(np.float64)):
+        return infinity
+    return np.array(jnp.finfo(dtype).min if largest else jnp.finfo(dtype).max, dtype)

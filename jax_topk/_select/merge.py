@@ -1,0 +1,106 @@
+"""merge_top_k, as two selections: one that restores index order, and one for the best."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_topk._core import arguments
+from jax_topk._core.bits import from_bits, to_bits
+from jax_topk._core.rowwise import align_rows
+from jax_topk._select.gather import pad_to, take_exactly, take_or
+from jax_topk._select.keys import is_largest
+from jax_topk._select.top_k.api import checked_k
+from jax_topk._select.top_k.primitive import IMPLEMENTATIONS, select_rows
+
+Selection = tuple[jax.Array, jax.Array]
+
+
+def merge_top_k(
+    a: tuple[ArrayLike, ArrayLike],
+    b: tuple[ArrayLike, ArrayLike],
+    k: int | None = None,
+    *,
+    axis: int = -1,
+    mode: Literal["largest", "smallest"] = "largest",
+    implementation: str | None = None,
+) -> Selection:
+    """The best `k` of two selections, best first, the lower index winning ties.
+
+    Folding it over the chunks of a row equals `top_k` of the whole row.
+
+    >>> row = jnp.array([4.0, 9.0, 1.0, 9.0, 2.0, 5.0])
+    >>> merge_top_k(top_k(row[:3], 2), top_k(row[3:], 2, index_offset=3), 3)
+    (Array([9., 9., 5.], dtype=float32), Array([1, 3, 5], dtype=int32))
+
+    Args:
+        a: `(values, indices)`, in any order. An entry with a negative index is padding.
+        b: Another such pair, of any width, whose indices have the same numbering. Entries that
+            are in both are kept twice.
+        k: How many to take; by default, the wider one's width. Spare slots are padded as in
+            `top_k`.
+        axis: The axis to merge along.
+        mode: "smallest" reverses the order, but not the rule for ties.
+        implementation: As for `top_k`, whose kernels it runs on.
+    """
+    a, b = _checked_pair("a", a), _checked_pair("b", b)
+    position = arguments.axis_of("a", a[0], axis)
+    rows_a, rows_b = (x.shape[:position] + x.shape[position + 1 :] for x in (a[0], b[0]))
+    if a[0].ndim != b[0].ndim or rows_a != rows_b:
+        raise ValueError(f"a and b may differ only along axis, got {a[0].shape} and {b[0].shape}")
+    if a[0].dtype != b[0].dtype:
+        raise TypeError(f"a and b must hold one type, got {a[0].dtype} and {b[0].dtype}")
+    arguments.axis_of("b", b[0], axis)
+    arguments.one_of("implementation", implementation, IMPLEMENTATIONS)
+    k = max(a[0].shape[position], b[0].shape[position]) if k is None else checked_k(k)
+    return _merge(a, b, k=k, axis=position, largest=is_largest(mode), implementation=implementation)
+
+
+def _checked_pair(name: str, pair: Any) -> Selection:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(f"{name} must be a (values, indices) pair, got {type(pair).__name__}")
+    values = arguments.real_array(f"{name}'s values", pair[0])
+    indices = jnp.asarray(arguments.integers(f"{name}'s indices", pair[1]))
+    if values.shape != indices.shape:
+        raise ValueError(
+            f"{name} has values of shape {values.shape} but indices of {indices.shape}"
+        )
+    return values, indices
+
+
+@jax.custom_jvp
+def _join_exactly(first: jax.Array, second: jax.Array) -> jax.Array:
+    return from_bits(jnp.concatenate([to_bits(first), to_bits(second)], -1), first.dtype)
+
+
+_join_exactly.defjvp(lambda parts, tangents: (_join_exactly(*parts), jnp.concatenate(tangents, -1)))
+
+
+@functools.partial(jax.jit, static_argnames=("k", "axis", "largest", "implementation"))
+def _merge(
+    a: Selection, b: Selection, *, k: int, axis: int, largest: bool, implementation: str | None
+) -> Selection:
+    (values_a, indices_a), (values_b, indices_b) = jax.tree.map(
+        lambda x: align_rows(jnp.moveaxis(x, axis, -1))[0], (a, b)
+    )
+    values = _join_exactly(values_a, values_b)
+    indices = jnp.concatenate([indices_a.astype(jnp.int32), indices_b.astype(jnp.int32)], -1)
+    width = indices.shape[-1]
+    if width == 0:
+        values, indices = pad_to(values, indices, k, largest)
+    else:
+        # As unsigned numbers, the indices of padding come last.
+        rising, order = select_rows(
+            indices.astype(jnp.uint32), width, largest=False, implementation=implementation
+        )
+        values, places = select_rows(
+            take_exactly(values, order, largest),
+            k,
+            largest=largest,
+            lengths=(indices >= 0).sum(-1, dtype=jnp.int32),
+            implementation=implementation,
+        )
+        indices = take_or(rising.astype(jnp.int32), places, -1)
+    return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)

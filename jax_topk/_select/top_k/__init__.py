@@ -1,0 +1,1 @@
+"""top_k: the public function, its primitive and its XLA reference."""

@@ -1,0 +1,102 @@
+"""The public top_k."""
+
+import functools
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from jax_topk._core import arguments
+from jax_topk._select.keys import is_largest
+from jax_topk._select.top_k.primitive import IMPLEMENTATIONS, select_rows
+from jax_topk._select.windows import as_int32_window, per_row_integers
+
+
+def top_k(
+    operand: ArrayLike,
+    k: int,
+    *,
+    axis: int = -1,
+    mode: Literal["largest", "smallest"] = "largest",
+    sorted: bool = True,
+    lengths: ArrayLike | None = None,
+    starts: ArrayLike | None = None,
+    index_offset: ArrayLike | None = None,
+    is_stable: bool = True,
+    implementation: str | None = None,
+) -> tuple[jax.Array, jax.Array]:
+    """The best `k` entries along an axis, and their indices: a drop-in for `jax.lax.top_k`.
+
+    Floats rank by the sign and magnitude of their bits, +NaN > +inf > +0 > -0 > -inf > -NaN, and
+    the lower index wins a tie. The result is the same, bit for bit, on every device.
+
+    >>> top_k(jnp.array([1.0, 7.0, 3.0, 7.0]), 3)
+    (Array([7., 7., 3.], dtype=float32), Array([1, 3, 2], dtype=int32))
+
+    Args:
+        operand: An array of any real type.
+        k: How many to take, a static integer. Only with `lengths` or `starts` may it exceed the
+            axis's length.
+        axis: The axis to select along.
+        mode: "smallest" reverses the order, but not the rule for ties.
+        sorted: Best first if true; otherwise the same entries by ascending index.
+        lengths: Integers that broadcast to the shape without `axis`. A row competes only in
+            `[start, start + length)`, and the rest is not read. Slots left over come last, with
+            index -1 and the worst value.
+        starts: See `lengths`. Indices still count from the row's beginning.
+        index_offset: Broadcasts like `lengths`, and is added to every index but -1.
+        is_stable: Accepted so that existing calls run. The result is always stable.
+        implementation: "xla", "cpu", "bitonic" or "sampled". None picks the fastest.
+
+    Returns:
+        The values, and their int32 indices.
+    """
+    operand = arguments.real_array("operand", operand)
+    position = arguments.axis_of("operand", operand, axis)
+    k = checked_k(k)
+    n = operand.shape[position]
+    if k > n and lengths is None and starts is None:
+        raise ValueError(
+            f"k={k} exceeds the {n} entries of axis {axis}; pass lengths= to pad instead"
+        )
+    arguments.static_bool("is_stable", is_stable)
+    arguments.one_of("implementation", implementation, IMPLEMENTATIONS)
+    rows = operand.shape[:position] + operand.shape[position + 1 :]
+    window = as_int32_window(
+        per_row_integers("starts", starts, rows), per_row_integers("lengths", lengths, rows)
+    )
+    return _top_k(
+        operand,
+        *window,
+        per_row_integers("index_offset", index_offset, rows),
+        k=k,
+        axis=position,
+        largest=is_largest(mode),
+        is_sorted=arguments.static_bool("sorted", sorted),
+        implementation=implementation,
+    )
+
+
+def checked_k(k: Any) -> int:
+    k = arguments.static_int("k", k)
+    if not 0 <= k < arguments.AXIS_LIMIT:
+        raise ValueError(f"k must be from 0 to 2**31 - 1, got {k}")
+    return k
+
+
+@functools.partial(jax.jit, static_argnames=("k", "axis", "largest", "is_sorted", "implementation"))
+def _top_k(
+    operand: jax.Array,
+    starts: jax.Array | None,
+    lengths: jax.Array | None,
+    index_offset: jax.Array | None,
+    *,
+    axis: int,
+    **selection: Any,
+) -> tuple[jax.Array, jax.Array]:
+    rows = jnp.moveaxis(operand, axis, -1)
+    values, indices = select_rows(rows, starts=starts, lengths=lengths, **selection)
+    if index_offset is not None:
+        indices = jnp.where(indices < 0, -1, indices + index_offset.astype(jnp.int32)[..., None])
+    return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)

@@ -1,0 +1,67 @@
+"""top_k through the native kernels: what each can do, and the call itself."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_topk._core.bits import bit_width
+from jax_topk._core.custom_call import partitionable_call
+from jax_topk._core.rowwise import rows_like
+from jax_topk._select.gather import take_exactly
+from jax_topk._select.keys import NATIVE_TYPES, to_keys
+
+PLATFORMS = {"cpu": "cpu", "bitonic": "cuda", "sampled": "cuda"}
+BITONIC_MOST_N = 32768
+BITONIC_MOST_K = 512
+
+_FAMILIES = {"bitonic": 1, "sampled": 2}
+_call = partitionable_call("jax_topk_top_k")
+
+
+def why_unsuitable(implementation: str | None, dtype: Any, n: int, k: int) -> str | None:
+    if bit_width(dtype) > 32:
+        return f"no kernel takes {dtype}"
+    if implementation == "bitonic" and (n > BITONIC_MOST_N or k > BITONIC_MOST_K):
+        return f"it takes n <= {BITONIC_MOST_N} and k <= {BITONIC_MOST_K}, got n={n} and k={k}"
+    return None
+
+
+def workspace_bytes(n: int, k: int) -> int:
+    """Scratch for one row, on any device. Saved programs hold this size: kernels fit within it."""
+    if k <= 2048 and n <= 65536:
+        return 0
+    candidates = 8 * (2 * k + n // 256 + 512)
+    marks = n // 8 + n // 2048 + 2048 if k > 2048 else 0
+    return (candidates + marks + 255) // 128 * 128
+
+
+def top_k_kernel(
+    rows: jax.Array,
+    starts: jax.Array | None,
+    lengths: jax.Array | None,
+    *,
+    k: int,
+    largest: bool,
+    is_sorted: bool,
+    implementation: str | None,
+) -> tuple[jax.Array, jax.Array]:
+    is_native = rows.dtype in NATIVE_TYPES
+    operand = rows if is_native else to_keys(rows, largest)
+    aval = jax.typeof(operand)
+    values, indices, _ = _call(
+        [array for array in (operand, starts, lengths) if array is not None],
+        [
+            rows_like(aval, k, operand.dtype),
+            rows_like(aval, k, jnp.int32),
+            rows_like(aval, workspace_bytes(rows.shape[-1], k), jnp.uint8),
+        ],
+        rows.ndim - 1,
+        largest=largest and is_native,
+        sorted=is_sorted,
+        has_starts=starts is not None,
+        has_lengths=lengths is not None,
+        family=np.int32(_FAMILIES.get(implementation or "", 0)),
+    )
+    return (values if is_native else take_exactly(rows, indices, largest)), indices

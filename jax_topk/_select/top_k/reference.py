@@ -1,0 +1,33 @@
+"""top_k in plain XLA. It sorts integer keys, which unlike lax.top_k leaves a batch sharded."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_topk._select.gather import take_exactly
+from jax_topk._select.keys import to_keys
+from jax_topk._select.windows import window_ends
+
+
+def top_k_reference(
+    rows: jax.Array,
+    starts: jax.Array | None,
+    lengths: jax.Array | None,
+    *,
+    k: int,
+    largest: bool,
+    is_sorted: bool,
+) -> tuple[jax.Array, jax.Array]:
+    n = rows.shape[-1]
+    keys = to_keys(rows, largest)
+    indices = jnp.zeros_like(keys, jnp.int32) + jnp.arange(n, dtype=jnp.int32)
+    if starts is None and lengths is None:
+        indices = lax.sort((keys, indices), num_keys=1)[-1]
+    else:
+        begin, end = window_ends(n, starts, lengths)
+        is_outside = (indices < begin[..., None]) | (indices >= end[..., None])
+        indices = lax.sort((is_outside, keys, jnp.where(is_outside, -1, indices)), num_keys=2)[-1]
+    indices = indices[..., :k]
+    if not is_sorted:
+        indices = lax.sort(indices.astype(jnp.uint32)).astype(jnp.int32)  # -1 goes last.
+    return take_exactly(rows, indices, largest), indices

@@ -1,0 +1,70 @@
+"""`starts` and `lengths`: the part of each row that competes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_topk._core.arguments import check_broadcasts, integers
+
+_INT32 = np.iinfo(np.int32)
+
+Integers = jax.Array | np.ndarray
+
+
+def per_row_integers(name: str, value: Any, rows: tuple[int, ...]) -> Integers | None:
+    if value is None:
+        return None
+    array = integers(name, value)
+    check_broadcasts(name, array.shape, rows)
+    return array
+
+
+def _fits_int32(array: Integers) -> bool:
+    if isinstance(array, np.ndarray):
+        return array.size == 0 or _INT32.min <= int(array.min()) <= int(array.max()) <= _INT32.max
+    return jnp.iinfo(array.dtype).max <= _INT32.max
+
+
+def _magnitudes(array: Integers, on_host: bool) -> tuple[Any, Any]:
+    """max(array, 0) and max(-array, 0), unsigned, so that neither overflows."""
+    unsigned = np.dtype(np.uint64) if on_host else jax.dtypes.canonicalize_dtype(np.uint64)
+    wrapped: Any = array.astype(np.uint64 if isinstance(array, np.ndarray) else unsigned)
+    parts = wrapped * (array > 0), (~wrapped * (array < 0)) + (array < 0)
+    if isinstance(array, np.ndarray):
+        above, below = (np.minimum(part, np.iinfo(unsigned).max).astype(unsigned) for part in parts)
+        return above, below
+    return parts
+
+
+def as_int32_window(
+    starts: Integers | None, lengths: Integers | None
+) -> tuple[Integers | None, Integers | None]:
+    """The same windows in int32, whatever integers described them. Kernels do the rest."""
+    given = [array for array in (starts, lengths) if array is not None]
+    if not all(map(_fits_int32, given)):
+        on_host = all(isinstance(array, np.ndarray) for array in given)
+        xp: Any = np if on_host else jnp
+        skipped = 0
+        if starts is not None:
+            starts, skipped = _magnitudes(starts, on_host)
+            starts = xp.minimum(starts, _INT32.max)
+        if lengths is not None:
+            lengths = xp.maximum(_magnitudes(lengths, on_host)[0], skipped) - skipped
+            lengths = xp.minimum(lengths, _INT32.max)
+    return (
+        None if starts is None else starts.astype(np.int32),
+        None if lengths is None else lengths.astype(np.int32),
+    )
+
+
+def window_ends(
+    n: int, starts: jax.Array | None, lengths: jax.Array | None
+) -> tuple[jax.Array, jax.Array]:
+    """`[begin, end)` within a row of `n`, from int32 bounds. The twin of `TopKProblem::window`."""
+    starts = jnp.int32(0) if starts is None else starts
+    begin = jnp.clip(starts, 0, n)
+    if lengths is None:
+        return begin, jnp.full_like(begin, n)
+    return begin, begin + jnp.clip(jnp.maximum(lengths, 0) + jnp.minimum(starts, 0), 0, n - begin)

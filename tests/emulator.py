@@ -1,0 +1,123 @@
+"""The CUDA kernels and their launch plan, built for the CPU from tests/native."""
+
+import ctypes
+import fcntl
+import functools
+import json
+import subprocess
+from pathlib import Path
+
+import numpy as np
+from inputs import NATIVE_TYPES
+
+from jax_topk._select.top_k.kernels import workspace_bytes
+
+ROOT = Path(__file__).parents[1]
+FAMILIES = {None: 0, "bitonic": 1, "sampled": 2}
+GUARD = 256
+
+
+class Shape(ctypes.Structure):
+    _fields_ = (
+        ("rows", ctypes.c_int64),
+        ("n", ctypes.c_int32),
+        ("k", ctypes.c_int32),
+        ("element_bytes", ctypes.c_int32),
+        ("sorted", ctypes.c_bool),
+        ("workspace_bytes", ctypes.c_int64),
+    )
+
+
+class Device(ctypes.Structure):
+    _fields_ = tuple(
+        (name, ctypes.c_int32) for name in ("multiprocessors", "shared_bytes", "cluster_blocks")
+    )
+
+
+H100 = Device(132, 227 << 10, 16)
+A100 = Device(108, 163 << 10, 1)
+T4 = Device(40, 64 << 10, 1)
+# A few rows fill it, so they take the plans that thousands do on a real one.
+ONE_MULTIPROCESSOR = Device(1, 227 << 10, 1)
+
+
+@functools.cache
+def library():
+    build = ROOT / "build" / "emulator"
+    build.mkdir(parents=True, exist_ok=True)
+    with (build / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        subprocess.run(["make", "-s", "-j4", "-C", ROOT / "tests" / "native"], check=True)
+    loaded = ctypes.CDLL(build / "libemulator.so")
+    loaded.describe_plan.restype = loaded.emulate_top_k.restype = ctypes.c_char_p
+    return loaded
+
+
+def _shape(rows, n, k, dtype, is_sorted=True):
+    return ctypes.byref(Shape(rows, n, k, dtype.itemsize, is_sorted, workspace_bytes(n, k)))
+
+
+def pointer(array):
+    return ctypes.c_void_p(None if array is None else array.ctypes.data)
+
+
+def plan(rows, n, k, dtype, device, family=None, is_sorted=True):
+    shape = _shape(rows, n, k, dtype, is_sorted)
+    text = library().describe_plan(shape, ctypes.byref(device), FAMILIES[family])
+    return text and json.loads(text)
+
+
+def sampled_entries(rows, n, k, dtype, device):
+    """A mask of the entries that the sampled kernel looks at first, in an aligned row."""
+    chosen, per_vector = plan(rows, n, k, dtype, device, "sampled"), 16 // dtype.itemsize
+    flags = np.zeros(n // per_vector, bool)
+    shape = _shape(rows, n, k, dtype)
+    library().flag_sampled_vectors(shape, chosen["threads"], chosen["sample_depth"], pointer(flags))
+    return flags.repeat(per_vector)
+
+
+def keys(x, mode):
+    bits = x.view(f"u{x.itemsize}").astype(np.uint32)
+    kind = NATIVE_TYPES.index(x.dtype)
+    library().compute_keys(kind, mode == "largest", pointer(bits), ctypes.c_int64(bits.size))
+    return bits
+
+
+class Guarded:
+    """A buffer of garbage, with more on both sides that must stay as it is."""
+
+    def __init__(self, shape, dtype):
+        self.bytes = np.full(int(np.prod(shape)) * np.dtype(dtype).itemsize + 2 * GUARD, 0xA5, "u1")
+        self.array = self.bytes[GUARD:-GUARD].view(dtype).reshape(shape)
+
+    def is_intact(self):
+        return (self.bytes[:GUARD] == 0xA5).all() and (self.bytes[-GUARD:] == 0xA5).all()
+
+
+def top_k(x, k, *, device, family, mode="largest", sorted=True, starts=None, lengths=None):
+    """Returns the values, the indices and how many bytes of `x` were loaded."""
+    rows, n = x.shape
+    x = np.ascontiguousarray(x)
+    starts, lengths = (
+        None if bound is None else np.ascontiguousarray(np.broadcast_to(bound, rows), np.int32)
+        for bound in (starts, lengths)
+    )
+    results = [
+        Guarded((rows, k), x.dtype),
+        Guarded((rows, k), np.int32),
+        Guarded((rows, workspace_bytes(n, k)), np.uint8),
+    ]
+    buffers = [x, starts, lengths, *(result.array for result in results)]
+    bytes_read = ctypes.c_int64()
+    error = library().emulate_top_k(
+        _shape(rows, n, k, x.dtype, sorted),
+        ctypes.byref(device),
+        FAMILIES[family],
+        NATIVE_TYPES.index(x.dtype),
+        mode == "largest",
+        (ctypes.c_void_p * 6)(*map(pointer, buffers)),
+        ctypes.byref(bytes_read),
+    )
+    assert error is None, error
+    assert all(result.is_intact() for result in results), "a write outside a buffer"
+    return results[0].array, results[1].array, bytes_read.value

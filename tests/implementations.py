@@ -1,0 +1,74 @@
+"""Every way to run top_k behind one interface, so that one test body covers them all."""
+
+import dataclasses
+
+import emulator
+import jax
+import numpy as np
+import oracle
+import pytest
+
+import jax_topk
+from jax_topk._select.top_k.kernels import BITONIC_MOST_K, BITONIC_MOST_N
+
+
+@dataclasses.dataclass(frozen=True)
+class Implementation:
+    name: str | None
+    platform: str
+
+    most_entries = 1 << 24  # In a test whose size is free.
+
+    def takes(self, n, k):
+        return self.name != "bitonic" or (n <= BITONIC_MOST_N and min(n, k) <= BITONIC_MOST_K)
+
+    def put(self, x):
+        return jax.device_put(x, jax.devices(self.platform)[0])
+
+    def top_k(self, x, k, **options):
+        return jax_topk.top_k(self.put(x), k, implementation=self.name, **options)
+
+    def check(self, x, k, orders=(True, False), **options):
+        if not self.takes(x.shape[options.get("axis", -1)], k):
+            pytest.skip("outside the bitonic kernel's range")
+        for is_sorted in orders:
+            values, indices = self.top_k(x, k, sorted=is_sorted, **options)
+            want_values, want_indices = oracle.top_k(x, k, sorted=is_sorted, **options)
+            oracle.assert_same_bits(indices, want_indices)
+            oracle.assert_same_bits(values, want_values)
+
+
+@dataclasses.dataclass(frozen=True)
+class Emulated(Implementation):
+    """Takes what the FFI handler does: [rows, n] of a native type, and k from 1 to n."""
+
+    device: emulator.Device
+
+    most_entries = 1 << 18
+
+    def top_k(self, x, k, **options):
+        return emulator.top_k(np.asarray(x), k, device=self.device, family=self.name, **options)[:2]
+
+
+def on_gpu(value, id):
+    return pytest.param(value, id=id, marks=pytest.mark.gpu)
+
+
+GPU_KERNELS = [
+    on_gpu(Implementation(name, "gpu"), f"gpu-{name}") for name in (None, "bitonic", "sampled")
+]
+THROUGH_JAX = [
+    pytest.param(Implementation("xla", "cpu"), id="xla"),
+    pytest.param(Implementation("cpu", "cpu"), id="cpu"),
+    on_gpu(Implementation("xla", "gpu"), "gpu-xla"),
+    *GPU_KERNELS,
+]
+EMULATED = [
+    pytest.param(Emulated("bitonic", "cpu", emulator.ONE_MULTIPROCESSOR), id="emulated-bitonic"),
+    pytest.param(Emulated("sampled", "cpu", emulator.ONE_MULTIPROCESSOR), id="emulated-sampled"),
+    pytest.param(Emulated(None, "cpu", emulator.H100), id="emulated-h100"),
+    pytest.param(Emulated(None, "cpu", emulator.T4), id="emulated-t4"),
+]
+
+through_jax = pytest.mark.parametrize("implementation", THROUGH_JAX)
+everywhere = pytest.mark.parametrize("implementation", THROUGH_JAX + EMULATED)

@@ -1,0 +1,89 @@
+// What tests/emulator.py calls.
+#include <string>
+
+#include "sampling.h"
+#include "top_k.h"
+
+using namespace jax_topk;
+
+namespace {
+
+std::string json(const char* kernel, std::initializer_list<std::pair<const char*, int64_t>> sizes) {
+  std::string text = std::string("{\"kernel\": \"") + kernel + '"';
+  for (const auto& [name, size] : sizes) {
+    text += std::string(", \"") + name + "\": " + std::to_string(size);
+  }
+  return text + '}';
+}
+
+std::string describe(const NetworkPlan& plan) {
+  return json("network", {{"list_registers", plan.list_registers},
+                          {"list_lanes", plan.list_lanes},
+                          {"row_lanes", plan.row_lanes}});
+}
+
+std::string describe(const ScreenedPlan& plan) {
+  return json("screened", {{"list_lanes", plan.list_lanes}, {"row_lanes", plan.row_lanes}});
+}
+
+std::string describe(const BlockPlan& plan) {
+  return json("block", {{"threads", plan.threads},
+                        {"cluster_blocks", plan.cluster_blocks},
+                        {"sample_depth", plan.sample_depth},
+                        {"capacity", plan.shared.capacity},
+                        {"shared_bytes", plan.shared.bytes()}});
+}
+
+std::string describe(const GridPlan& plan) {
+  return json(plan.marks ? "marks" : "grid",
+              {{"threads", 1024},
+               {"sample_depth", plan.sample_depth},
+               {"shared_bytes", plan.marks ? 0 : plan.shared.bytes()}});
+}
+
+}  // namespace
+
+extern "C" {
+
+// Null where there is no plan.
+const char* describe_plan(const TopKShape* shape, const DeviceLimits* device, KernelFamily family) {
+  static std::string text;
+  const auto plan = plan_top_k(*shape, *device, family);
+  if (!plan) return nullptr;
+  text = std::visit([](const auto& chosen) { return describe(chosen); }, *plan);
+  return text.c_str();
+}
+
+// Returns an error, or null. `buffers` are TopKProblem's pointers, in order.
+const char* emulate_top_k(const TopKShape* shape, const DeviceLimits* device, KernelFamily family,
+                          ElementType type, bool largest, void** buffers, int64_t* bytes_read) {
+  const TopKProblem problem{*shape,
+                            make_codec(type, largest),
+                            buffers[0],
+                            static_cast<int32_t*>(buffers[1]),
+                            static_cast<int32_t*>(buffers[2]),
+                            buffers[3],
+                            static_cast<int32_t*>(buffers[4]),
+                            static_cast<unsigned char*>(buffers[5])};
+  const auto plan = plan_top_k(problem, *device, family);
+  if (!plan) return "no plan";
+  Stream stream(device->shared_bytes, problem.operand, problem.slice(problem.rows, 0).operand);
+  launch_top_k(stream, problem, *plan);
+  *bytes_read = stream.bytes_read();
+  return stream.error();
+}
+
+// Flags the vectors that a block would sample from an aligned row.
+void flag_sampled_vectors(const TopKShape* shape, int threads, int depth, bool* flags) {
+  const Strata strata(shape->n / (kVectorBytes / shape->element_bytes), shape->n, shape->k, threads,
+                      depth);
+  for (uint32_t i = 0; i < strata.threads * strata.depth; ++i) flags[strata.vector(i)] = true;
+}
+
+void compute_keys(ElementType type, bool largest, uint32_t* bits, int64_t count) {
+  const KeyCodec codec = make_codec(type, largest);
+  for (uint32_t* value = bits; value < bits + count; ++value) {
+    *value = bytes_of(type) == 2 ? codec.key<uint16_t>(*value) : codec.key<uint32_t>(*value);
+  }
+}
+}

@@ -1,0 +1,112 @@
+// cuda/hardware/hardware.cuh for a CPU: it runs the real kernels, one fiber for each thread.
+//
+// Threads run one at a time, in a shuffled order, each until it has to wait. A missing barrier
+// therefore shows as a wrong answer, and a barrier that not all reach as an error.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <functional>
+
+#define JAX_TOPK_DEVICE inline
+#define JAX_TOPK_COLD inline
+#define __global__
+#define __grid_constant__
+#define __launch_bounds__(...)
+
+struct uint2 {
+  uint32_t x, y;
+};
+struct alignas(16) uint4 {
+  uint32_t x, y, z, w;
+};
+struct dim3 {
+  uint32_t x, y, z;
+  dim3(uint32_t x = 1, uint32_t y = 1, uint32_t z = 1) : x(x), y(y), z(z) {}
+};
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
+
+// Every lane's `value`, once all 32 have given theirs.
+const uint64_t* gather_from_warp(uint64_t value);
+bool __syncthreads_or(bool flag);
+inline void __syncthreads() { __syncthreads_or(false); }
+inline void __syncwarp() { gather_from_warp(0); }
+
+template <typename T>
+T __shfl_sync(uint32_t, T value, int lane) {
+  return static_cast<T>(gather_from_warp(value)[lane & 31]);
+}
+template <typename T>
+T __shfl_xor_sync(uint32_t mask, T value, int lane_mask) {
+  return __shfl_sync(mask, value, threadIdx.x ^ lane_mask);
+}
+template <typename T>
+T __shfl_up_sync(uint32_t mask, T value, uint32_t step) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 < step ? threadIdx.x : threadIdx.x - step);
+}
+template <typename Combine>
+uint32_t reduce_warp(uint32_t value, Combine combine) {
+  const uint64_t* all = gather_from_warp(value);
+  uint32_t result = all[0];
+  for (int lane = 1; lane < 32; ++lane) result = combine(result, all[lane]);
+  return result;
+}
+inline uint32_t __ballot_sync(uint32_t, bool flag) {
+  return reduce_warp(uint32_t{flag} << threadIdx.x % 32, std::bit_or<uint32_t>());
+}
+inline bool __any_sync(uint32_t mask, bool flag) { return __ballot_sync(mask, flag); }
+
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
+inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
+inline int __clzll(uint64_t bits) { return bits ? __builtin_clzll(bits) : 64; }
+inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
+  const uint64_t bytes = uint64_t{high} << 32 | low;
+  uint32_t result = 0;
+  for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
+  return result;
+}
+inline uint32_t __vminu2(uint32_t a, uint32_t b) {
+  return std::min(a & 0xFFFF, b & 0xFFFF) | std::min(a >> 16, b >> 16) << 16;
+}
+
+template <typename T>
+T replace(T* address, T value) {
+  const T old = *address;
+  *address = value;
+  return old;
+}
+inline uint32_t atomicAdd(uint32_t* at, uint32_t value) { return replace(at, *at + value); }
+inline uint32_t atomicOr(uint32_t* at, uint32_t value) { return replace(at, *at | value); }
+inline uint32_t atomicMin(uint32_t* at, uint32_t value) { return replace(at, std::min(*at, value)); }
+
+// Counts the bytes read, and fails on a misaligned address.
+void note_read(const void* address, size_t bytes);
+template <typename T>
+T __ldg(const T* address) {
+  note_read(address, sizeof(T));
+  return *address;
+}
+
+namespace jax_topk {
+
+unsigned char* shared_memory();
+inline uint4 load_streaming(const uint4* address) { return __ldg(address); }
+inline void prefetch_to_l2(const uint4*, uint32_t) {}
+inline uint32_t warp_min(uint32_t value) {
+  return reduce_warp(value, [](uint32_t a, uint32_t b) { return std::min(a, b); });
+}
+inline uint32_t warp_sum(uint32_t value) { return reduce_warp(value, std::plus<uint32_t>()); }
+
+void cluster_arrive();
+inline void cluster_arrive_relaxed() { cluster_arrive(); }
+void cluster_wait();
+unsigned char* shared_memory_of(uint32_t block);
+template <typename T>
+T* in_cluster_block(T* local, uint32_t block) {
+  const auto offset = reinterpret_cast<unsigned char*>(local) - shared_memory();
+  return reinterpret_cast<T*>(shared_memory_of(block) + offset);
+}
+
+}  // namespace jax_topk

@@ -1,0 +1,104 @@
+"""Promises about work and memory, counted rather than timed."""
+
+import itertools
+
+import emulator
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from implementations import GPU_KERNELS, Implementation
+from inputs import BF16, F32, KINDS, make_rows
+
+import jax_topk
+from jax_topk._select.top_k.kernels import BITONIC_MOST_K, BITONIC_MOST_N, workspace_bytes
+
+DEVICES = {"h100": emulator.H100, "a100": emulator.A100, "t4": emulator.T4}
+SIZES = sorted({size + step for size in (2**p for p in range(31)) for step in (0, 1)} | {2**31 - 1})
+devices = pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
+
+
+@devices
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_every_shape_has_a_plan_that_fits(device, dtype):
+    for rows, (k, n) in itertools.product(
+        [1, 7, 133, 2**24], itertools.combinations_with_replacement(SIZES, 2)
+    ):
+        for family in (None, "sampled"):
+            plan = emulator.plan(rows, n, k, dtype, device, family)
+            assert plan, (rows, n, k)
+            assert plan.get("shared_bytes", 0) <= device.shared_bytes
+            assert plan.get("cluster_blocks", 1) <= device.cluster_blocks
+            assert plan.get("capacity", k) >= k
+        in_range = n <= BITONIC_MOST_N and k <= BITONIC_MOST_K
+        assert bool(emulator.plan(rows, n, k, dtype, device, "bitonic")) == in_range
+
+
+def test_workspace_is_a_quarter_of_the_input_and_four_times_the_output_at_most():
+    for k, n in itertools.combinations_with_replacement(SIZES, 2):
+        assert workspace_bytes(n, k) <= 2 * n / 4 + 4 * (2 + 4) * k
+
+
+@pytest.mark.parametrize("implementation", [Implementation("cpu", "cpu"), GPU_KERNELS[0]])
+@pytest.mark.parametrize("is_sorted", [True, False])
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "dtype"),
+    [
+        (65536, 128, 128, F32),
+        (256, 262144, 64, BF16),
+        (8192, 8192, 2048, F32),
+        (1, 2**26, 100, F32),
+        (32, 2**20, 16384, F32),
+        (1, 2**24, 167772, F32),
+    ],
+)
+def test_compiled_scratch_memory(implementation, is_sorted, rows, n, k, dtype):
+    sharding = jax.sharding.SingleDeviceSharding(jax.devices(implementation.platform)[0])
+    x = jax.ShapeDtypeStruct((rows, n), dtype, sharding=sharding)
+    compiled = jax.jit(lambda x: jax_topk.top_k(x, k, sorted=is_sorted)).lower(x).compile()
+    allowed = rows * (n * dtype.itemsize / 4 + 4 * k * (dtype.itemsize + 4))
+    assert compiled.memory_analysis().temp_size_in_bytes <= allowed
+
+
+def reads(x, k, device, **options):
+    return emulator.top_k(x, k, device=device, family=None, **options)[2]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "n", "k", "device"),
+    [
+        (4, 65536, 512, emulator.ONE_MULTIPROCESSOR),
+        (1, 2**20, 50, emulator.T4),
+        (1, 2**20, 9000, emulator.T4),
+    ],
+    ids=["block", "grid", "marks"],
+)
+def test_ordinary_rows_are_read_once(kind, dtype, rows, n, k, device):
+    x = make_rows(kind, (rows, n), dtype)
+    assert x.nbytes <= reads(x, k, device) < 1.3 * x.nbytes
+
+
+def test_a_misled_sample_costs_more_reads():
+    shape = (1, 131072, 512, F32, emulator.ONE_MULTIPROCESSOR)
+    x = make_rows("normal", shape[:2]) - np.float32(100) * emulator.sampled_entries(*shape)
+    assert reads(x, 512, emulator.ONE_MULTIPROCESSOR) > 4 * x.nbytes
+
+
+@devices
+@pytest.mark.parametrize(("n", "k"), [(256, 8), (512, 200), (2**20, 50), (2**20, 30000)])
+def test_a_short_window_costs_what_it_holds(device, n, k):
+    x = make_rows("normal", (2, n))
+    assert reads(x, k, device, starts=[3, 150], lengths=100) <= 3 * 2 * 100 * 4
+
+
+def test_vmap_makes_one_call():
+    mapped = jax.vmap(jax.vmap(lambda x, length: jax_topk.top_k(x, 3, lengths=length), (0, None)))
+    traced = jax.jit(mapped).trace(jnp.zeros((2, 5, 4, 9)), jnp.zeros((2, 4), int))
+    for platform in ("cpu", "cuda"):
+        if platform == "cuda" and jax_topk._core.native.LIBRARIES["cuda"].problem:
+            continue
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        assert text.count("custom_call @jax_topk_top_k") == 1
+        assert "while" not in text
