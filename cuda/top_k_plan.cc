@@ -10,7 +10,7 @@ struct Tuning {
   // Resident threads of the sampled kernels, which use 64 registers each.
   static constexpr int kThreadsPerMultiprocessor = 1024;
   // Entries per lane of the network. More means fewer merges across lanes, but fewer warps.
-  static constexpr int kNetworkLaneEntries = 64;
+  static constexpr int kNetworkLaneEntries = 128;
   // Row bytes per thread when rows are plenty. More spreads a block's fixed costs further.
   static constexpr int kBytesPerThread = 256;
   static constexpr int kWinnersPerThread = 8;
@@ -19,7 +19,6 @@ struct Tuning {
   // Past this much per block, with multiprocessors idle, three launches beat one.
   static constexpr int kMostClusterShareBytes = 512 << 10;
   static constexpr int kMostSampleDepth = 8;
-  static constexpr int kPrefetchBytes = 32 << 10;
   // What a candidate costs, in sampled entries.
   static constexpr float kCandidateCost = 4;
   static constexpr int kMostWinnersInGridFinish = 4096;
@@ -75,19 +74,21 @@ std::optional<TopKPlan> plan_bitonic(const TopKShape& shape, const DeviceLimits&
 }
 
 std::optional<TopKPlan> plan_sampled(const TopKShape& shape, const DeviceLimits& device) {
-  const int64_t blocks_to_fill = greater<int64_t>(1, device.multiprocessors / shape.rows);
+  // Clusters cannot use every multiprocessor, and half of them can keep the memory busy.
+  const int64_t blocks_to_fill = greater<int64_t>(1, device.multiprocessors / 2 / shape.rows);
   const int64_t shares = greater<int64_t>(1, row_bytes(shape) / Tuning::kLeastClusterShareBytes);
-  const int cluster = static_cast<int>(floor_power_of_two(
-      lesser<int64_t>(lesser(blocks_to_fill, shares), device.cluster_blocks)));
+  const int cluster = static_cast<int>(
+      floor_power_of_two(lesser<int64_t>(lesser(blocks_to_fill, shares), device.cluster_blocks)));
   const int64_t share_bytes = row_bytes(shape) / cluster;
-  if (share_bytes > Tuning::kMostClusterShareBytes && blocks_to_fill >= 4 * cluster) {
+  if (share_bytes > Tuning::kMostClusterShareBytes && blocks_to_fill >= 2 * cluster) {
     if (auto plan = plan_grid(shape, device)) return plan;
   }
 
   const int64_t spare_threads = floor_power_of_two(
       int64_t{device.multiprocessors} * Tuning::kThreadsPerMultiprocessor / shape.rows / cluster);
-  const int64_t for_reading = greater(lesser<int64_t>(share_bytes / Tuning::kBytesPerThread, 256),
-                                      lesser(spare_threads, share_bytes / 64));
+  const int64_t for_reading = greater(
+      lesser<int64_t>(share_bytes / Tuning::kBytesPerThread, 256),
+      lesser(spare_threads, greater(lesser<int64_t>(share_bytes / 64, 512), share_bytes / 512)));
   const int64_t for_winners = lesser(shape.k / Tuning::kWinnersPerThread, 1024);
   const int threads = power_of_two_within(greater(for_reading, for_winners), 32, 1024);
   for (int more = threads; more <= 1024; more *= 2) {
@@ -125,7 +126,7 @@ std::optional<TopKPlan> plan_block(const TopKShape& shape, const DeviceLimits& d
   const SharedLayout shared{sort_bins_for(shape.k), round_up(static_cast<uint32_t>(capacity), 32u),
                             shape.k};
   if (shared.bytes() > device.shared_bytes) return std::nullopt;
-  return BlockPlan{threads, cluster_blocks, depth, Tuning::kPrefetchBytes, shared};
+  return BlockPlan{threads, cluster_blocks, depth, shared};
 }
 
 std::optional<TopKPlan> plan_grid(const TopKShape& shape, const DeviceLimits& device) {
@@ -138,7 +139,8 @@ std::optional<TopKPlan> plan_grid(const TopKShape& shape, const DeviceLimits& de
   plan.sample_depth = Tuning::kMostSampleDepth;
   // A block of 256 threads reads 16 KB at a time, and four blocks are resident.
   const int64_t to_fill = ceil_div<int64_t>(4 * device.multiprocessors, shape.rows);
-  const int64_t blocks = shape.rows * to_fill % (4 * device.multiprocessors) ? 4 * to_fill : to_fill;
+  const int64_t blocks =
+      shape.rows * to_fill % (4 * device.multiprocessors) ? 4 * to_fill : to_fill;
   plan.filter_blocks = static_cast<int>(lesser(blocks, ceil_div<int64_t>(row_bytes(shape), 16384)));
   return plan;
 }

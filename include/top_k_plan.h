@@ -39,7 +39,6 @@ struct BlockPlan {
   int32_t threads;
   int32_t cluster_blocks;
   int32_t sample_depth;
-  int32_t prefetch_bytes;
   SharedLayout shared;
 };
 

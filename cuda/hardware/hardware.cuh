@@ -26,13 +26,6 @@ JAX_TOPK_DEVICE uint4 load_streaming(const uint4* address) {
   return loaded;
 }
 
-// A hint, which only sm_90 and later take.
-JAX_TOPK_DEVICE void prefetch_to_l2(const uint4* address, uint32_t vectors) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(address), "r"(16 * vectors));
-#endif
-}
-
 JAX_TOPK_DEVICE uint32_t warp_min(uint32_t value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_min_sync(~0u, value);

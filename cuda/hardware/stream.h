@@ -27,9 +27,12 @@ class Stream {
     cudaLaunchAttribute cluster{};
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
-    const cudaLaunchConfig_t config{
-        shape.grid, dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
-        stream_,    &cluster,            shape.cluster_blocks > 1 ? 1u : 0u};
+    const cudaLaunchConfig_t config{shape.grid,
+                                    dim3(shape.threads),
+                                    static_cast<size_t>(shape.shared_bytes),
+                                    stream_,
+                                    &cluster,
+                                    shape.cluster_blocks > 1 ? 1u : 0u};
     if (error_ == cudaSuccess) error_ = cudaLaunchKernelEx(&config, kernel, arguments...);
   }
 

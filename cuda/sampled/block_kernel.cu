@@ -42,27 +42,15 @@ JAX_TOPK_DEVICE uint32_t row_of_block(const BlockPlan& plan) {
   return blockIdx.x >> (__ffs(plan.cluster_blocks) - 1);
 }
 
-// Keeps the memory busy while the block works on its sample.
-template <typename Bits>
-JAX_TOPK_DEVICE void prefetch_start(const Row<Bits>& row, Team team, uint32_t bytes) {
-  const uint32_t share = bytes / kVectorBytes, first = team.block * share;
-  if (threadIdx.x == 0 && first < row.vectors && share) {
-    prefetch_to_l2(row.address_of(row.first_vector + first), lesser(share, row.vectors - first));
-  }
-}
-
 // Candidates are stored as bits and position: most entries never need their word.
 template <typename Bits>
 JAX_TOPK_DEVICE void collect(const Row<Bits>& row, TileReader<Bits>& reader, Team team, Word cutoff,
-                             Word* candidates, uint32_t capacity, uint32_t* count) {
-  const auto store = [&](uint32_t slot, uint32_t bits, uint32_t position) {
-    candidates[slot] = make_word(bits, position);
-  };
+                             GrowingList list) {
+  const auto pack = [](uint32_t bits, uint32_t position) { return make_word(bits, position); };
   const VectorTest<Bits> test(row, cutoff);
-  reader.for_each([&](const Tile<Bits>& tile) {
-    tile.append(tile.passing(row, test), count, capacity, store);
-  });
-  if (team.is_leader()) append_edges(row, cutoff, count, capacity, store);
+  reader.for_each(
+      [&](const Tile<Bits>& tile) { tile.append(tile.passing(row, test), list, pack); });
+  if (team.is_leader()) append_edges(row, cutoff, list, pack);
 }
 
 // What a read of the row left in the blocks' shared memory.
@@ -87,7 +75,7 @@ JAX_TOPK_DEVICE Candidates read_row(const Row<Bits>& row, const BlockPlan& plan,
     const float margin = sample_margin(sample.expected(), kDeviations, row.kVectorLength);
     cutoff = row.to_vector_end(sample.cutoff(rank_scale * (sample.expected() + margin)));
   }
-  collect(row, reader, team, cutoff, candidate_words(plan.shared), capacity, &scratch.count);
+  collect(row, reader, team, cutoff, {candidate_words(plan.shared), &scratch.count, capacity});
   const PrefixSum slots = team.share_counts(attempt, scratch);
   return {cutoff, slots, slots.total >= row.winners && slots.total <= capacity};
 }
@@ -120,9 +108,8 @@ JAX_TOPK_COLD void recover(const TopKProblem& problem, const BlockPlan& plan, Te
 }
 
 template <typename Bits>
-__global__ void __launch_bounds__(1024)
-    block_top_k(const __grid_constant__ TopKProblem problem,
-                const __grid_constant__ BlockPlan plan) {
+__global__ void __launch_bounds__(1024) block_top_k(const __grid_constant__ TopKProblem problem,
+                                                    const __grid_constant__ BlockPlan plan) {
   const Row<Bits> row(problem, row_of_block(plan));
   Team team{blockIdx.x & (plan.cluster_blocks - 1), static_cast<uint32_t>(plan.cluster_blocks)};
   if (row.length() <= plan.shared.capacity) {
@@ -132,7 +119,6 @@ __global__ void __launch_bounds__(1024)
   if (team.is_leader()) row.pad(threadIdx.x, blockDim.x);
   if (row.winners == 0) return;
   if (team.blocks > 1) cluster_arrive_relaxed();
-  prefetch_start(row, team, plan.prefetch_bytes);
   BlockScratch::cleared();
   const BucketSort sorter(plan.shared);
 

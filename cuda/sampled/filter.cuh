@@ -44,6 +44,13 @@ class VectorTest {
   uint32_t key_, mask_, last_tied_vector_;
 };
 
+// `count` runs on past `capacity`, and the list is then incomplete.
+struct GrowingList {
+  Word* words;
+  uint32_t* count;
+  uint32_t capacity;
+};
+
 // One lane's part of a tile. Sets of its entries are bit masks, a vector after another.
 template <typename Bits>
 struct Tile {
@@ -65,9 +72,15 @@ struct Tile {
   JAX_TOPK_DEVICE void load(const Row<Bits>& row, uint32_t tile_number) {
     number = tile_number;
     const uint4* first = row.address_of(vector(0));
+    if (is_inside(row)) {
 #pragma unroll
-    for (uint32_t depth = 0; depth < kTileDepth; ++depth) {
-      if (row.has_vector(vector(depth))) {
+      for (uint32_t depth = 0; depth < kTileDepth; ++depth) {
+        entries[depth] = Vector<Bits>::of(load_streaming(first + 32 * depth));
+      }
+    } else {
+#pragma unroll
+      for (uint32_t depth = 0; depth < kTileDepth; ++depth) {
+        if (!row.has_vector(vector(depth))) continue;
         entries[depth] = Vector<Bits>::of(load_streaming(first + 32 * depth));
       }
     }
@@ -87,31 +100,31 @@ struct Tile {
     return bits;
   }
 
-  // Calls `store(slot, bits, position)` for each chosen entry. `count` runs on past `capacity`,
-  // and the list is then incomplete.
-  template <typename Store>
-  JAX_TOPK_DEVICE void append(uint32_t chosen, uint32_t* count, uint32_t capacity,
-                              Store store) const {
+  // Adds `pack(bits, position)` to the list for each chosen entry.
+  template <typename Pack>
+  JAX_TOPK_DEVICE void append(uint32_t chosen, GrowingList list, Pack pack) const {
     if (!__any_sync(kAllLanes, chosen)) return;
-    uint32_t slot = warp_reserve(count, __popc(chosen));
-    if (slot + __popc(chosen) > capacity) chosen = 0;
+    const uint32_t first_slot = warp_reserve(list.count, __popc(chosen));
+    if (first_slot + __popc(chosen) > list.capacity) chosen = 0;
+    Word* slot = list.words + first_slot;
 #pragma unroll
     for (uint32_t depth = 0; depth < kTileDepth; ++depth) {
-      const uint32_t(&words)[4] = entries[depth].words;
+      const uint32_t (&words)[4] = entries[depth].words;
       const uint32_t first = vector(depth) * kLength;
       uint32_t here = chosen >> (kLength * depth) & kVectorBits;
       if constexpr (sizeof(Bits) == 4) {
 #pragma unroll
         for (uint32_t place = 0; place < 4; ++place) {
-          if (here >> place & 1) store(slot++, words[place], first + place);
+          if (here >> place & 1) *slot++ = pack(words[place], first + place);
         }
       } else {
         // With twice the entries to a byte, a loop over the few that pass beats testing each.
         while (here) {
           const uint32_t place = pop_lowest_bit(here);
-          const uint32_t bits = __byte_perm(place & 4 ? words[2] : words[0],
-                                            place & 4 ? words[3] : words[1], place % 4 * 0x22 + 0x10);
-          store(slot++, bits & 0xFFFF, first + place);
+          const uint32_t bits =
+              __byte_perm(place & 4 ? words[2] : words[0], place & 4 ? words[3] : words[1],
+                          place % 4 * 0x22 + 0x10);
+          *slot++ = pack(bits & 0xFFFF, first + place);
         }
       }
     }
@@ -119,13 +132,13 @@ struct Tile {
 };
 
 // As `Tile::append`, for the entries outside whole vectors. One block of a row calls it.
-template <typename Bits, typename Store>
-JAX_TOPK_DEVICE void append_edges(const Row<Bits>& row, Word cutoff, uint32_t* count,
-                                  uint32_t capacity, Store store) {
+template <typename Bits, typename Pack>
+JAX_TOPK_DEVICE void append_edges(const Row<Bits>& row, Word cutoff, GrowingList list, Pack pack) {
   if (row.vectors * row.kVectorLength == row.length()) return;
   row.for_each_edge([&](uint32_t bits, uint32_t position) {
     if (row.word(bits, position) > cutoff) return;
-    if (const uint32_t slot = atomicAdd(count, 1u); slot < capacity) store(slot, bits, position);
+    const uint32_t slot = atomicAdd(list.count, 1u);
+    if (slot < list.capacity) list.words[slot] = pack(bits, position);
   });
 }
 
@@ -135,7 +148,8 @@ class TileReader {
  public:
   JAX_TOPK_DEVICE TileReader(const Row<Bits>& row, uint32_t block, uint32_t blocks)
       : row_(row), stride_(blocks * warp_count()) {
-    next_.load(row, block * warp_count() + warp_id());
+    // The shuffle shows the compiler that a warp agrees on its tiles.
+    next_.load(row, block * warp_count() + __shfl_sync(kAllLanes, warp_id(), 0));
   }
 
   template <typename Visit>

@@ -62,15 +62,16 @@ __global__ void __launch_bounds__(kFilterThreads, 4)
   RowState& state = workspace.state();
   const Word cutoff = state.cutoff;
   uint32_t best_key = ~0u;
-  const auto store = [&](uint32_t slot, uint32_t bits, uint32_t position) {
-    const Word word = workspace.words()[slot] = row.word(bits, position);
+  const auto pack = [&](uint32_t bits, uint32_t position) {
+    const Word word = row.word(bits, position);
     best_key = lesser(best_key, high_half(word));
+    return word;
   };
   const VectorTest<Bits> test(row, cutoff);
   reader.for_each([&](const Tile<Bits>& tile) {
-    tile.append(tile.passing(row, test), &state.listed, plan.workspace.capacity, store);
+    tile.append(tile.passing(row, test), workspace.list(), pack);
   });
-  if (blockIdx.x == 0) append_edges(row, cutoff, &state.listed, plan.workspace.capacity, store);
+  if (blockIdx.x == 0) append_edges(row, cutoff, workspace.list(), pack);
   best_key = warp_min(best_key);
   if (lane_id() == 0 && best_key != ~0u) atomicMin(&state.best_key, best_key);
 }
@@ -89,10 +90,11 @@ __global__ void __launch_bounds__(kFilterThreads, 4)
   __syncthreads();
 
   uint32_t sure = 0;
-  const auto store = [&](uint32_t slot, uint32_t bits, uint32_t position) {
-    const Word word = workspace.words()[slot] = row.word(bits, position);
+  const auto pack = [&](uint32_t bits, uint32_t position) {
+    const Word word = row.word(bits, position);
     // A sure winner at the row's edge is listed too, and marked with the band's winners.
     atomicAdd(word < band.best ? &scratch.count : &scratch.bins[band.bin(word)], 1u);
+    return word;
   };
   const VectorTest<Bits> may_win(row, band.worst), must_win(row, band.best - 1);
   reader.for_each([&](const Tile<Bits>& tile) {
@@ -102,9 +104,9 @@ __global__ void __launch_bounds__(kFilterThreads, 4)
       workspace.count_winners(tile.vector(0) * tile.kLength, marked);
       sure += marked;
     }
-    tile.append(tile.passing(row, may_win) & ~marks, &state.listed, plan.workspace.capacity, store);
+    tile.append(tile.passing(row, may_win) & ~marks, workspace.list(), pack);
   });
-  if (blockIdx.x == 0) append_edges(row, band.worst, &state.listed, plan.workspace.capacity, store);
+  if (blockIdx.x == 0) append_edges(row, band.worst, workspace.list(), pack);
   if (sure) atomicAdd(&scratch.count, sure);
   __syncthreads();
   if (const uint32_t count = scratch.bins[threadIdx.x]) {
@@ -114,7 +116,8 @@ __global__ void __launch_bounds__(kFilterThreads, 4)
 }
 
 template <typename Bits>
-__global__ void __launch_bounds__(1024) finish_in_block(const __grid_constant__ TopKProblem problem, GridPlan plan) {
+__global__ void __launch_bounds__(1024)
+    finish_in_block(const __grid_constant__ TopKProblem problem, GridPlan plan) {
   const Row<Bits> row(problem, blockIdx.y);
   row.pad(threadIdx.x, blockDim.x);
   if (row.winners == 0) return;

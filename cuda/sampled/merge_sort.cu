@@ -32,8 +32,9 @@ __global__ void __launch_bounds__(kTileThreads)
     sorter.words()[slot] = make_word(high_half(from[slot]), slot << (32 - kTileBits));
   }
   const Bracket all = bracket_all(SharedList{sorter.words(), count}, count, BlockScratch::get());
-  sorter.run(BestFirst{Binning(all.best, all.worst, sorter.bins())}, count, count,
-             [&](uint32_t place, Word word) { to[place] = from[low_half(word) >> (32 - kTileBits)]; });
+  sorter.run(
+      BestFirst{Binning(all.best, all.worst, sorter.bins())}, count, count,
+      [&](uint32_t place, Word word) { to[place] = from[low_half(word) >> (32 - kTileBits)]; });
 }
 
 // A word's place is the number of better words in all the runs of its merge.
@@ -80,7 +81,8 @@ void launch_merge_sort(Stream& stream, const TopKProblem& problem, const GridPla
     return blocks_for_each_row(problem, ceil_div<int64_t>(problem.k, words));
   };
   const SharedLayout layout{kTile, kTile, kTile};
-  stream.launch(sort_tiles, {blocks_of(kTile), kTileThreads, layout.bytes()}, problem, plan, layout);
+  stream.launch(sort_tiles, {blocks_of(kTile), kTileThreads, layout.bytes()}, problem, plan,
+                layout);
   with_element_bits(problem, [&](auto bits) {
     bool is_last = false;
     for (int pass = 1, run_bits = kTileBits; !is_last; ++pass, run_bits += kWayBits) {

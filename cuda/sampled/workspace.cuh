@@ -2,18 +2,19 @@
 #pragma once
 
 #include "sampled/descent.cuh"
+#include "sampled/filter.cuh"
 #include "top_k_plan.h"
 
 namespace jax_topk {
 
 // The first launch sets all of it.
 struct RowState {
-  Word cutoff;          // Worse words are out.
-  Word first_unsure;    // Better words are in, and are marked rather than listed. May be 0.
-  Bracket bracket;      // Around the last winner. Empty if the sample misled.
-  uint32_t listed;      // May exceed the list's capacity.
-  uint32_t sure;        // How many words are better than `first_unsure`.
-  uint32_t best_key;    // Of those listed.
+  Word cutoff;        // Worse words are out.
+  Word first_unsure;  // Better words are in, and are marked rather than listed. May be 0.
+  Bracket bracket;    // Around the last winner. Empty if the sample misled.
+  uint32_t listed;    // May exceed the list's capacity.
+  uint32_t sure;      // How many words are better than `first_unsure`.
+  uint32_t best_key;  // Of those listed.
   uint32_t shortlisted;
 };
 static_assert(sizeof(RowState) <= kRowStateBytes);
@@ -27,6 +28,7 @@ struct RowWorkspace {
 
   JAX_TOPK_DEVICE RowState& state() const { return *at<RowState>(0); }
   JAX_TOPK_DEVICE Word* words() const { return at<Word>(layout.words_offset); }
+  JAX_TOPK_DEVICE GrowingList list() const { return {words(), &state().listed, layout.capacity}; }
 
   // The rest is there only where the plan marks winners.
   JAX_TOPK_DEVICE uint32_t* bins() const { return at<uint32_t>(kRowStateBytes); }

@@ -37,10 +37,10 @@ def _lower(
     batch_rank: int,
     attributes: Any,
 ) -> Any:
-    batch_axes = {"num_batch_dims": ir.StringAttr.get(str(batch_rank))}
+    batch_axes: dict[str, Any] = {"num_batch_dims": ir.StringAttr.get(str(batch_rank))}
     extra: dict[str, Any] = {"mhlo.frontend_attributes": ir.DictAttr.get(batch_axes)}
     # The rule holds sizes, so a symbolic shape goes without.
-    if all(isinstance(size, int) for aval in ctx.avals_in for size in aval.shape):
+    if all(isinstance(size, int) for aval in results for size in aval.shape):
         rule = _sharding_rule(ctx.avals_in, results, batch_rank)
         extra["sdy.sharding_rule"] = ir.Attribute.parse(rule)
     return jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *operands, **dict(attributes))

@@ -1,6 +1,7 @@
 """Gathers along the last axis, where a negative index is padding."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,7 +36,7 @@ def take_exactly(rows: jax.Array, indices: jax.Array, largest: bool) -> jax.Arra
 @take_exactly.defjvp
 def _take_exactly_jvp(
     largest: bool, primals: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
-) -> tuple[jax.Array, jax.Array | np.ndarray]:
+) -> tuple[jax.Array, Any]:
     rows, indices = primals
     taken = take_exactly(rows, indices, largest)
     if not jnp.issubdtype(rows.dtype, jnp.floating):

@@ -119,7 +119,8 @@ void run_cluster(const jax_topk::LaunchShape& shape, uint32_t first_block) {
   uint32_t running = shape.cluster_blocks * shape.threads;
   while (fibers.size() < running) add_fiber();
   cluster = {running};
-  blocks.assign(shape.cluster_blocks, {{blockDim.x}, {}, std::vector<Warp>(shape.threads / 32), {}});
+  blocks.assign(shape.cluster_blocks,
+                {{blockDim.x}, {}, std::vector<Warp>(shape.threads / 32), {}});
   for (Block& block : blocks) {
     block.shared.resize((shape.shared_bytes + kGuardBytes) / 16 + 1);
     std::memset(block.shared.data(), kPoison, 16 * block.shared.size());
@@ -183,7 +184,8 @@ unsigned char* shared_memory() { return shared_memory_of(current->block); }
 void cluster_arrive() { current->cluster_phase = cluster.arrive(); }
 void cluster_wait() { wait_out(cluster, current->cluster_phase); }
 
-Stream::Stream(int shared_limit, const void* watched, const void* watched_end) : shared_limit_(shared_limit) {
+Stream::Stream(int shared_limit, const void* watched, const void* watched_end)
+    : shared_limit_(shared_limit) {
   watched_range = {watched, watched_end};
   failure = nullptr;
   total_read = 0;

@@ -79,7 +79,9 @@ T replace(T* address, T value) {
 }
 inline uint32_t atomicAdd(uint32_t* at, uint32_t value) { return replace(at, *at + value); }
 inline uint32_t atomicOr(uint32_t* at, uint32_t value) { return replace(at, *at | value); }
-inline uint32_t atomicMin(uint32_t* at, uint32_t value) { return replace(at, std::min(*at, value)); }
+inline uint32_t atomicMin(uint32_t* at, uint32_t value) {
+  return replace(at, std::min(*at, value));
+}
 
 // Counts the bytes read, and fails on a misaligned address.
 void note_read(const void* address, size_t bytes);
@@ -93,7 +95,6 @@ namespace jax_topk {
 
 unsigned char* shared_memory();
 inline uint4 load_streaming(const uint4* address) { return __ldg(address); }
-inline void prefetch_to_l2(const uint4*, uint32_t) {}
 inline uint32_t warp_min(uint32_t value) {
   return reduce_warp(value, [](uint32_t a, uint32_t b) { return std::min(a, b); });
 }

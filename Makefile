@@ -1,0 +1,51 @@
+# Every target installs what it needs into .venv. PYTHON must be 3.11 or later.
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(abspath $(VENV))/bin
+
+NATIVE := $(shell find cpu cuda include tests/native -name '*.h' -o -name '*.cc' -o -name '*.cu*')
+BUILD_INPUTS := pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter-out tests/%,$(NATIVE))
+
+# The newest CUDA that the driver runs; empty where there is no NVIDIA GPU.
+DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
+GPU_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 11 12,$(DRIVER_CUDA)),cuda12,cuda13))
+comma := ,
+EXTRAS := test,lint$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
+
+# With a GPU but no toolkit, CUDA 13's compiler comes from NVIDIA's wheels.
+ifeq ($(GPU_EXTRA)$(CUDACXX)$(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc),cuda13)
+NVCC_WHEELS := 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'
+BUILD_ENV := CUDACXX=$(abspath $(VENV))/toolkit/nvidia/cu13/bin/nvcc
+endif
+
+.PHONY: demo test test-gpu sanitize lint format
+
+demo: $(VENV)/installed
+	$(BIN)/python -m jax_topk
+	$(BIN)/python -m benchmarks.top_k --quick
+
+test: $(VENV)/installed
+	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+test-gpu: $(VENV)/installed
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m gpu --require-gpu
+
+sanitize: $(VENV)/installed
+	$(BIN)/python tests/sanitize.py
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+format: $(VENV)/installed
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(NATIVE)
+
+$(VENV)/installed: $(BUILD_INPUTS)
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(if $(NVCC_WHEELS),$(BIN)/pip install --quiet --upgrade --target $(VENV)/toolkit $(NVCC_WHEELS))
+	@echo "Installing JAX and compiling the kernels. This takes a few minutes."
+	$(BUILD_ENV) $(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[$(EXTRAS)]'
+	touch $@

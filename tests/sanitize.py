@@ -1,0 +1,29 @@
+"""Runs small cases of every CUDA kernel under compute-sanitizer: `make sanitize`."""
+
+import concurrent.futures
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+TOOLS = ("memcheck", "racecheck")
+
+
+def run(tool):
+    command = [
+        *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1"),
+        *("--kernel-name", "kns=jax_topk", "--report-api-errors", "no"),
+        *(sys.executable, "-m", "pytest", "-q", "--require-gpu", "-p", "no:cacheprovider"),
+        Path(__file__).with_name("test_sanitized.py"),
+    ]
+    # Without XLA's pool, every buffer is an allocation of its own, whose ends memcheck knows.
+    environment = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
+    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+
+
+if __name__ == "__main__":
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        results = list(pool.map(run, TOOLS))
+    for tool, result in zip(TOOLS, results, strict=True):
+        print(f"{tool}:\n{result.stdout}{result.stderr}")
+    sys.exit(any(result.returncode for result in results))

@@ -1,0 +1,44 @@
+"""A small case for every path through the CUDA kernels. sanitize.py runs these under its tools."""
+
+import emulator
+import numpy as np
+import pytest
+from implementations import Implementation
+from inputs import BF16, F32, make_rows
+
+GPU = Implementation(None, "gpu")
+PATHS = [
+    ("network", F32, 37, 31, 3),
+    ("network", BF16, 37, 500, 10),
+    ("network", F32, 5, 300, 200),
+    ("screened", F32, 5001, 255, 8),
+    ("block", BF16, 140, 3001, 64),
+    ("block", F32, 2, 70001, 2048),
+    ("block", BF16, 1, 140001, 50),
+    ("grid", F32, 1, 2**21 + 2**20 + 1, 100),
+    ("marks", F32, 2, 100001, 30000),
+    ("marks", BF16, 1, 200001, 30000),
+]
+paths = pytest.mark.parametrize(("kernel", "dtype", "rows", "n", "k"), PATHS, ids=str)
+
+
+@paths
+def test_the_cases_reach_the_kernels_they_name(kernel, dtype, rows, n, k):
+    assert emulator.plan(rows, n, k, dtype, emulator.H100)["kernel"] == kernel
+
+
+@pytest.mark.gpu
+@paths
+def test_top_k(kernel, dtype, rows, n, k):
+    for kind in ("normal", "mostly zero", "outliers"):
+        GPU.check(make_rows(kind, (rows, n), dtype), k)
+    rng = np.random.default_rng(0)
+    window = {"starts": rng.integers(-9, 9, rows), "lengths": rng.integers(-n // 9, 2 * n, rows)}
+    GPU.check(make_rows("bits", (rows, n), dtype), k, **window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "k"), [(2**16, 100), (2**21 + 2**20, 100), (2**18, 30000)])
+def test_top_k_with_a_misled_sample(n, k):
+    sampled = emulator.sampled_entries(1, n, k, F32, emulator.H100)
+    GPU.check(make_rows("normal", (1, n)) + np.float32(100) * sampled, k, [False])
