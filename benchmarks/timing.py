@@ -58,7 +58,8 @@ def _wall_time(call: Call) -> float:
     return 1e6 * (time.perf_counter() - start)
 
 
-def _device_times(calls: Sequence[Call]) -> list[float]:
+def kernel_times(calls: Sequence[Call]) -> list[list[float]]:
+    """The durations of each call's kernels, on a GPU."""
     flush = _flush_call()
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
@@ -85,14 +86,17 @@ def _device_times(calls: Sequence[Call]) -> list[float]:
     runs = [run for run in runs if run]
     if len(runs) != len(calls):
         raise RuntimeError(f"the profiler saw {len(runs)} of {len(calls)} calls")
-    return [sum(run) + len(run) - 1 for run in runs]
+    return runs
 
 
 def measure(calls: Sequence[Call], repeats: int = 5) -> list[float]:
     for call in calls:
         jax.block_until_ready(call())
     runs = [call for call in calls for _ in range(repeats)]
-    times = _device_times(runs) if jax.default_backend() == "gpu" else list(map(_wall_time, runs))
+    if jax.default_backend() == "gpu":
+        times = [sum(kernels) + len(kernels) - 1 for kernels in kernel_times(runs)]
+    else:
+        times = list(map(_wall_time, runs))
     return [statistics.median(times[i : i + repeats]) for i in range(0, len(times), repeats)]
 
 

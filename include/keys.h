@@ -8,7 +8,7 @@ namespace jax_topk {
 
 enum class ElementType { kFloat32, kBfloat16, kFloat16, kInt32, kUint32 };
 
-constexpr int bytes_of(ElementType type) {
+JAX_TOPK_SHARED constexpr int bytes_of(ElementType type) {
   return type == ElementType::kBfloat16 || type == ElementType::kFloat16 ? 2 : 4;
 }
 
@@ -41,7 +41,7 @@ struct KeyCodec {
   }
 };
 
-constexpr KeyCodec make_codec(ElementType type, bool largest) {
+JAX_TOPK_SHARED constexpr KeyCodec make_codec(ElementType type, bool largest) {
   const uint32_t sign = 1u << (8 * bytes_of(type) - 1);
   const uint32_t magnitude = sign - 1, all = sign | magnitude;
   const uint32_t flip = (type == ElementType::kUint32 ? 0 : sign) ^ (largest ? all : 0);

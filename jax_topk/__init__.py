@@ -1,6 +1,21 @@
-"""Exact top-k for JAX at the speed of memory."""
+"""Exact top-k for JAX at the speed of memory, and the reduction of a mixture-of-experts layer."""
 
+from jax_topk import mx
+from jax_topk._moe.reduce.api import reduce_grouped
+from jax_topk._moe.reduce.flexpoint import FlexArray, Flexpoint
+from jax_topk._moe.reduce.fused import Fused, swiglu_interleaved
 from jax_topk._select.merge import merge_top_k
+from jax_topk._select.ranks.api import max_over_ranks
 from jax_topk._select.top_k.api import top_k
 
-__all__ = ["merge_top_k", "top_k"]
+__all__ = [
+    "FlexArray",
+    "Flexpoint",
+    "Fused",
+    "max_over_ranks",
+    "merge_top_k",
+    "mx",
+    "reduce_grouped",
+    "swiglu_interleaved",
+    "top_k",
+]

@@ -6,8 +6,11 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import hypothesis
 import jax
 import pytest
+from triton_backends import backend  # noqa: F401
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Some users run with this, so the package must.
+jax.config.update("jax_numpy_rank_promotion", "raise")
 
 hypothesis.settings.register_profile(
     "seeded",

@@ -49,7 +49,8 @@ def library():
         fcntl.flock(lock, fcntl.LOCK_EX)
         subprocess.run(["make", "-s", "-j4", "-C", ROOT / "tests" / "native"], check=True)
     loaded = ctypes.CDLL(build / "libemulator.so")
-    loaded.describe_plan.restype = loaded.emulate_top_k.restype = ctypes.c_char_p
+    for name in ("describe_plan", "emulate_top_k", "emulate_max_over_ranks", "emulate_group_slots"):
+        getattr(loaded, name).restype = ctypes.c_char_p
     return loaded
 
 
@@ -118,6 +119,31 @@ def top_k(x, k, *, device, family, mode="largest", sorted=True, starts=None, len
         (ctypes.c_void_p * 6)(*map(pointer, buffers)),
         ctypes.byref(bytes_read),
     )
+    return *finished(error, results)[:2], bytes_read.value
+
+
+def finished(error, results):
     assert error is None, error
     assert all(result.is_intact() for result in results), "a write outside a buffer"
-    return results[0].array, results[1].array, bytes_read.value
+    return [result.array for result in results]
+
+
+def max_over_ranks(x, *, axis=0, stacked=False):
+    axis, x = axis % x.ndim, np.ascontiguousarray(x)
+    before, after = x.shape[:axis], x.shape[axis + 1 :]
+    results = [Guarded(before + after, dtype) for dtype in (x.dtype, np.int32)]
+    results = [Guarded((*before, *after, 2), np.float32)] if stacked else results
+    error = library().emulate_max_over_ranks(
+        *(ctypes.c_int64(int(np.prod(sizes))) for sizes in (before, after)),
+        x.shape[axis],
+        NATIVE_TYPES.index(x.dtype),
+        *map(pointer, (x, results[0].array, None if stacked else results[1].array)),
+    )
+    arrays = finished(error, results)
+    return arrays[0] if stacked else tuple(arrays)
+
+
+def group_slots(indices, rows):
+    results = [Guarded((len(indices), rows + 1), np.int32), Guarded(indices.shape, np.int32)]
+    buffers = map(pointer, (indices, *(result.array for result in results)))
+    return finished(library().emulate_group_slots(*indices.shape, rows, *buffers), results)

@@ -1,4 +1,4 @@
-"""Runs small cases of every CUDA kernel under compute-sanitizer: `make sanitize`."""
+"""Runs small cases of every GPU kernel under compute-sanitizer: `make sanitize`."""
 
 import concurrent.futures
 import os

@@ -57,6 +57,11 @@ def test_gradients_reach_the_winners_alone():
     assert [g.tolist() for g in gradients] == [[[1, 0], [0, 0]], [[0, 7], [6, 7]]]
 
 
+def test_wide_negative_indices_are_padding():
+    a, b = (np.array([1.0, 5.0]), np.array([0, -(2**32)])), (np.array([2.0]), np.array([7]))
+    assert jax_topk.merge_top_k(a, b)[1].tolist() == [7, 0]
+
+
 PAIR = np.ones((2, 3), "f4"), np.ones((2, 3), "i4")
 
 
@@ -68,6 +73,7 @@ PAIR = np.ones((2, 3), "f4"), np.ones((2, 3), "i4")
         ({"b": (PAIR[0], PAIR[1][:1])}, ValueError, "b has values of shape"),
         ({"b": (PAIR[0][:1], PAIR[1][:1])}, ValueError, "a and b may differ only along axis"),
         ({"b": (PAIR[1], PAIR[1])}, TypeError, "one type, got float32 and int32"),
+        ({"b": (PAIR[0], np.full((2, 3), 2**31))}, ValueError, "b's indices must fit int32"),
         ({"k": -2}, ValueError, "k must be from 0"),
         ({"axis": 3}, ValueError, "axis=3"),
         ({"mode": "best"}, ValueError, "mode must be one of"),

@@ -1,10 +1,16 @@
-"""A small case for every path through the CUDA kernels. sanitize.py runs these under its tools."""
+"""A small case for every path through the GPU kernels. sanitize.py runs these under its tools."""
 
 import emulator
 import numpy as np
 import pytest
+import test_max_over_ranks
+import test_reduce_gradients
+import test_reduce_grouped
 from implementations import Implementation
 from inputs import BF16, F32, make_rows
+from reductions import Reduction
+
+from jax_topk import mx
 
 GPU = Implementation(None, "gpu")
 PATHS = [
@@ -42,3 +48,26 @@ def test_top_k(kernel, dtype, rows, n, k):
 def test_top_k_with_a_misled_sample(n, k):
     sampled = emulator.sampled_entries(1, n, k, F32, emulator.H100)
     GPU.check(make_rows("normal", (1, n)) + np.float32(100) * sampled, k, [False])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3, 5, 1001), (1, 70, 64), (9, 300, 1)], ids=str)
+def test_ranks(shape):
+    run = test_max_over_ranks.through_jax("cuda", "gpu")
+    test_max_over_ranks.check(run, make_rows("bits", shape, BF16), axis=1)
+
+
+@pytest.mark.gpu
+def test_the_triton_kernels():
+    for case in (
+        Reduction(
+            "mx-e2m1", splits=2, width=1100, activation="swiglu", residual="f16", out="mx-e4m3"
+        ),
+        Reduction("bf16", width=33, slots=None, out="flex-e4m3"),
+    ):
+        test_reduce_grouped.check(case, "triton")
+    test_reduce_gradients.check(
+        Reduction(rows=300, width=7, tokens=700, slots=6, scale=2), "triton"
+    )
+    x = np.full((3, 70), 3, F32)
+    np.testing.assert_array_equal(mx.dequantize(mx.quantize(x, mx.Format("e2m1"))), x)

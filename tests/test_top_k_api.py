@@ -83,7 +83,8 @@ def test_windows_do_not_overflow(is_traced, name):
     lengths = np.array([2**31 + 5, 2**31 - 1, 2**32 - 1, 2**32 - 1, 4, 2**31], np.uint32)
     x = make_rows("normal", (6, 9))
     given = [jnp.asarray(a) if t else a for a, t in zip((starts, lengths), is_traced, strict=True)]
-    got = jax_topk.top_k(x, 9, starts=given[0], lengths=given[1], implementation=name)[1]
+    with jax.numpy_dtype_promotion("strict"):
+        got = jax_topk.top_k(x, 9, starts=given[0], lengths=given[1], implementation=name)[1]
     oracle.assert_same_bits(got, oracle.top_k(x, 9, starts=starts, lengths=lengths)[1])
     assert (got >= 0).sum(1).tolist() == [5, 0, 0, 6, 2, 9]
 
@@ -125,6 +126,7 @@ def test_is_stable_changes_nothing():
         ({"lengths": np.ones(3)}, TypeError, "lengths must hold integers, got float64"),
         ({"starts": np.ones(4, int)}, ValueError, r"starts has shape \(4,\).*\(3,\)"),
         ({"index_offset": np.ones((3, 1), int)}, ValueError, "index_offset has shape"),
+        ({"index_offset": 2**31 - 7}, ValueError, "index_offset=.* outside int32"),
         ({"implementation": "fast"}, ValueError, "implementation must be one of .* got 'fast'"),
     ],
 )

@@ -26,6 +26,12 @@ JAX_TOPK_DEVICE uint4 load_streaming(const uint4* address) {
   return loaded;
 }
 
+JAX_TOPK_DEVICE float float16_to_float(uint16_t bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
 JAX_TOPK_DEVICE uint32_t warp_min(uint32_t value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_min_sync(~0u, value);

@@ -38,13 +38,40 @@ def real_array(name: str, value: Any) -> jax.Array:
     dtype = value.dtype if hasattr(value, "dtype") else np.result_type(value)
     if not any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise TypeError(f"{name} must have a real type, got {dtype}")
+    if dtype.name.startswith("float6_"):  # XLA has no integers of that width to hold their bits.
+        raise TypeError(f"{name} has type {dtype}, which is not supported; convert it to float8")
     return jnp.asarray(value)
+
+
+def float_array(name: str, value: Any) -> jax.Array:
+    array = real_array(name, value)
+    if not jnp.issubdtype(array.dtype, jnp.floating):
+        raise TypeError(f"{name} must hold floats, got {array.dtype}")
+    return array
+
+
+def float_type(name: str, value: Any, alternatives: str = "") -> np.dtype:
+    try:
+        dtype = None if value is None else jnp.dtype(value)
+    except TypeError:
+        dtype = None
+    if dtype is None or not jnp.issubdtype(dtype, jnp.floating) or jnp.finfo(dtype).min > 0:
+        raise TypeError(f"{name} must be a signed float dtype{alternatives}, got {value!r}")
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def float32_scalar(name: str, value: Any) -> jax.Array:
+    array = real_array(name, value)
+    if array.ndim:
+        raise ValueError(f"{name} must be a scalar, got shape {array.shape}")
+    return array.astype(jnp.float32)
 
 
 def integers(name: str, value: Any) -> jax.Array | np.ndarray:
     """Host values stay NumPy arrays, since JAX would cut 64-bit ones short without a word."""
     try:
-        array = value if isinstance(value, jax.Array) else np.asarray(value)
+        is_traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+        array = jnp.asarray(value) if is_traced else np.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array of integers, got {value!r}") from error
     if not jnp.issubdtype(array.dtype, jnp.integer):

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 
@@ -11,6 +12,10 @@ def bit_width(dtype: Any) -> int:
     if jnp.issubdtype(dtype, jnp.floating):
         return jnp.finfo(dtype).bits
     return 8 if dtype == jnp.bool_ else jnp.iinfo(dtype).bits
+
+
+def has_infinity(dtype: Any) -> bool:
+    return bool(np.isinf(float(np.array(np.inf).astype(dtype))))
 
 
 def to_bits(values: jax.Array) -> jax.Array:
@@ -24,4 +29,8 @@ def to_bits(values: jax.Array) -> jax.Array:
 def from_bits(bits: jax.Array, dtype: Any) -> jax.Array:
     if dtype == jnp.bool_:
         return bits.astype(dtype)
-    return lax.bitcast_convert_type(bits.astype(f"uint{bit_width(dtype)}"), dtype)
+    bits = bits.astype(f"uint{bit_width(dtype)}")
+    if bit_width(dtype) == 16:
+        # Fused with a choice before it, the cast lets the CPU's compiler quieten a signalling NaN.
+        bits = lax.optimization_barrier(bits)
+    return lax.bitcast_convert_type(bits, dtype)

@@ -9,6 +9,12 @@ def _warn_once(problem: str) -> None:
     warnings.warn(f"jax_topk is using plain XLA, which is slower: {problem}", stacklevel=2)
 
 
+def why_not_here(needed: str, platform: str | None) -> str | None:
+    if platform == needed:
+        return None
+    return f"it is for the {needed} platform, and this call is for {platform or 'another'}"
+
+
 def use_kernel(
     implementation: str | None, *, unsuitable: str | None = None, missing: str | None = None
 ) -> bool:

@@ -42,14 +42,18 @@ def spec_of(array: jax.Array) -> tuple[Any, ...]:
     return tuple(jax.typeof(array).sharding.spec)
 
 
-def align_rows(rows: jax.Array, *per_row: jax.Array) -> list[jax.Array]:
-    """Puts each row on one device, and gives every per-row array the rows' shape and placement."""
-    batch_spec = spec_of(rows)[:-1]
-    spread = [jnp.broadcast_to(array, rows.shape[:-1]) for array in per_row]
-    if any(spec_of(rows)):
-        sharding = jax.typeof(rows).sharding.update(spec=PartitionSpec(*batch_spec))
-        spread = [jax.sharding.reshard(array, sharding) for array in spread]
-    return vary_together(with_spec(rows, (*batch_spec, None)), *spread)
+def align_rows(*arrays: jax.Array, rows: int = 1) -> list[jax.Array]:
+    """Places the first `rows` arrays alike, each row on one device. The others hold a value for
+    each row: they are broadcast, and placed likewise."""
+    batch = arrays[0].shape[:-1]
+    spread = [*arrays[:rows], *(jnp.broadcast_to(array, batch) for array in arrays[rows:])]
+    leader = next((array for array in spread if any(spec_of(array)[: len(batch)])), None)
+    if leader is None:
+        return vary_together(*(with_spec(array, (None,) * array.ndim) for array in spread))
+    sharding = jax.typeof(leader).sharding.update(
+        spec=PartitionSpec(*spec_of(leader)[: len(batch)])
+    )
+    return vary_together(*(jax.sharding.reshard(array, sharding) for array in spread))
 
 
 def rows_like(aval: Any, width: int, dtype: Any) -> Any:

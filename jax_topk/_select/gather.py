@@ -44,6 +44,24 @@ def _take_exactly_jvp(
     return taken, take_or(tangents[0], indices, np.zeros((), rows.dtype))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def _pad_exactly(rows: jax.Array, count: int, largest: bool) -> jax.Array:
+    padding = to_bits(jnp.asarray(worst_value(rows.dtype, largest)))
+    return from_bits(_pad_end(to_bits(rows), count, padding), rows.dtype)
+
+
+@_pad_exactly.defjvp
+def _pad_exactly_jvp(
+    count: int, largest: bool, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, Any]:
+    return _pad_exactly(*primals, count, largest), _pad_end(tangents[0], count, 0)
+
+
+def _pad_end(rows: jax.Array, count: int, padding: jax.typing.ArrayLike) -> jax.Array:
+    widths = [(0, 0, 0)] * (rows.ndim - 1) + [(0, count, 0)]
+    return lax.pad(rows, jnp.asarray(padding, rows.dtype), widths)
+
+
 def pad_to(
     values: jax.Array, indices: jax.Array, k: int, largest: bool
 ) -> tuple[jax.Array, jax.Array]:
@@ -51,8 +69,4 @@ def pad_to(
     width = indices.shape[-1]
     if k == width:
         return values, indices
-    widths = [(0, 0)] * (indices.ndim - 1) + [(0, k - width)]
-    slots = jnp.pad(lax.broadcasted_iota(jnp.int32, (width,), 0), widths[-1], constant_values=-1)
-    slots = jnp.zeros_like(jnp.pad(indices, widths)) + slots
-    padded = take_exactly(jnp.pad(values, widths) if width == 0 else values, slots, largest)
-    return padded, jnp.pad(indices, widths, constant_values=-1)
+    return _pad_exactly(values, k - width, largest), _pad_end(indices, k - width, -1)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_topk._core.arguments import one_of
-from jax_topk._core.bits import bit_width, to_bits
+from jax_topk._core.bits import bit_width, has_infinity, to_bits
 
 NATIVE_TYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "int32", "uint32")))
 
@@ -38,7 +38,6 @@ def worst_value(dtype: Any, largest: bool) -> np.ndarray:
         return np.array(not largest)
     if not jnp.issubdtype(dtype, jnp.floating):
         return np.array(jnp.iinfo(dtype).min if largest else jnp.iinfo(dtype).max, dtype)
-    infinity = np.array(-np.inf if largest else np.inf).astype(dtype)
-    if np.isinf(infinity.astype(np.float64)):
-        return infinity
+    if has_infinity(dtype):
+        return np.array(-np.inf if largest else np.inf, dtype)
     return np.array(jnp.finfo(dtype).min if largest else jnp.finfo(dtype).max, dtype)

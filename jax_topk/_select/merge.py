@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
@@ -62,12 +63,16 @@ def _checked_pair(name: str, pair: Any) -> Selection:
     if not isinstance(pair, tuple | list) or len(pair) != 2:
         raise TypeError(f"{name} must be a (values, indices) pair, got {type(pair).__name__}")
     values = arguments.real_array(f"{name}'s values", pair[0])
-    indices = jnp.asarray(arguments.integers(f"{name}'s indices", pair[1]))
+    indices = arguments.integers(f"{name}'s indices", pair[1])
+    if isinstance(indices, np.ndarray) and indices.size and indices.max() >= arguments.AXIS_LIMIT:
+        raise ValueError(f"{name}'s indices must fit int32, got {indices.max()}")
+    if indices.dtype == np.int64:  # Narrowing could make padding positive.
+        indices = indices.clip(min=-1)
     if values.shape != indices.shape:
         raise ValueError(
             f"{name} has values of shape {values.shape} but indices of {indices.shape}"
         )
-    return values, indices
+    return values, jnp.asarray(indices.astype(jnp.int32))
 
 
 @jax.custom_jvp
@@ -82,11 +87,12 @@ _join_exactly.defjvp(lambda parts, tangents: (_join_exactly(*parts), jnp.concate
 def _merge(
     a: Selection, b: Selection, *, k: int, axis: int, largest: bool, implementation: str | None
 ) -> Selection:
-    (values_a, indices_a), (values_b, indices_b) = jax.tree.map(
-        lambda x: align_rows(jnp.moveaxis(x, axis, -1))[0], (a, b)
+    values_a, indices_a, values_b, indices_b = align_rows(
+        *(jnp.moveaxis(x, axis, -1) for x in (*a, *b)), rows=4
     )
     values = _join_exactly(values_a, values_b)
-    indices = jnp.concatenate([indices_a.astype(jnp.int32), indices_b.astype(jnp.int32)], -1)
+    # The zero makes vmap map the indices wherever it maps the values, as a sharded gather needs.
+    indices = jnp.concatenate([indices_a, indices_b], -1) + (to_bits(values) & 0).astype(jnp.int32)
     width = indices.shape[-1]
     if width == 0:
         values, indices = pad_to(values, indices, k, largest)

@@ -31,7 +31,8 @@ def _magnitudes(array: Integers, on_host: bool) -> tuple[Any, Any]:
     """max(array, 0) and max(-array, 0), unsigned, so that neither overflows."""
     unsigned = np.dtype(np.uint64) if on_host else jax.dtypes.canonicalize_dtype(np.uint64)
     wrapped: Any = array.astype(np.uint64 if isinstance(array, np.ndarray) else unsigned)
-    parts = wrapped * (array > 0), (~wrapped * (array < 0)) + (array < 0)
+    positive, negative = ((array > 0).astype(wrapped.dtype), (array < 0).astype(wrapped.dtype))
+    parts = wrapped * positive, ~wrapped * negative + negative
     if isinstance(array, np.ndarray):
         above, below = (np.minimum(part, np.iinfo(unsigned).max).astype(unsigned) for part in parts)
         return above, below
@@ -63,7 +64,9 @@ def window_ends(
     n: int, starts: jax.Array | None, lengths: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
     """`[begin, end)` within a row of `n`, from int32 bounds. The twin of `TopKProblem::window`."""
-    starts = jnp.int32(0) if starts is None else starts
+    if starts is None:
+        assert lengths is not None
+        starts = jnp.zeros_like(lengths)
     begin = jnp.clip(starts, 0, n)
     if lengths is None:
         return begin, jnp.full_like(begin, n)

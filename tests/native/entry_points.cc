@@ -1,6 +1,8 @@
 // What tests/emulator.py calls.
 #include <string>
 
+#include "group_slots.h"
+#include "max_over_ranks.h"
 #include "sampling.h"
 #include "top_k.h"
 
@@ -70,6 +72,20 @@ const char* emulate_top_k(const TopKShape* shape, const DeviceLimits* device, Ke
   Stream stream(device->shared_bytes, problem.operand, problem.slice(problem.rows, 0).operand);
   launch_top_k(stream, problem, *plan);
   *bytes_read = stream.bytes_read();
+  return stream.error();
+}
+
+const char* emulate_max_over_ranks(int64_t outer, int64_t inner, int32_t ranks, ElementType type,
+                                   const void* x, void* values, int32_t* winners) {
+  Stream stream(48 << 10, nullptr, nullptr);
+  launch_max_over_ranks(stream, {outer, inner, ranks, type, x, values, winners}, 2);
+  return stream.error();
+}
+
+const char* emulate_group_slots(int32_t lists, uint32_t count, uint32_t rows,
+                                const uint32_t* indices, uint32_t* starts, uint32_t* slots) {
+  Stream stream(48 << 10, nullptr, nullptr);
+  launch_group_slots(stream, {lists, count, rows, indices, starts, slots});
   return stream.error();
 }
 

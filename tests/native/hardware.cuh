@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <cstring>
 #include <functional>
@@ -57,6 +58,18 @@ inline uint32_t __ballot_sync(uint32_t, bool flag) {
 }
 inline bool __any_sync(uint32_t mask, bool flag) { return __ballot_sync(mask, flag); }
 
+inline uint32_t __match_any_sync(uint32_t, uint32_t value) {
+  const uint64_t* all = gather_from_warp(value);
+  uint32_t peers = 0;
+  for (int lane = 0; lane < 32; ++lane) peers |= uint32_t{all[lane] == value} << lane;
+  return peers;
+}
+
+inline uint32_t __float_as_uint(float value) {
+  uint32_t bits;
+  std::memcpy(&bits, &value, 4);
+  return bits;
+}
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
@@ -95,6 +108,13 @@ namespace jax_topk {
 
 unsigned char* shared_memory();
 inline uint4 load_streaming(const uint4* address) { return __ldg(address); }
+inline float float16_to_float(uint16_t bits) {
+  const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
+  const float magnitude =
+      exponent == 31 ? (mantissa ? NAN : INFINITY)
+                     : std::ldexp(mantissa + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
+  return bits >> 15 ? -magnitude : magnitude;
+}
 inline uint32_t warp_min(uint32_t value) {
   return reduce_warp(value, [](uint32_t a, uint32_t b) { return std::min(a, b); });
 }

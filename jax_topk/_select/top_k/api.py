@@ -5,9 +5,11 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
+from jax_topk._core.rowwise import align_rows
 from jax_topk._select.keys import is_largest
 from jax_topk._select.top_k.primitive import IMPLEMENTATIONS, select_rows
 from jax_topk._select.windows import as_int32_window, per_row_integers
@@ -45,7 +47,8 @@ def top_k(
             `[start, start + length)`, and the rest is not read. Slots left over come last, with
             index -1 and the worst value.
         starts: See `lengths`. Indices still count from the row's beginning.
-        index_offset: Broadcasts like `lengths`, and is added to every index but -1.
+        index_offset: Broadcasts like `lengths`, and is added to every index but -1. The sums
+            must fit int32.
         is_stable: Accepted so that existing calls run. The result is always stable.
         implementation: "xla", "cpu", "bitonic" or "sampled". None picks the fastest.
 
@@ -66,10 +69,20 @@ def top_k(
     window = as_int32_window(
         per_row_integers("starts", starts, rows), per_row_integers("lengths", lengths, rows)
     )
+    offset = per_row_integers("index_offset", index_offset, rows)
+    if (
+        isinstance(offset, np.ndarray)
+        and offset.size
+        and not (
+            int(offset.min()) >= -arguments.AXIS_LIMIT
+            and int(offset.max()) + n <= arguments.AXIS_LIMIT
+        )
+    ):
+        raise ValueError(f"index_offset={index_offset} takes indices outside int32")
     return _top_k(
         operand,
         *window,
-        per_row_integers("index_offset", index_offset, rows),
+        offset,
         k=k,
         axis=position,
         largest=is_largest(mode),
@@ -98,5 +111,6 @@ def _top_k(
     rows = jnp.moveaxis(operand, axis, -1)
     values, indices = select_rows(rows, starts=starts, lengths=lengths, **selection)
     if index_offset is not None:
-        indices = jnp.where(indices < 0, -1, indices + index_offset.astype(jnp.int32)[..., None])
+        indices, offsets = align_rows(indices, index_offset.astype(jnp.int32))
+        indices = jnp.where(indices < 0, -1, indices + offsets[..., None])
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad
 
-from jax_topk._core.choice import use_kernel
+from jax_topk._core.choice import use_kernel, why_not_here
 from jax_topk._core.lowering import lower_by_platform
 from jax_topk._core.native import LIBRARIES
 from jax_topk._core.rowwise import align_rows, rows_like, rowwise_primitive
@@ -44,11 +44,8 @@ def _lower(
 ) -> tuple[jax.Array, jax.Array]:
     operands = rows, bounds[0] if has_starts else None, bounds[-1] if has_lengths else None
     unsuitable = why_unsuitable(implementation, rows.dtype, rows.shape[-1], selection["k"])
-    if platform is None or PLATFORMS.get(implementation or "", platform) != platform:
-        needed = PLATFORMS.get(implementation or "")
-        unsuitable = (
-            f"it is for the {needed} platform, and this call is for {platform or 'another'}"
-        )
+    needed = PLATFORMS.get(implementation or "", platform or "cpu")
+    unsuitable = why_not_here(needed, platform) or unsuitable
     missing = LIBRARIES[platform].problem if platform else None
     if use_kernel(implementation, unsuitable=unsuitable, missing=missing):
         return top_k_kernel(*operands, implementation=implementation, **selection)

@@ -20,7 +20,9 @@ def top_k_reference(
 ) -> tuple[jax.Array, jax.Array]:
     n = rows.shape[-1]
     keys = to_keys(rows, largest)
-    indices = jnp.zeros_like(keys, jnp.int32) + jnp.arange(n, dtype=jnp.int32)
+    indices = jnp.zeros_like(keys, jnp.int32) + lax.broadcast_to_rank(
+        jnp.arange(n, dtype=jnp.int32), keys.ndim
+    )
     if starts is None and lengths is None:
         indices = lax.sort((keys, indices), num_keys=1)[-1]
     else:

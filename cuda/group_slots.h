@@ -1,0 +1,21 @@
+#pragma once
+
+#include <stream.h>
+
+#include <cstdint>
+
+namespace jax_topk {
+
+// A stable counting sort of each of `lists` lists. jax_topk/_moe/slots.py describes the results.
+struct SlotsProblem {
+  int64_t lists;
+  uint32_t count;
+  uint32_t rows;
+  const uint32_t* indices;  // [lists, count]; a negative one is a large one here.
+  uint32_t* starts;         // [lists, rows + 1]
+  uint32_t* slots;          // [lists, count]
+};
+
+void launch_group_slots(Stream& stream, const SlotsProblem& problem);
+
+}  // namespace jax_topk

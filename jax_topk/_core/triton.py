@@ -1,0 +1,131 @@
+"""The one place that imports jax-triton, which only the GPU extras install."""
+
+import dataclasses
+import functools
+import importlib
+import os
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jax_topk._core.choice import use_kernel, why_not_here
+
+IMPLEMENTATIONS = (None, "xla", "triton")
+PLATFORM = "cuda"
+
+# Triton compiles to PTX, so code for an older GPU runs on any newer one.
+_CAPABILITY_WITHOUT_A_GPU = 80
+_UNUSED = jax.ShapeDtypeStruct((1,), "int32")
+
+
+class Tile(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+
+    def programs(self, rows: int, columns: int) -> int:
+        return -(-rows // self.rows) * -(-columns // self.columns)
+
+
+def ceil_power_of_two(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def fit_tile(rows: int, columns: int, *, entries: int, warps: int, widths: Sequence[int]) -> Tile:
+    """About `entries` entries, as wide as `widths` allow while wasting under an eighth."""
+    fitting = [width for width in widths if -columns % width <= columns / 8]
+    width = max(fitting, default=min(widths))
+    height = min(max(1, entries // width), ceil_power_of_two(rows))
+    return Tile(height, width, max(1, min(8, warps * height * width // entries)))
+
+
+@functools.cache
+def _jax_triton() -> Any:
+    # Importing it blanks this variable, which other users of Triton in the process rely on.
+    cache = os.environ.get("TRITON_CACHE_DIR")
+    try:
+        return importlib.import_module("jax_triton")
+    finally:
+        os.environ.pop("TRITON_CACHE_DIR", None)
+        if cache is not None:
+            os.environ["TRITON_CACHE_DIR"] = cache
+
+
+def why_missing() -> str | None:
+    try:
+        importlib.import_module("triton")
+        _jax_triton()
+    except ImportError as error:
+        return f"jax-triton cannot be imported ({error}); install jax-topk's cuda12 or cuda13 extra"
+    return None
+
+
+def use_triton(
+    implementation: str | None, platform: str | None, operands: Any, unsuitable: str | None = None
+) -> bool:
+    arrays = jax.tree.leaves(operands)
+    if not all(isinstance(size, int) for array in arrays for size in array.shape):
+        unsuitable = "Triton compiles for fixed shapes, and these are symbolic"
+    unsuitable = why_not_here(PLATFORM, platform) or unsuitable
+    missing = None if unsuitable or implementation == "xla" else why_missing()
+    is_chosen = use_kernel(implementation, unsuitable=unsuitable, missing=missing)
+    return is_chosen and all(array.size for array in arrays)  # An empty array needs no kernel.
+
+
+def compute_capability() -> int:
+    try:
+        devices = jax.local_devices(backend="cuda")
+    except RuntimeError:
+        return _CAPABILITY_WITHOUT_A_GPU
+    return min(int(device.compute_capability.replace(".", "")) for device in devices)
+
+
+def has_float8_instructions() -> bool:
+    return compute_capability() >= 89
+
+
+def _as_constants(value: Any) -> Any:
+    """Triton passes a dataclass's field on to another function only if it is wrapped itself."""
+    language = importlib.import_module("triton.language")
+    if isinstance(value, tuple):
+        return language.tuple([language.constexpr(item) for item in value])
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = dataclasses.replace(value, **{k: _as_constants(v) for k, v in vars(value).items()})
+    return language.constexpr(value)
+
+
+def launch(
+    kernel: Any,
+    inputs: Sequence[jax.Array | None],
+    outputs: Sequence[jax.ShapeDtypeStruct | None],
+    *,
+    programs: int,
+    warps: int,
+    spec: Any,
+    zeroed: Sequence[int] = (),
+    in_place: dict[int, int] | None = None,
+) -> list[Any]:
+    """Runs `kernel(*inputs, *outputs, spec)`. It must not touch the pointer given for a None.
+
+    `zeroed` lists outputs to clear first, and `in_place` maps inputs to the outputs they become.
+    """
+    stand_in = next(array for array in inputs if array is not None)
+    results = _jax_triton().triton_call(
+        *(stand_in if array is None else array for array in inputs),
+        kernel=kernel,
+        out_shape=[_UNUSED if shape is None else shape for shape in outputs],
+        grid=programs,
+        name=kernel.__name__,
+        num_warps=warps,
+        num_stages=1,
+        compute_capability=compute_capability(),
+        # Fusing is left to the kernels, so that a row's rounding cannot depend on the tile.
+        enable_fp_fusion=False,
+        zeroed_outputs=tuple(zeroed),
+        input_output_aliases=in_place,
+        spec=_as_constants(spec).value,
+    )
+    return [
+        None if shape is None else result for shape, result in zip(outputs, results, strict=True)
+    ]

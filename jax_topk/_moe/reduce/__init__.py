@@ -1,0 +1,1 @@
+"""reduce_grouped: the public function, its primitives, its kernels and its XLA reference."""

@@ -1,0 +1,183 @@
+"""The public reduce_grouped."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_topk._core import arguments
+from jax_topk._core.bits import bit_width
+from jax_topk._core.stacked import whole_on_each_device
+from jax_topk._core.triton import IMPLEMENTATIONS
+from jax_topk._moe.reduce.flexpoint import FlexArray, FlexFormat, Flexpoint, flex_array
+from jax_topk._moe.reduce.fused import Fused
+from jax_topk._moe.reduce.gradients import reduce_to_floats
+from jax_topk._moe.reduce.primitive import forward_p
+from jax_topk._moe.reduce.problem import Operands, Options
+from jax_topk.mx._array import MXArray
+from jax_topk.mx._format import Format, check_width
+from jax_topk.mx._storage import WIDE_TYPES
+
+
+def reduce_grouped(
+    x: ArrayLike | MXArray,
+    indices: ArrayLike | None = None,
+    weights: ArrayLike | None = None,
+    *,
+    split_axis: int | None = None,
+    scale: ArrayLike | None = None,
+    activation: Fused | None = None,
+    residual: ArrayLike | None = None,
+    epilogue: Fused | None = None,
+    out_type: DTypeLike | Format | Flexpoint | None = None,
+    implementation: str | None = None,
+) -> Any:
+    """Sums weighted groups of rows: the end of a mixture-of-experts layer, or of a split-K matmul.
+
+    In float32, slots in order, rounded to the output type once:
+
+        row(m) = activation(scale * sum over s of x[s, m])
+        y[t]   = epilogue(sum over filled j of weights[t, j] * row(indices[t, j]) + residual[t])
+
+    >>> x = jnp.array([[1.0, 2.0], [10.0, 20.0]])
+    >>> reduce_grouped(x, jnp.array([[0, 1], [1, -1]]), jnp.array([[1.0, 0.5], [2.0, 9.0]]))
+    Array([[ 6., 12.], [20., 40.]], dtype=float32)
+
+    Args:
+        x: `[M, N]` of float32, bfloat16, float16 or float8, or an `mx.MXArray`.
+        indices: Integers `[..., K]`: the rows that make up each output row. Repeats are allowed,
+            and an index outside `[0, M)` is an empty slot. None means each row alone.
+        weights: Floats shaped like `indices`. None means 1.
+        split_axis: 0 if `x` is `[S, M, N]`, S partial sums.
+        scale: A scalar: the true input is `x * scale`.
+        activation: With `reduction=r`, it turns N columns into N / r.
+        residual: Floats shaped like the result.
+        epilogue: Its `reduction` must be 1.
+        out_type: A float dtype, an `mx.Format` or a `Flexpoint`. By default x's dtype, or bfloat16
+            for float8 and MX input.
+        implementation: "xla" or "triton". None picks the fastest.
+
+    Returns:
+        An array, an `mx.MXArray` or a `FlexArray`, by `out_type`. Gradients of an array reach a
+        float `x`, `weights`, `scale` and `residual`.
+    """
+    x = _checked_x(x, split_axis)
+    m, n = x.shape[-2:]
+    width = _checked_fused("activation", activation, n)
+    if isinstance(epilogue, Fused) and epilogue.reduction != 1:
+        raise ValueError(f"epilogue must have reduction=1, got {epilogue.reduction}")
+    _checked_fused("epilogue", epilogue, width)
+    arguments.one_of("implementation", implementation, IMPLEMENTATIONS)
+    slots = None if indices is None else _checked_indices(indices, m)
+    if slots is None and weights is not None:
+        raise ValueError("weights needs indices, got indices=None")
+    rows = (m,) if slots is None else slots.shape[:-1]
+    operands = Operands(
+        x,
+        slots,
+        None if slots is None else _shaped_floats("weights", weights, slots.shape, "indices"),
+        None if scale is None else arguments.float32_scalar("scale", scale),
+        _shaped_floats("residual", residual, (*rows, width), "the result"),
+        jnp.asarray(out_type.scale, jnp.float32) if isinstance(out_type, Flexpoint) else None,
+    )
+    options = Options(activation, epilogue, _checked_out_type(out_type, x, width), implementation)
+    return _reduce(operands, options)
+
+
+def _checked_x(x: Any, split_axis: Any) -> jax.Array | MXArray:
+    x = MXArray(x.data, x.scales) if isinstance(x, MXArray) else arguments.float_array("x", x)
+    if not isinstance(x, MXArray) and bit_width(x.dtype) > 32:
+        raise TypeError(f"x must have 32 bits or fewer, since sums are in float32, got {x.dtype}")
+    if split_axis is not None and arguments.static_int("split_axis", split_axis) != 0:
+        raise ValueError(f"split_axis must be None or 0, got {split_axis}")
+    if len(x.shape) != (2 if split_axis is None else 3):
+        raise ValueError(
+            f"x must be [M, N], or [S, M, N] with split_axis=0, got shape {x.shape} with "
+            f"split_axis={split_axis}; batch with jax.vmap"
+        )
+    if any(isinstance(size, int) and size >= arguments.AXIS_LIMIT for size in x.shape):
+        raise ValueError(f"x has shape {x.shape}; the limit for an axis is 2**31 - 1")
+    return x
+
+
+def _checked_fused(name: str, fused: Any, n: int) -> int:
+    """Returns how many columns it makes of `n`."""
+    if fused is None:
+        return n
+    if not isinstance(fused, Fused):
+        raise TypeError(f"{name} must be a Fused, got {fused!r}")
+    if n % fused.reduction:
+        raise ValueError(
+            f"{name}'s reduction={fused.reduction} does not divide the {n} columns of x"
+        )
+    block = jax.ShapeDtypeStruct((2, n), jnp.float32)
+    made = getattr(jax.eval_shape(lambda x: fused.reference(x, *fused.args), block), "shape", None)
+    if made != (2, n // fused.reduction):
+        raise ValueError(
+            f"{name} has reduction={fused.reduction}, but its reference turns a block of "
+            f"{block.shape} into {made}"
+        )
+    return n // fused.reduction
+
+
+def _checked_indices(indices: Any, m: int) -> jax.Array:
+    indices = arguments.integers("indices", indices)
+    if indices.ndim == 0:
+        raise ValueError("indices must be [..., K], got a scalar")
+    if isinstance(indices.size, int) and indices.size >= arguments.AXIS_LIMIT:
+        raise ValueError(f"indices has {indices.size} slots; the limit is 2**31 - 1")
+    if bit_width(indices.dtype) > 32:  # Narrowing could bring a wild index into range.
+        xp = np if isinstance(indices, np.ndarray) else jnp
+        indices = xp.where((indices >= 0) & (indices < m), indices, m)
+    return jnp.asarray(indices.astype(jnp.int32))
+
+
+def _shaped_floats(name: str, value: Any, shape: tuple[int, ...], like: str) -> jax.Array | None:
+    if value is None:
+        return None
+    array = arguments.float_array(name, value)
+    if array.shape != shape:
+        raise ValueError(f"{name} must be shaped like {like}, {shape}, got {array.shape}")
+    return array if array.dtype in WIDE_TYPES else array.astype(jnp.float32)
+
+
+def _checked_out_type(out_type: Any, x: jax.Array | MXArray, width: int) -> Any:
+    if out_type is None:
+        is_wide = not isinstance(x, MXArray) and x.dtype in WIDE_TYPES
+        return jax.tree.leaves(x)[0].dtype if is_wide else jnp.dtype(jnp.bfloat16)
+    if isinstance(out_type, Format):
+        check_width("the result", width, out_type.element)
+        return out_type
+    if isinstance(out_type, Flexpoint):
+        dtype = arguments.float_type("dtype", out_type.dtype)
+        return FlexFormat(dtype, bool(out_type.saturate_inf), bool(out_type.checksum))
+    return arguments.float_type("out_type", out_type, ", an mx.Format or a Flexpoint")
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _reduce(given: Operands, options: Options) -> jax.Array | MXArray | FlexArray:
+    given = whole_on_each_device(given)
+    rows = given.x.shape[-2:-1] if given.indices is None else given.indices.shape[:-1]
+
+    def flatten(array: jax.Array | None) -> jax.Array | None:
+        return None if array is None else array.reshape(math.prod(rows), array.shape[-1])
+
+    def unflatten(result: Any) -> Any:
+        return jax.tree.map(lambda part: part.reshape(*rows, part.shape[-1]), result)
+
+    operands = given._replace(
+        x=jax.tree.map(lambda part: part if part.ndim == 3 else part[None], given.x),
+        indices=flatten(given.indices),
+        weights=flatten(given.weights),
+        residual=flatten(given.residual),
+    )
+    if isinstance(options.out_type, FlexFormat):
+        assert given.out_scale is not None
+        data, summary = forward_p(operands, options)
+        return flex_array(unflatten(data), summary, given.out_scale, options.out_type)
+    reduce = forward_p if isinstance(options.out_type, Format) else reduce_to_floats
+    return unflatten(reduce(operands, options))

@@ -1,0 +1,89 @@
+"""Functions that run inside reduce_grouped's kernel."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jax_topk._core.arguments import static_int
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused:
+    """Your own activation or epilogue, over the last axis of a 2-D float32 block.
+
+    An output column may depend only on its own `reduction` adjacent input columns.
+
+    >>> leaky = Fused(lambda block, slope: jnp.maximum(block, slope * block), args=(0.5,))
+    >>> reduce_grouped(jnp.array([[-2.0, 3.0]]), activation=leaky)
+    Array([[-1.,  3.]], dtype=float32)
+
+    Args:
+        reference: `reference(block, *args)` in `jax.numpy`. Gradients come from it.
+        kernel: The same function under `@triton.jit`. Without one, the reduction runs in XLA.
+        args: Python scalars, fixed when the kernel is compiled.
+        reduction: How many input columns make one output column.
+    """
+
+    reference: Callable[..., jax.Array]
+    kernel: Any = None
+    args: tuple[Any, ...] = ()
+    reduction: int = 1
+
+    def __post_init__(self) -> None:
+        if not callable(self.reference):
+            raise TypeError(f"reference must be a function, got {self.reference!r}")
+        if self.kernel is not None and not hasattr(self.kernel, "arg_names"):
+            raise TypeError(f"kernel must be a @triton.jit function or None, got {self.kernel!r}")
+        is_listed = isinstance(self.args, tuple | list)
+        if not is_listed or not all(isinstance(arg, numbers.Real | np.bool_) for arg in self.args):
+            raise TypeError(f"args must be a tuple of Python scalars, got {self.args!r}")
+        if static_int("reduction", self.reduction) < 1:
+            raise ValueError(f"reduction must be at least 1, got {self.reduction}")
+        args = tuple(arg.item() if isinstance(arg, np.generic) else arg for arg in self.args)
+        object.__setattr__(self, "args", args)
+        object.__setattr__(self, "reduction", int(self.reduction))
+
+
+def apply(fused: Fused | None, block: jax.Array) -> jax.Array:
+    return block if fused is None else fused.reference(block, *fused.args).astype(jnp.float32)
+
+
+def _swiglu(block: jax.Array, alpha: float, limit: float, bias: float) -> jax.Array:
+    gate, linear = block[..., 0::2], block[..., 1::2]
+    # Unlike jnp.minimum, this passes the whole gradient at the limit itself.
+    gate = jnp.where(gate > limit, limit, gate)
+    linear = jnp.where(linear > limit, limit, jnp.where(linear < -limit, -limit, linear))
+    return gate * jax.nn.sigmoid(alpha * gate) * (linear + bias)
+
+
+def is_swiglu(fused: Fused | None) -> bool:
+    """Its kernel and its derivative are built in, and are imported only where Triton runs."""
+    return fused is not None and fused.reference is _swiglu
+
+
+def swiglu_interleaved(alpha: float = 1.0, limit: float | None = None, bias: float = 0.0) -> Fused:
+    """`g * sigmoid(alpha * g) * (u + bias)`, of even columns g and odd columns u.
+
+    With a limit, g is capped at `limit` and u is clamped to `[-limit, limit]`. gpt-oss is
+    `swiglu_interleaved(1.702, 7.0, 1.0)`.
+
+    >>> reduce_grouped(jnp.array([[2.0, 9.0]]), activation=swiglu_interleaved(0.0, limit=4.0))
+    Array([[4.]], dtype=float32)
+    """
+    settings: dict[str, Any] = {
+        "alpha": alpha,
+        "limit": math.inf if limit is None else limit,
+        "bias": bias,
+    }
+    for name, value in settings.items():
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"{name} must be a Python number, got {value!r}")
+    if not settings["limit"] >= 0:
+        raise ValueError(f"limit must be 0 or more, got {limit}")
+    return Fused(_swiglu, args=tuple(map(float, settings.values())), reduction=2)

@@ -1,0 +1,72 @@
+"""The forward and backward primitives, and the choice of kernel for each."""
+
+from typing import Any
+
+import jax
+
+from jax_topk._core.stacked import StackedPrimitive, over_stack
+from jax_topk._core.triton import use_triton
+from jax_topk._moe.reduce import reference
+from jax_topk._moe.reduce.flexpoint import FlexFormat
+from jax_topk._moe.reduce.fused import is_swiglu
+from jax_topk._moe.reduce.problem import Gradients, Operands, Options
+from jax_topk.mx._array import MXArray
+from jax_topk.mx._format import Format
+from jax_topk.mx._storage import PLAIN_TYPES
+
+# A tile's width is a power of two, and must hold 32 output columns.
+_KERNEL_REDUCTIONS = (1, 2, 4, 8, 16, 32, 64, 128)
+
+
+def why_unsuitable(operands: Operands, options: Options) -> str | None:
+    for name, fused in (("activation", options.activation), ("epilogue", options.epilogue)):
+        if fused and fused.kernel is None and not is_swiglu(fused):
+            return f"{name} has no kernel"
+    if options.reduction not in _KERNEL_REDUCTIONS:
+        return f"reduction must be a power of two up to 128, got {options.reduction}"
+    out = options.out_type.dtype if isinstance(options.out_type, FlexFormat) else options.out_type
+    if not isinstance(operands.x, MXArray) and operands.x.dtype not in PLAIN_TYPES:
+        return f"no kernel reads {operands.x.dtype}"
+    if not isinstance(out, Format) and out not in PLAIN_TYPES:
+        return f"no kernel writes {out}"
+    return None
+
+
+def _lower_forward(operands: Operands, options: Options, platform: str | None) -> Any:
+    if not use_triton(
+        options.implementation, platform, operands, why_unsuitable(operands, options)
+    ):
+        return forward_p.reference(operands, options)
+    from jax_topk._moe.reduce.triton_forward import reduce
+
+    return reduce(operands, options)
+
+
+def _backward_in_xla(
+    arrays: tuple[Operands, jax.Array],
+    settings: tuple[Options, Gradients],
+    platform: str | None = None,
+) -> Gradients:
+    # Elsewhere than on a CPU, a scatter adds with atomics, in any order.
+    return reference.backward(*arrays, *settings, scatter_is_ordered=platform == "cpu")
+
+
+def _lower_backward(
+    arrays: tuple[Operands, jax.Array], settings: tuple[Options, Gradients], platform: str | None
+) -> Gradients:
+    options = settings[0]
+    if not use_triton(options.implementation, platform, arrays, why_unsuitable(arrays[0], options)):
+        return over_stack(lambda one: _backward_in_xla(one, settings, platform), arrays)
+    from jax_topk._moe.reduce.triton_backward import backward
+
+    return backward(*arrays, *settings, platform)
+
+
+forward_p = StackedPrimitive(
+    "jax_topk_reduce_grouped",
+    reference.reduce,
+    _lower_forward,
+    no_derivative="reduce_grouped has no gradient through a quantised result; use a float "
+    "out_type, or jax.lax.stop_gradient on its arguments",
+)
+backward_p = StackedPrimitive("jax_topk_reduce_grouped_backward", _backward_in_xla, _lower_backward)

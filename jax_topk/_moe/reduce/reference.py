@@ -1,0 +1,141 @@
+"""reduce_grouped and its backward pass in plain XLA."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_topk._core.bits import bit_width
+from jax_topk._moe.reduce import flexpoint, fused
+from jax_topk._moe.reduce.problem import Gradients, Operands, Options
+from jax_topk._moe.slots import filled_or_last
+from jax_topk.mx import _reference as mx_reference
+from jax_topk.mx._array import MXArray
+from jax_topk.mx._format import Format
+
+# Slots in one fused pass. More would mean fewer passes over the sum, but longer to compile.
+_UNROLL = 8
+
+
+def round_to(values: jax.Array, dtype: Any) -> jax.Array:
+    return mx_reference.saturate(values, dtype) if bit_width(dtype) <= 8 else values.astype(dtype)
+
+
+def _take_rows(x: Any, rows: jax.Array) -> Any:
+    """An index past the last row gives some row or other."""
+    padding = [(0, 0), (0, 1), (0, 0)]
+    x = x if x.shape[1] != 0 else jax.tree.map(lambda part: jnp.pad(part, padding), x)
+    return jax.tree.map(lambda part: jnp.take(part, rows, 1, mode="clip"), x)
+
+
+def sum_splits(x: Any) -> jax.Array:
+    values = mx_reference.decode(x) if isinstance(x, MXArray) else x.astype(jnp.float32)
+    if len(values) == 0:
+        return values.sum(0)
+    if len(values) <= _UNROLL:
+        return sum(values[1:], values[0])
+    return lax.scan(lambda total, part: (total + part, None), values[0], values[1:])[0]
+
+
+def activate(total: jax.Array, scale: jax.Array | None, options: Options) -> jax.Array:
+    return fused.apply(options.activation, total if scale is None else scale * total)
+
+
+def _fold_slots(operands: Operands, options: Options, step: Callable[..., Any], first: Any) -> Any:
+    """Scans `step(carry, activated rows, weights, is_filled)` over the slots, in order."""
+    assert operands.indices is not None
+    m = operands.x.shape[1]
+
+    def visit(carry: Any, slot: tuple[jax.Array, jax.Array | None]) -> Any:
+        rows = filled_or_last(slot[0], m)
+        activated = activate(sum_splits(_take_rows(operands.x, rows)), operands.scale, options)
+        weights = 1.0 if slot[1] is None else slot[1].astype(jnp.float32)[:, None]
+        return step(carry, activated, weights, (rows < m)[:, None])
+
+    slots = jax.tree.map(jnp.transpose, (operands.indices, operands.weights))
+    return lax.scan(visit, first, slots, unroll=_UNROLL)
+
+
+def reduce(operands: Operands, options: Options) -> Any:
+    if operands.indices is None:
+        y = activate(sum_splits(operands.x), operands.scale, options)
+    else:
+        shape = operands.output_rows(), operands.x.shape[-1] // options.reduction
+        y = _fold_slots(
+            operands,
+            options,
+            lambda y, rows, weights, is_filled: (jnp.where(is_filled, y + weights * rows, y), None),
+            jnp.zeros_like(operands.indices, jnp.float32, shape),
+        )[0]
+    if operands.residual is not None:
+        y += operands.residual.astype(jnp.float32)
+    y = fused.apply(options.epilogue, y)
+    if isinstance(options.out_type, Format):
+        return mx_reference.quantize(y, options.out_type)
+    if isinstance(options.out_type, flexpoint.FlexFormat):
+        assert operands.out_scale is not None
+        return flexpoint.encode(y, operands.out_scale, options.out_type)
+    return round_to(y, options.out_type)
+
+
+def _sum_by_row(rows: jax.Array, terms: jax.Array, m: int, scatter_is_ordered: bool) -> jax.Array:
+    """Sums the `terms` of each row below `m`, the same way in every run."""
+    if scatter_is_ordered or len(rows) == 0:
+        return jnp.zeros_like(terms, shape=(m, terms.shape[1])).at[rows].add(terms, mode="drop")
+
+    def join(left: Any, right: Any) -> Any:
+        return right[0], jnp.where((left[0] == right[0])[:, None], left[1] + right[1], right[1])
+
+    order = jnp.argsort(rows)
+    rows, sums = lax.associative_scan(join, (rows[order], terms[order]))
+    last = jnp.searchsorted(rows, jnp.arange(m, dtype=rows.dtype), side="right") - 1
+    return jnp.where((rows[last] == jnp.arange(m))[:, None], sums[last], 0)
+
+
+def pull_back_rows(
+    operands: Operands, options: Options, wanted: Gradients, row_gradients: jax.Array
+) -> tuple[jax.Array | None, jax.Array | None]:
+    """The gradients of `x` and `scale`, from those of the activated rows."""
+    m = operands.x.shape[1]
+    is_named = jnp.ones(m, bool)
+    if operands.indices is not None:
+        rows = filled_or_last(operands.indices, m)
+        is_named = jnp.zeros_like(rows, bool, (m,)).at[rows].set(True, mode="drop")
+    total = sum_splits(operands.x)
+    scale = 1.0 if operands.scale is None else operands.scale
+    pull_back = jax.vjp(lambda z: fused.apply(options.activation, z), scale * total)[1]
+    dz = pull_back(row_gradients)[0]
+    dx = dscale = None
+    # A row that no slot names may hold anything, NaN included.
+    if wanted.x:
+        dx = round_to(jnp.where(is_named[:, None], scale * dz, 0), operands.x.dtype)
+        dx = jnp.broadcast_to(dx, operands.x.shape)
+    if wanted.scale:
+        dscale = jnp.where(is_named[:, None], dz * total, 0).sum()
+    return dx, dscale
+
+
+def backward(
+    operands: Operands, dy: jax.Array, options: Options, wanted: Gradients, scatter_is_ordered: bool
+) -> Gradients:
+    """`dy` is the gradient of the sum over slots."""
+    row_gradients = dy = dy.astype(jnp.float32)
+    dweights = None
+    if operands.indices is not None:
+        m, shape = operands.x.shape[1], (*operands.indices.shape, dy.shape[1])
+        terms = jnp.broadcast_to(dy[:, None], shape)
+        if operands.weights is not None:
+            terms *= operands.weights.astype(jnp.float32)[..., None]
+        rows = filled_or_last(operands.indices, m).ravel()
+        row_gradients = _sum_by_row(rows, terms.reshape(len(rows), shape[2]), m, scatter_is_ordered)
+    if wanted.weights:
+        assert operands.weights is not None
+
+        def dot(_: None, rows: jax.Array, __: Any, is_filled: jax.Array) -> tuple[None, jax.Array]:
+            return None, jnp.where(is_filled, rows * dy, 0).sum(1)
+
+        dweights = _fold_slots(operands, options, dot, None)[1].T.astype(operands.weights.dtype)
+    dx, dscale = pull_back_rows(operands, options, wanted, row_gradients)
+    return Gradients(dx, dweights, dscale)

@@ -1,0 +1,199 @@
+"""reduce_grouped as one Triton kernel. A program makes one tile of the result."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import triton
+import triton.language as tl
+
+from jax_topk._core import triton as runtime
+from jax_topk._core.stacked import stack_size
+from jax_topk._moe.reduce.flexpoint import FlexFormat
+from jax_topk._moe.reduce.problem import Operands, Options
+from jax_topk._moe.reduce.triton_rows import (
+    UNROLL,
+    Function,
+    Source,
+    activate,
+    apply,
+    function_of,
+    load_scale,
+    load_weights,
+    source_of,
+    stride_of,
+    sum_splits,
+    zero_past,
+)
+from jax_topk.mx._codec import (
+    encode_keeping_infinity,
+    load_elements,
+    magnitude_bits,
+    store_codes,
+    store_tile,
+)
+from jax_topk.mx._storage import (
+    Storage,
+    buffer_shapes,
+    from_buffers,
+    storage,
+    storage_of,
+    to_buffers,
+)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Spec:
+    source: Source
+    slot_unroll: int
+    residual: Storage | None
+    residual_stride: int
+    epilogue: Function | None
+    out: Storage
+    flex: FlexFormat | None
+    out_scale_stride: int
+    height: int
+    width: int  # In columns of x.
+
+
+@triton.jit
+def _sum_slots(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    indices: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    stack: tl.tensor,
+    tokens: tl.tensor,
+    first: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    source: tl.constexpr = spec.source
+    indices += stack * (source.indices_stride * source.output_rows * source.slots)
+    y = tl.zeros((spec.height, spec.width // source.reduction), tl.float32)
+    for slot in tl.range(0, source.slots, loop_unroll_factor=spec.slot_unroll):
+        slots = tokens * source.slots + slot
+        rows = tl.load(indices + slots, tokens < source.output_rows, other=-1)
+        is_filled = (rows >= 0) & (rows < source.rows)
+        total = sum_splits(x, x_scales, stack, rows, is_filled, first, spec.width, source)
+        term = activate(total, scale, source)
+        if source.has_scale or source.activation is not None:
+            term = tl.where(is_filled, term, 0.0)
+        weight = load_weights(weights, stack, slots, is_filled, source)
+        y = tl.fma(tl.broadcast_to(weight, term.shape), term, y)
+    return y
+
+
+@triton.jit
+def _store_flexpoint(
+    out: tl.tensor,
+    summary: tl.tensor,
+    scale: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    y: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    """The summary's atomics are on integers, so their order does not matter."""
+    stays_infinite = (tl.abs(y) == float("inf")) & (not spec.flex.saturate_inf)
+    codes = encode_keeping_infinity(y * tl.div_rn(1.0, scale), stays_infinite, spec.out)
+    store_codes(out, rows, live, first, codes, spec.out)
+    is_stored = live & (first + tl.arange(0, y.shape[1])[None, :] < spec.out.columns)
+    tl.atomic_max(summary, tl.max(tl.where(is_stored, magnitude_bits(y), 0)), sem="relaxed")
+    if spec.flex.checksum:
+        tl.atomic_add(
+            summary + 1, tl.sum(tl.where(is_stored, codes.to(tl.int32), 0)), sem="relaxed"
+        )
+
+
+@triton.jit
+def jax_topk_reduce_grouped(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    indices: tl.tensor,
+    weights: tl.tensor,
+    scale: tl.tensor,
+    residual: tl.tensor,
+    out_scale: tl.tensor,
+    out: tl.tensor,
+    out_scales: tl.tensor,
+    summary: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    source: tl.constexpr = spec.source
+    out_width: tl.constexpr = spec.width // source.reduction
+    column_tiles: tl.constexpr = (source.x.columns + spec.width - 1) // spec.width
+    row_tiles: tl.constexpr = (source.output_rows + spec.height - 1) // spec.height
+    column_tile, row_tile = tl.program_id(0) % column_tiles, tl.program_id(0) // column_tiles
+    stack = (row_tile // row_tiles).to(tl.int64)
+    tokens = row_tile % row_tiles * spec.height + tl.arange(0, spec.height)[:, None]
+    live = tokens < source.output_rows
+    first, out_first = column_tile * spec.width, column_tile * out_width
+
+    factor = load_scale(scale, stack, source)
+    if source.has_indices:
+        y = _sum_slots(x, x_scales, indices, weights, factor, stack, tokens, first, spec)
+    else:
+        total = sum_splits(x, x_scales, stack, tokens, live, first, spec.width, source)
+        y = activate(total, factor, source)
+    if spec.residual is not None:
+        rows = stack * (spec.residual_stride * source.output_rows) + tokens
+        y += load_elements(residual, rows, live, out_first, out_width, spec.residual)
+    y = apply(spec.epilogue, y)
+
+    out_rows = stack * source.output_rows + tokens
+    if spec.flex is not None:
+        divisor = tl.load(out_scale + stack * spec.out_scale_stride)
+        _store_flexpoint(out, summary + 2 * stack, divisor, out_rows, live, out_first, y, spec)
+    else:
+        if spec.out.has_scales:
+            y = zero_past(y, out_first, spec.out.columns)
+        store_tile(out, out_scales, out_rows, live, out_first, y, spec.out)
+
+
+def choose_tile(source: Source, stack: int) -> runtime.Tile:
+    """A thread reads 16 bytes of each row. Small problems take small tiles, to fill the chip."""
+    per_warp = 32 * min(128 // source.x.bits, 16)
+    loads = source.slots * source.splits
+    per_warp *= max(1, 4 // loads)
+    is_small = stack * source.output_rows * source.x.columns < 1024 * 4 * per_warp
+    warps = 2 if is_small else 4
+    widths = [width * source.reduction for width in (32, 64, 128, 256, 512, 1024)]
+    widths = [width for width in widths if width <= warps * per_warp] or widths[:1]
+    return runtime.fit_tile(
+        source.output_rows, source.x.columns, entries=warps * per_warp, warps=warps, widths=widths
+    )
+
+
+def reduce(operands: Operands, options: Options) -> Any:
+    source, stack = source_of(operands, options), stack_size(operands)
+    flex = options.out_type if isinstance(options.out_type, FlexFormat) else None
+    out = storage(source.x.columns // source.reduction, flex.dtype if flex else options.out_type)
+    tile = choose_tile(source, stack)
+    spec = _Spec(
+        source=source,
+        slot_unroll=min(source.slots, max(1, 2 * UNROLL // source.splits), UNROLL),
+        residual=None if operands.residual is None else storage_of(operands.residual),
+        residual_stride=stride_of(operands.residual),
+        epilogue=function_of(options.epilogue),
+        out=out,
+        flex=flex,
+        out_scale_stride=stride_of(operands.out_scale),
+        height=tile.rows,
+        width=tile.columns,
+    )
+    elements, scales, summary = runtime.launch(
+        jax_topk_reduce_grouped,
+        [*to_buffers(operands.x), *operands[1:]],
+        [
+            *buffer_shapes((stack, source.output_rows), out),
+            jax.ShapeDtypeStruct((stack, 2), "int32") if flex else None,
+        ],
+        programs=stack * tile.programs(source.output_rows, source.x.columns),
+        warps=tile.warps,
+        spec=spec,
+        zeroed=[2] if flex else [],
+    )
+    result = from_buffers(elements, scales, out)
+    return (result, summary) if flex else result

@@ -1,0 +1,35 @@
+import emulator
+import jax
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from implementations import on_gpu
+
+from jax_topk._moe.slots import group_slots
+
+compiled = jax.jit(group_slots, static_argnums=(1, 2))
+RUNS = [
+    pytest.param(lambda indices, rows: compiled(indices, rows, None), id="xla"),
+    pytest.param(emulator.group_slots, id="emulated"),
+    on_gpu(lambda indices, rows: compiled(indices, rows, "cuda"), "gpu-cuda"),
+]
+
+
+@pytest.mark.parametrize("run", RUNS)
+@settings(max_examples=20)
+@given(
+    count=st.sampled_from([1, 31, 256, 1000, 4097, 9000]),
+    rows=st.sampled_from([1, 7, 255, 256, 257, 1024]),
+    skew=st.sampled_from([1, 8]),
+)
+def test_it_is_a_stable_counting_sort(run, count, rows, skew):
+    rng = np.random.default_rng(count)
+    indices = (rng.random((2, count)) ** skew * (rows + 2)).astype(np.int32) - 1
+    indices[:, 5::50] = rng.choice([-(2**31), 2**31 - 1], indices[:, 5::50].shape)
+    for named, starts, slots in zip(indices, *map(np.asarray, run(indices, rows)), strict=True):
+        filled = np.flatnonzero((named >= 0) & (named < rows))
+        assert starts.tolist() == [0, *np.bincount(named[filled], minlength=rows).cumsum()]
+        assert (
+            slots[: len(filled)].tolist() == filled[named[filled].argsort(kind="stable")].tolist()
+        )

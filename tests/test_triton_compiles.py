@@ -1,0 +1,84 @@
+"""The Triton kernels, lowered for GPUs that need not be there."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from reductions import Reduction, covering
+
+from jax_topk import Fused, mx, reduce_grouped
+from jax_topk._core import triton as runtime
+
+pytestmark = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
+
+
+@pytest.fixture(params=[75, 80, 90], ids="sm_{}".format)
+def architecture(request, monkeypatch):
+    monkeypatch.setattr(runtime, "compute_capability", lambda: request.param)
+    yield
+    jax.clear_caches()
+
+
+def lowered(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def kernels_in(text):
+    return len(re.findall(r"custom_call @\w*triton", text))
+
+
+@pytest.mark.parametrize("case", covering()[:14], ids=str)
+def test_the_forward_pass_is_one_kernel(architecture, case):
+    text = lowered(lambda x: case.run("triton", x=x), case.operands["x"])
+    assert kernels_in(text) == 1
+    assert "gather" not in text
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Reduction("bf16", tokens=500, out="bf16"),
+        Reduction("e4m3", splits=3, activation="gpt-oss", scale=0.5, tokens=500),
+        Reduction("f32", activation="fours"),
+    ],
+    ids=str,
+)
+def test_the_backward_pass(architecture, case):
+    def backward(wrt, dy):
+        return jax.vjp(lambda wrt: case.run("triton", **wrt), wrt)[1](dy)
+
+    wrt = {name: case.operands[name] for name in ("x", "weights", "scale")}
+    text = lowered(backward, wrt, jnp.zeros((case.tokens, case.width), case.out_type))
+    assert kernels_in(text) == (2 if case.tokens == 500 else 1)
+    assert f"{case.tokens}x{case.slots}x{case.width}x" not in text, "a gathered [T, K, N] array"
+
+
+@pytest.mark.parametrize("element", ["e4m3", "e5m2", "e2m1"])
+def test_quantize_and_dequantize(architecture, element):
+    text = lowered(lambda x: mx.dequantize(mx.quantize(x, mx.Format(element))), np.ones((9, 70)))
+    assert kernels_in(text) == 2
+
+
+def test_vmap_makes_one_call():
+    mapped = jax.vmap(jax.vmap(reduce_grouped, (None, 0)), (None, 0))
+    text = lowered(mapped, np.ones((999, 64)), np.zeros((2, 3, 4, 5), int))
+    assert kernels_in(text) == 1
+    assert "x6x999x64x" not in text.replace("<", "x"), "the shared x was copied"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epilogue": Fused(jnp.tanh)}, "epilogue has no kernel"),
+        ({"out_type": jnp.float8_e3m4}, "no kernel writes float8_e3m4"),
+    ],
+)
+def test_what_no_kernel_takes(options, message):
+    assert kernels_in(lowered(functools.partial(reduce_grouped, **options), np.ones((2, 2)))) == 0
+    with pytest.raises(ValueError, match=f"implementation='triton' cannot run: {message}"):
+        lowered(
+            functools.partial(reduce_grouped, **options, implementation="triton"), np.ones((2, 2))
+        )

@@ -1,0 +1,105 @@
+"""Every way to run the Triton operations, behind one fixture."""
+
+import concurrent.futures
+import contextlib
+import importlib.util
+import types
+
+import jax
+import numpy as np
+import pytest
+
+from jax_topk._core import triton as runtime
+
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")
+
+
+class HostTensor:
+    """What Triton's interpreter needs of a tensor."""
+
+    def __init__(self, array):
+        self.array = array
+        self.dtype = array.dtype.name
+
+    def data_ptr(self):
+        return self.array.ctypes.data
+
+
+def wrapping_sum(self, block):
+    """The interpreter's own refuses to overflow."""
+    data = block.handle.data
+    return self.to_tensor(data.sum(self.axis, data.dtype, keepdims=self.keep_dims), block.dtype)
+
+
+def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=None, warps):
+    """`runtime.launch`, in Triton's interpreter."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    def run(arrays):
+        arrays = [np.zeros(1, "i4") if x is None else x for x in arrays]
+        results = [np.zeros(1, "i4") if y is None else np.zeros(y.shape, y.dtype) for y in outputs]
+        for number, result in enumerate(results):
+            result.reshape(-1).view("u1")[:] = 0 if number in zeroed else 0xFF
+        for source, result in (in_place or {}).items():
+            results[result] = arrays[source]
+        with contextlib.ExitStack() as undo, np.errstate(all="ignore"):
+            # Triton expects to be imported for the interpreter alone; here it also compiles.
+            patch = undo.enter_context(pytest.MonkeyPatch.context())
+            undo.callback(interpreter._patch_lang(tl.max.fn).restore)
+            patch.setattr(type(kernel), "__call__", call_interpreted)
+            patch.setattr(tl.constexpr, "__rmod__", lambda self, n: n % self.value, raising=False)
+            patch.setattr(interpreter.ReduceOps, "sum", wrapping_sum)
+            executor = interpreter.GridExecutor
+            patch.setattr(executor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs))
+            patch.setattr(executor, "_restore_args_dev", lambda *_: None)
+            interpreter.InterpretedFunction(kernel.fn)[(programs,)](
+                *map(HostTensor, arrays + results), spec=spec
+            )
+        return [None if y is None else result for y, result in zip(outputs, results, strict=True)]
+
+    def call_interpreted(function, *args, **kwargs):
+        if function.fn not in rewritten:
+            rewritten[function.fn] = interpreter.InterpretedFunction(function.fn).rewrite()
+        return rewritten[function.fn](*args, **kwargs)
+
+    def callback(arrays):
+        return interpreter_thread.submit(run, jax.tree.map(np.array, arrays)).result()
+
+    return jax.pure_callback(callback, list(outputs), list(inputs))
+
+
+rewritten = {}
+# Started here, because a thread of XLA's would flush subnormals.
+interpreter_thread = concurrent.futures.ThreadPoolExecutor(1)
+interpreter_thread.submit(int).result()
+
+
+@contextlib.contextmanager
+def interpreting():
+    """Makes `implementation="triton"` run on the CPU, by the paths for GPUs without float8."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(runtime, "PLATFORM", "cpu")
+        patch.setattr(runtime, "launch", interpret)
+        patch.setattr(runtime, "why_missing", lambda: None)
+        patch.setattr(runtime, "compute_capability", lambda: 80)
+        yield
+    jax.clear_caches()
+
+
+BACKENDS = [
+    pytest.param(("xla", "cpu"), id="xla"),
+    pytest.param(("triton", "cpu"), id="interpreted", marks=needs_triton),
+    pytest.param(("xla", "gpu"), id="gpu-xla", marks=pytest.mark.gpu),
+    pytest.param(("triton", "gpu"), id="gpu-triton", marks=pytest.mark.gpu),
+]
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    name, platform = request.param
+    is_interpreted = request.param == ("triton", "cpu")
+    with interpreting() if is_interpreted else contextlib.nullcontext():  # noqa: SIM117
+        with jax.default_device(jax.devices(platform)[0]):
+            yield types.SimpleNamespace(name=name, platform=platform, is_interpreted=is_interpreted)
