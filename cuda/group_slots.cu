@@ -7,8 +7,7 @@
 namespace jax_topk {
 namespace {
 
-constexpr uint32_t kBlockRows = 256;
-constexpr int kInFlight = 8;
+constexpr int kInFlight = 16;
 constexpr uint32_t kNoRow = ~0u;
 
 // Shows each warp one stretch of the list, in order and 32 slots at a time.
@@ -29,37 +28,47 @@ JAX_TOPK_DEVICE void for_each_slot(const uint32_t* indices, uint32_t count, Visi
   }
 }
 
-__global__ void __launch_bounds__(1024) group_slots(SlotsProblem problem, uint32_t blocks) {
+// A block has at least `block_rows` threads.
+__global__ void __launch_bounds__(1024)
+    group_slots(SlotsProblem problem, uint32_t blocks, uint32_t block_rows) {
   const int64_t list = blockIdx.x / blocks;
-  const uint32_t first_row = blockIdx.x % blocks * kBlockRows;
-  const uint32_t own_rows = lesser(kBlockRows, problem.rows - first_row);
+  const uint32_t first_row = blockIdx.x % blocks * block_rows;
+  const uint32_t own_rows = lesser(block_rows, problem.rows - first_row);
   const uint32_t* indices = problem.indices + list * problem.count;
-  auto& sums = *reinterpret_cast<uint32_t (*)[2][32]>(shared_memory());
-  auto* cursors = reinterpret_cast<uint32_t (*)[kBlockRows]>(&sums + 1);  // For each warp.
-  uint32_t* own_cursors = cursors[warp_id()];
+  uint32_t* slots = problem.slots + list * problem.count;
+  auto& sums = *reinterpret_cast<uint32_t(*)[2][32]>(shared_memory());
+  uint32_t* some_slot = reinterpret_cast<uint32_t*>(&sums + 1);  // For each row.
+  uint32_t* cursors = some_slot + block_rows;                    // For each warp and row.
+  uint32_t* own_cursors = cursors + warp_id() * block_rows;
 
-  for (uint32_t row = lane_id(); row < kBlockRows; row += 32) own_cursors[row] = 0;
+  for (uint32_t row = lane_id(); row < block_rows; row += 32) own_cursors[row] = 0;
   __syncwarp();
   uint32_t earlier = 0;
-  for_each_slot(indices, problem.count, [&](uint32_t, uint32_t row) {
+  for_each_slot(indices, problem.count, [&](uint32_t slot, uint32_t row) {
     earlier += row < first_row;
-    if (row - first_row < own_rows) atomicAdd(own_cursors + (row - first_row), 1u);
+    if (row - first_row >= own_rows) return;
+    atomicAdd(own_cursors + (row - first_row), 1u);
+    atomicExch(some_slot + (row - first_row), slot);
   });
   earlier = block_prefix_sum(earlier, sums[0]).total;
 
   // A thread for each row turns the warps' counts into the places where they write.
+  const bool has_row = threadIdx.x < block_rows && threadIdx.x <= own_rows;
   uint32_t size = 0;
-  if (threadIdx.x < kBlockRows) {
-    for (uint32_t warp = 0; warp < warp_count(); ++warp) size += cursors[warp][threadIdx.x];
+  if (has_row) {
+#pragma unroll 8
+    for (uint32_t warp = 0; warp < warp_count(); ++warp) size += cursors[warp * block_rows + threadIdx.x];
   }
   uint32_t place = earlier + block_prefix_sum(size, sums[1]).before;
-  if (threadIdx.x < kBlockRows && threadIdx.x <= own_rows) {
-    problem.starts[list * (problem.rows + int64_t{1}) + first_row + threadIdx.x] = place;
-    for (uint32_t warp = 0; warp < warp_count(); ++warp) {
-      const uint32_t count = cursors[warp][threadIdx.x];
-      cursors[warp][threadIdx.x] = place;
-      place += count;
-    }
+  if (has_row) problem.starts[list * (problem.rows + int64_t{1}) + first_row + threadIdx.x] = place;
+  if (!__syncthreads_or(size > 1)) {  // As after dispatching to experts: no row needs ordering.
+    if (size) slots[place] = some_slot[threadIdx.x];
+    return;
+  }
+  for (uint32_t warp = 0; has_row && warp < warp_count(); ++warp) {
+    const uint32_t count = cursors[warp * block_rows + threadIdx.x];
+    cursors[warp * block_rows + threadIdx.x] = place;
+    place += count;
   }
   __syncthreads();
 
@@ -70,7 +79,7 @@ __global__ void __launch_bounds__(1024) group_slots(SlotsProblem problem, uint32
     const uint32_t ahead = __popc(peers & ((1u << lane_id()) - 1));
     const uint32_t cursor = is_own ? own_cursors[row - first_row] : 0;
     __syncwarp();
-    if (is_own) problem.slots[list * problem.count + cursor + ahead] = slot;
+    if (is_own) slots[cursor + ahead] = slot;
     if (is_own && ahead == 0) own_cursors[row - first_row] = cursor + __popc(peers);
     __syncwarp();
   });
@@ -78,12 +87,18 @@ __global__ void __launch_bounds__(1024) group_slots(SlotsProblem problem, uint32
 
 }  // namespace
 
-void launch_group_slots(Stream& stream, const SlotsProblem& problem) {
-  const uint32_t blocks = problem.rows / kBlockRows + 1;  // The end of the last row is a start too.
-  const int threads = problem.count > 4096 ? 1024 : kBlockRows;
+void launch_group_slots(Stream& stream, const SlotsProblem& problem, const DeviceLimits& device) {
+  const int threads = problem.count > 2048 ? 1024 : 256;
+  const int fixed_bytes = 2 * 32 * 4, row_bytes = 4 * (1 + threads / 32);
+  // One block for each multiprocessor, if their rows fit. The end of the last row is a start too.
+  const int64_t starts = problem.rows + int64_t{1};
+  const int64_t block_rows =
+      clamped<int64_t>(ceil_div<int64_t>(problem.lists * starts, device.multiprocessors), 32,
+                       lesser(threads, (device.shared_bytes - fixed_bytes) / row_bytes));
+  const int64_t blocks = ceil_div(starts, block_rows);
   const LaunchShape shape{dim3(static_cast<unsigned>(problem.lists * blocks)), threads,
-                          4 * (2 * 32 + threads / 32 * int{kBlockRows})};
-  stream.launch(group_slots, shape, problem, blocks);
+                          fixed_bytes + row_bytes * static_cast<int>(block_rows)};
+  stream.launch(group_slots, shape, problem, static_cast<uint32_t>(blocks), static_cast<uint32_t>(block_rows));
 }
 
 }  // namespace jax_topk

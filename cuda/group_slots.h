@@ -2,7 +2,7 @@
 
 #include <stream.h>
 
-#include <cstdint>
+#include "top_k_plan.h"
 
 namespace jax_topk {
 
@@ -16,6 +16,6 @@ struct SlotsProblem {
   uint32_t* slots;          // [lists, count]
 };
 
-void launch_group_slots(Stream& stream, const SlotsProblem& problem);
+void launch_group_slots(Stream& stream, const SlotsProblem& problem, const DeviceLimits& device);
 
 }  // namespace jax_topk

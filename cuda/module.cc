@@ -85,8 +85,8 @@ ffi::Error run_group_slots(cudaStream_t handle, ffi::BufferR2<ffi::S32> indices,
                              static_cast<const uint32_t*>(indices.untyped_data()),
                              static_cast<uint32_t*>(starts->untyped_data()),
                              static_cast<uint32_t*>(slots->untyped_data())};
-  return on_device(handle, [&](Stream& stream, const DeviceLimits&) {
-    launch_group_slots(stream, problem);
+  return on_device(handle, [&](Stream& stream, const DeviceLimits& limits) {
+    launch_group_slots(stream, problem, limits);
     return ffi::Error::Success();
   });
 }

@@ -21,11 +21,14 @@ RUNS = [
 @given(
     count=st.sampled_from([1, 31, 256, 1000, 4097, 9000]),
     rows=st.sampled_from([1, 7, 255, 256, 257, 1024]),
-    skew=st.sampled_from([1, 8]),
+    skew=st.sampled_from([None, 1, 8]),
 )
 def test_it_is_a_stable_counting_sort(run, count, rows, skew):
     rng = np.random.default_rng(count)
-    indices = (rng.random((2, count)) ** skew * (rows + 2)).astype(np.int32) - 1
+    if skew:
+        indices = (rng.random((2, count)) ** skew * (rows + 2)).astype(np.int32) - 1
+    else:
+        indices = rng.random((2, count)).argsort().astype(np.int32)
     indices[:, 5::50] = rng.choice([-(2**31), 2**31 - 1], indices[:, 5::50].shape)
     for named, starts, slots in zip(indices, *map(np.asarray, run(indices, rows)), strict=True):
         filled = np.flatnonzero((named >= 0) & (named < rows))

@@ -59,11 +59,16 @@ def test_missing_cuda_kernels_warn_once_and_name_the_fix():
     assert "implementation='sampled' cannot run: the CUDA kernels are not built" in result.stdout
 
 
-@pytest.mark.parametrize("name", jax_topk.__all__)
+PUBLIC = {
+    name: getattr(module, name) for module in (jax_topk, jax_topk.mx) for name in module.__all__ if name != "mx"
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
 def test_docstring_examples(name):
     names = {"jax": jax, "jnp": jnp, **vars(jax_topk)}
     runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE)
-    for example in doctest.DocTestFinder().find(getattr(jax_topk, name), name, globs=names):
+    for example in doctest.DocTestFinder().find(PUBLIC[name], name, globs=names):
         runner.run(example)
     assert runner.tries > 0
     assert runner.failures == 0

@@ -8,7 +8,8 @@ from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.native import LIBRARIES
 from jax_topk._core.rowwise import rows_like
 
-# Each block of the kernel reads every slot, for 256 rows. Past this product a sort is quicker.
+# Each block of the kernel reads every slot, for a few hundred rows.
+# Past this product a sort is quicker.
 _MOST_SLOTS_TIMES_ROWS = 2**35
 _ROWS_THAT_FILL_A_GPU = 2**16
 

@@ -1,6 +1,6 @@
 """The one decoder and the one encoder of the Triton kernels: tiles of a `Storage`, as float32.
 
-`rows` is a column of int64 row numbers, and `live` says which of them may be touched.
+`rows` is a column of int64 row numbers, or a single one, and `live` says which of them may be touched.
 """
 
 import triton
@@ -35,15 +35,14 @@ def _decode(codes: tl.tensor, stored: tl.constexpr) -> tl.tensor:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
     else:  # Placed in a float16, a code is right but for the exponent's bias.
         sign: tl.constexpr = 1 << (stored.bits - 1)
-        wide = codes.to(tl.uint16)
-        half = (wide & sign) << (16 - stored.bits) | (wide & (sign - 1)) << (
-            10 - stored.mantissa_bits
-        )
+        place: tl.constexpr = 10 - stored.mantissa_bits
+        half = (codes.to(tl.int16) << (16 - stored.bits)) >> (16 - stored.bits - place)
+        half &= ((sign - 1) << place) - 0x8000
         values = half.to(tl.float16, bitcast=True).to(tl.float32) * (
             1 << (15 - stored.exponent_bias)
         )
         if stored.bits == 8:
-            values = tl.where(wide & 0x7F == 0x7F, float("nan"), values)
+            values = tl.where(codes & 0x7F == 0x7F, float("nan"), values)
     return values
 
 
@@ -125,7 +124,7 @@ def load_elements(
     offsets, mask = _places(rows, live, first, width, stored.columns, 2 if stored.bits == 4 else 1)
     codes = tl.load(elements + offsets, mask, other=0, eviction_policy=eviction)
     if stored.bits == 4:
-        codes = tl.interleave(codes & 0xF, codes >> 4)
+        codes = tl.interleave(codes, codes >> 4)
     return _decode(codes, stored)
 
 

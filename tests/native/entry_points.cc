@@ -85,7 +85,7 @@ const char* emulate_max_over_ranks(int64_t outer, int64_t inner, int32_t ranks, 
 const char* emulate_group_slots(int32_t lists, uint32_t count, uint32_t rows,
                                 const uint32_t* indices, uint32_t* starts, uint32_t* slots) {
   Stream stream(48 << 10, nullptr, nullptr);
-  launch_group_slots(stream, {lists, count, rows, indices, starts, slots});
+  launch_group_slots(stream, {lists, count, rows, indices, starts, slots}, {8, 48 << 10, 1});
   return stream.error();
 }
 

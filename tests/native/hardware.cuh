@@ -91,6 +91,7 @@ T replace(T* address, T value) {
   return old;
 }
 inline uint32_t atomicAdd(uint32_t* at, uint32_t value) { return replace(at, *at + value); }
+inline uint32_t atomicExch(uint32_t* at, uint32_t value) { return replace(at, value); }
 inline uint32_t atomicOr(uint32_t* at, uint32_t value) { return replace(at, *at | value); }
 inline uint32_t atomicMin(uint32_t* at, uint32_t value) {
   return replace(at, std::min(*at, value));

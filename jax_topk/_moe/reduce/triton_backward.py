@@ -57,7 +57,8 @@ class _Spec:
     wants_weights: bool
     wants_scale: bool
     reads_x: bool
-    height: int
+    keep: str
+    drop: str
     width: int  # In columns of x.
     column_tiles: int
 
@@ -78,12 +79,36 @@ def _visit_slots(
     source: tl.constexpr = spec.source
     width: tl.constexpr = spec.width // source.reduction
     tokens = stack * (spec.dy_stride * source.output_rows) + slots // source.slots
-    upstream = load_elements(dy, tokens, live, column_tile * width, width, spec.dy, "evict_last")
+    upstream = load_elements(dy, tokens, live, column_tile * width, width, spec.dy, spec.keep)
     weight = load_weights(weights, stack, slots, live, source)
     if spec.wants_weights:
         first = (stack * spec.column_tiles + column_tile) * (source.output_rows * source.slots)
-        tl.store(dots + first + slots, tl.sum(activated * upstream, 1, keep_dims=True), live)
+        products = activated * upstream
+        shares = tl.sum(products, 1, keep_dims=True) if len(slots.shape) > 0 else tl.sum(products)
+        tl.store(dots + first + slots, shares, live)
     return weight * upstream
+
+
+@triton.jit
+def _read_row(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    scale: tl.tensor,
+    stack: tl.tensor,
+    row: tl.tensor,
+    live: tl.tensor,
+    column_tile: tl.tensor,
+    spec: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A tile of the row before its scale and activation, and after."""
+    total = tl.zeros((1, spec.width), tl.float32)
+    if spec.reads_x:
+        first = column_tile * spec.width
+        total = sum_splits(x, x_scales, stack, row, live, first, spec.width, spec.source, spec.drop)
+    activated = activate(total, scale, spec.source)
+    if spec.source.has_scale or spec.source.activation is not None:
+        activated = zero_past(activated, column_tile * activated.shape[1], spec.dy.columns)
+    return total, activated
 
 
 @triton.jit
@@ -101,29 +126,27 @@ def jax_topk_sum_chunks(
     spec: tl.constexpr,
 ) -> None:
     source: tl.constexpr = spec.source
-    chunk, outer = tl.program_id(0) % spec.chunks, tl.program_id(0) // spec.chunks
-    column_tile, stack = outer % spec.column_tiles, (outer // spec.column_tiles).to(tl.int64)
+    width: tl.constexpr = spec.width // source.reduction
+    chunk, stack = tl.program_id(0) % spec.chunks, (tl.program_id(0) // spec.chunks).to(tl.int64)
     list_start = stack * (source.indices_stride * source.output_rows * source.slots)
     starts += stack * (source.indices_stride * (source.rows + 1))
-    order += list_start + chunk * spec.chunk
-    if (chunk + 1) * spec.chunk <= tl.load(starts + source.rows):
-        row = tl.load(indices + list_start + tl.load(order))
-        if (chunk + 1) * spec.chunk <= tl.load(starts + row + 1):
-            width: tl.constexpr = spec.width // source.reduction
-            one, on = tl.zeros((1, 1), tl.int64), tl.full((1, 1), True, tl.int1)
-            total = sum_splits(
-                x, x_scales, stack, one + row, on, column_tile * spec.width, spec.width, source
-            )
-            activated = activate(total, load_scale(scale, stack, source), source)
-            activated = zero_past(activated, column_tile * width, spec.dy.columns)
-            partial = tl.zeros((1, width), tl.float32)
-            for step in tl.range(0, spec.chunk, loop_unroll_factor=4):
-                slot = tl.load(order + step + one)
-                partial += _visit_slots(
-                    weights, dy, dots, stack, column_tile, slot, on, activated, spec
-                )
-            sum_row = one + stack * spec.chunks + chunk
-            store_codes(sums, sum_row, on, column_tile * width, partial, spec.sums)
+    order += list_start
+    place = chunk * spec.chunk
+    if place + spec.chunk > tl.load(starts + source.rows):
+        return
+    row = tl.load(indices + list_start + tl.load(order + place))
+    # The walk always takes a row's first slot itself.
+    is_inside = (place > tl.load(starts + row)) & (place + spec.chunk <= tl.load(starts + row + 1))
+    if is_inside:
+        factor = load_scale(scale, stack, source)
+        for tile in range(spec.column_tiles):
+            _, activated = _read_row(x, x_scales, factor, stack, row, is_inside, tile, spec)
+            partial = tl.zeros((spec.chunk // 8, width), tl.float32)
+            for step in tl.range(0, spec.chunk, spec.chunk // 8, loop_unroll_factor=2):
+                slots = tl.load(order + place + step + tl.arange(0, spec.chunk // 8)[:, None])
+                partial += _visit_slots(weights, dy, dots, stack, tile, slots, slots >= 0, activated, spec)
+            total = tl.sum(partial, 0, keep_dims=True)
+            store_codes(sums, stack * spec.chunks + chunk, is_inside, tile * width, total, spec.sums)
 
 
 @triton.jit
@@ -145,66 +168,51 @@ def jax_topk_reduce_grouped_backward(
     source: tl.constexpr = spec.source
     width: tl.constexpr = spec.width // source.reduction
     # Rows run fastest, so that the columns of dy in use stay in the L2 cache.
-    row_tiles: tl.constexpr = (source.rows + spec.height - 1) // spec.height
-    row_tile, outer = tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles
-    column_tile, stack = outer % spec.column_tiles, (outer // spec.column_tiles).to(tl.int64)
-    first, out_first = column_tile * spec.width, column_tile * width
-    rows = row_tile * spec.height + tl.arange(0, spec.height)[:, None]
-    live = rows < source.rows
-
+    row, outer = tl.program_id(0) % source.rows, tl.program_id(0) // source.rows
+    tile, stack = outer % spec.column_tiles, (outer // spec.column_tiles).to(tl.int64)
+    place, end, slot = row, row + 1, row
     if source.has_indices:
         starts += stack * (source.indices_stride * (source.rows + 1))
         order += stack * (source.indices_stride * source.output_rows * source.slots)
-        place, end = (
-            tl.load(starts + rows, live, other=0),
-            tl.load(starts + rows + 1, live, other=0),
-        )
-    else:
-        place, end = rows, rows + live.to(tl.int32)
+        place, end = tl.load(starts + row), tl.load(starts + row + 1)
+        slot = tl.load(order + place, place < end, other=0)
     is_named = place < end
     factor = load_scale(scale, stack, source)
-    total = tl.zeros((spec.height, spec.width), tl.float32)
-    if spec.reads_x:
-        total = sum_splits(
-            x, x_scales, stack, rows, is_named, first, spec.width, source, "evict_first"
-        )
-    activated = zero_past(activate(total, factor, source), out_first, spec.dy.columns)
+    total, activated = _read_row(x, x_scales, factor, stack, row, is_named, tile, spec)
 
-    gradient = tl.zeros((spec.height, width), tl.float32)
-    steps_left = tl.cast(1, tl.int32)
-    while steps_left > 0:
-        is_slot = place < end
-        if spec.chunks > 0:
-            is_chunk = (place % spec.chunk == 0) & (end - place >= spec.chunk)
-            sum_rows = stack * spec.chunks + place // spec.chunk
-            gradient += load_elements(sums, sum_rows, is_chunk, out_first, width, spec.sums)
-            place += tl.where(is_chunk, spec.chunk, 0)
-            is_slot &= ~is_chunk
-        slots = tl.load(order + place, is_slot, other=0) if source.has_indices else place
-        gradient += _visit_slots(
-            weights, dy, dots, stack, column_tile, slots, is_slot, activated, spec
-        )
-        place += is_slot.to(tl.int32)
-        steps_left = tl.max(end - place)
+    gradient = _visit_slots(weights, dy, dots, stack, tile, slot, is_named, activated, spec)
+    place += 1
+    while place < end:
+        if spec.chunks > 0 and (place % spec.chunk == 0) & (end - place >= spec.chunk):
+            chunk = stack * spec.chunks + place // spec.chunk
+            gradient += load_elements(sums, chunk, is_named, tile * width, width, spec.sums)
+            place += spec.chunk
+        else:
+            slot = tl.load(order + place)
+            gradient += _visit_slots(weights, dy, dots, stack, tile, slot, is_named, activated, spec)
+            place += 1
 
     if source.activation is not None:
         gradient = swiglu_backward(factor * total, gradient, *source.activation.args)
     if spec.wants_scale:
-        terms = zero_past(tl.where(is_named, gradient * total, 0.0), first, source.x.columns)
+        terms = zero_past(tl.where(is_named, gradient * total, 0.0), tile * spec.width, source.x.columns)
         tl.store(dscale + tl.program_id(0), tl.sum(terms))
     if spec.wants_x:
         if source.has_scale or source.activation is not None:
             gradient = tl.where(is_named, factor * gradient, 0.0)
         codes = encode(gradient, source.x)
         for split in range(source.splits):
-            split_rows = (stack * source.splits + split) * source.rows + rows
-            store_codes(dx, split_rows, live, first, codes, source.x, "evict_first")
+            split_row = (stack * source.splits + split) * source.rows + row
+            store_codes(dx, split_row, row >= 0, tile * spec.width, codes, source.x, spec.drop)
+
+
+POLICY = ("evict_last", "evict_first")
 
 
 def choose_tile(source: Source) -> runtime.Tile:
     """By the row's length alone, since the tile decides the order of a weight's sum."""
-    widths = [width * source.reduction for width in (32, 64, 128, 256, 512)]
-    return runtime.fit_tile(2**31, source.x.columns, entries=2048, warps=2, widths=widths)
+    widths = [width for width in (32, 64, 128, 256, 512) if width >= source.reduction]
+    return runtime.fit_tile(1, source.x.columns, entries=512, warps=1, widths=widths)
 
 
 def _run_kernels(
@@ -224,7 +232,8 @@ def _run_kernels(
         wants_weights=wanted.weights,
         wants_scale=wanted.scale,
         reads_x=wanted.weights or wanted.scale or options.activation is not None,
-        height=tile.rows,
+        keep=POLICY[0],
+        drop=POLICY[1],
         width=tile.columns,
         column_tiles=tile.programs(1, source.x.columns),
     )
@@ -239,8 +248,8 @@ def _run_kernels(
             jax_topk_sum_chunks,
             [*x, indices, weights, scale, dy, *inverse],
             [_floats(stack, spec.chunks, dy.shape[-1]), dots_shape],
-            programs=stack * spec.column_tiles * spec.chunks,
-            warps=1,
+            programs=stack * spec.chunks,
+            warps=4,
             spec=spec,
         )
     programs = tile.programs(source.rows, source.x.columns)
