@@ -39,6 +39,8 @@ if(JAX_TOPK_WITH_CUDA)
   file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS cuda/*.cu)
   add_library(kernels STATIC ${kernel_sources} cuda/top_k_plan.cc)
   target_include_directories(kernels PUBLIC include cuda cuda/hardware)
+  # Kernels divide floats only to size a sample, where a rough result will do.
+  target_compile_options(kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--prec-div=false --prec-sqrt=false>)
   target_link_libraries(kernels PUBLIC CUDA::cudart_static)
   set_target_properties(kernels PROPERTIES CXX_VISIBILITY_PRESET hidden
                                            CUDA_VISIBILITY_PRESET hidden)

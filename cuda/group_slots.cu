@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(1024)
   const uint32_t own_rows = lesser(block_rows, problem.rows - first_row);
   const uint32_t* indices = problem.indices + list * problem.count;
   uint32_t* slots = problem.slots + list * problem.count;
-  auto& sums = *reinterpret_cast<uint32_t(*)[2][32]>(shared_memory());
+  auto& sums = *reinterpret_cast<uint32_t (*)[2][32]>(shared_memory());
   uint32_t* some_slot = reinterpret_cast<uint32_t*>(&sums + 1);  // For each row.
   uint32_t* cursors = some_slot + block_rows;                    // For each warp and row.
   uint32_t* own_cursors = cursors + warp_id() * block_rows;
@@ -57,7 +57,8 @@ __global__ void __launch_bounds__(1024)
   uint32_t size = 0;
   if (has_row) {
 #pragma unroll 8
-    for (uint32_t warp = 0; warp < warp_count(); ++warp) size += cursors[warp * block_rows + threadIdx.x];
+    for (uint32_t warp = 0; warp < warp_count(); ++warp)
+      size += cursors[warp * block_rows + threadIdx.x];
   }
   uint32_t place = earlier + block_prefix_sum(size, sums[1]).before;
   if (has_row) problem.starts[list * (problem.rows + int64_t{1}) + first_row + threadIdx.x] = place;
@@ -98,7 +99,8 @@ void launch_group_slots(Stream& stream, const SlotsProblem& problem, const Devic
   const int64_t blocks = ceil_div(starts, block_rows);
   const LaunchShape shape{dim3(static_cast<unsigned>(problem.lists * blocks)), threads,
                           fixed_bytes + row_bytes * static_cast<int>(block_rows)};
-  stream.launch(group_slots, shape, problem, static_cast<uint32_t>(blocks), static_cast<uint32_t>(block_rows));
+  stream.launch(group_slots, shape, problem, static_cast<uint32_t>(blocks),
+                static_cast<uint32_t>(block_rows));
 }
 
 }  // namespace jax_topk

@@ -5,17 +5,36 @@
 namespace jax_topk {
 namespace {
 
-// Every tuned number of the plan. benchmarks/sweep.py shows what a change does.
+// Every tuned number of the plan, measured on an H100. benchmarks/sweep.py shows what a change
+// does.
 struct Tuning {
-  // Resident threads of the sampled kernels, which use 64 registers each.
+  // Resident threads of the long-row kernels, which use 64 registers each.
   static constexpr int kThreadsPerMultiprocessor = 1024;
+  // With no more lanes than this at work, latency counts, and rows are spread as thin as they go.
+  static constexpr int kIdleLanesPerMultiprocessor = 256;
+
   // Entries per lane of the network. More means fewer merges across lanes, but fewer warps.
   static constexpr int kNetworkLaneEntries = 128;
+  // The network's cost grows with k and is paid by every entry; the other kernels' is not. It
+  // keeps these shapes, and those where the winners are a good part of a short row.
+  static constexpr int kNetworkMostN = 256;
+  static constexpr int kNetworkMostKOf16Bits = 32;
+  static constexpr int kNetworkMostNOf16Bits = 4096;
+  // Screening compares all pairs of survivors.
+  static constexpr int kScreenedMostK = 48;
+
+  // Keys in registers cost more for each entry than a filter does, but less for each row and each
+  // winner. So they take short rows, rows with this share of winners, and small problems.
+  static constexpr int kResidentMostRowBytes = 32 << 10;
+  static constexpr int kResidentEntriesPerWinner = 16;
+  static constexpr int kResidentEntriesPerMultiprocessor = 16 << 10;
+  static constexpr int kResidentClusterShare = 8192;
+
   // Row bytes per thread when rows are plenty. More spreads a block's fixed costs further.
   static constexpr int kBytesPerThread = 256;
   static constexpr int kWinnersPerThread = 8;
   // A cluster's block should have this much to read, or joining it costs more than it saves.
-  static constexpr int kLeastClusterShareBytes = 32 << 10;
+  static constexpr int kLeastClusterShareBytes = 16 << 10;
   // Past this much per block, with multiprocessors idle, three launches beat one.
   static constexpr int kMostClusterShareBytes = 512 << 10;
   static constexpr int kMostSampleDepth = 8;
@@ -60,45 +79,83 @@ int cheapest_sample_depth(const TopKShape& shape, int threads) {
   return best;
 }
 
-std::optional<TopKPlan> plan_bitonic(const TopKShape& shape, const DeviceLimits& device) {
-  if (shape.k * 8 <= shape.n && shape.k > 2 && shape.n > 32) {
-    if (auto plan = plan_screened(shape)) return plan;
-  }
-  const int registers = power_of_two_within(shape.k, 4, 16);
-  const int list_lanes = power_of_two_within(ceil_div(shape.k, registers), 1, 32);
-  const int64_t idle_lanes = int64_t{device.multiprocessors} * 512 / shape.rows;
+int64_t idle_lanes_per_row(const TopKShape& shape, const DeviceLimits& device) {
+  return int64_t{device.multiprocessors} * Tuning::kIdleLanesPerMultiprocessor / shape.rows;
+}
+
+std::optional<TopKPlan> choose_screened(const TopKShape& shape, const DeviceLimits& device) {
+  if (shape.n <= 32 || shape.k > Tuning::kScreenedMostK) return std::nullopt;
+  const int64_t lanes =
+      clamped<int64_t>(greater<int64_t>(idle_lanes_per_row(shape, device), shape.k / 2), 8, 32);
+  return plan_screened(shape, power_of_two_within(ceil_div<int64_t>(shape.n, lanes), 8, 32));
+}
+
+std::optional<TopKPlan> choose_network(const TopKShape& shape, const DeviceLimits& device) {
+  const int64_t idle_lanes = lesser<int64_t>(idle_lanes_per_row(shape, device), 32);
+  const int entries = ceil_div<int64_t>(shape.n, greater<int64_t>(idle_lanes, 1));
+  const int registers = power_of_two_within(lesser(shape.k, entries), 4, 16);
   const int64_t lanes = greater<int64_t>(
       ceil_div(shape.n, Tuning::kNetworkLaneEntries),
       lesser<int64_t>(idle_lanes, ceil_div(shape.n, greater(registers, vector_length(shape)))));
-  return plan_network(shape, registers, power_of_two_within(lanes, list_lanes, 32));
+  return plan_network(
+      shape, registers,
+      power_of_two_within(greater<int64_t>(lanes, ceil_div(shape.k, registers)), 1, 32));
 }
 
-std::optional<TopKPlan> plan_sampled(const TopKShape& shape, const DeviceLimits& device) {
-  // Clusters cannot use every multiprocessor, and half of them can keep the memory busy.
-  const int64_t blocks_to_fill = greater<int64_t>(1, device.multiprocessors / 2 / shape.rows);
-  const int64_t shares = greater<int64_t>(1, row_bytes(shape) / Tuning::kLeastClusterShareBytes);
-  const int cluster = static_cast<int>(
-      floor_power_of_two(lesser<int64_t>(lesser(blocks_to_fill, shares), device.cluster_blocks)));
-  const int64_t share_bytes = row_bytes(shape) / cluster;
-  if (share_bytes > Tuning::kMostClusterShareBytes && blocks_to_fill >= 2 * cluster) {
+bool suits_network(const TopKShape& shape, const DeviceLimits& device) {
+  if (shape.n <= Tuning::kNetworkMostN) return shape.sorted || shape.k <= 64;
+  if (shape.sorted && shape.n <= 4 * shape.k && shape.n <= 4 * Tuning::kNetworkMostN) return true;
+  const bool is_busy = idle_lanes_per_row(shape, device) < 32;
+  return shape.element_bytes == 2 && shape.k <= Tuning::kNetworkMostKOf16Bits &&
+         shape.n <= Tuning::kNetworkMostNOf16Bits / (is_busy && shape.k <= 16 ? 1 : 4);
+}
+
+std::optional<TopKPlan> choose_resident(const TopKShape& shape, const DeviceLimits& device) {
+  const int64_t per_multiprocessor = shape.rows * shape.n / device.multiprocessors;
+  const bool is_small = per_multiprocessor <= Tuning::kResidentEntriesPerMultiprocessor;
+  const bool is_short =
+      shape.n <= Tuning::kResidentMostRowBytes / (shape.element_bytes == 2 ? 8 : 4);
+  if (!is_small && !is_short && shape.n / Tuning::kResidentEntriesPerWinner > shape.k) {
+    return std::nullopt;
+  }
+  // A cluster's rounds are slower, so it is for rows that need it, or that leave the chip idle.
+  const bool is_alone = shape.n <= (is_small ? 2 : 4) * Tuning::kResidentClusterShare;
+  const int64_t shares = is_alone ? 1 : ceil_div<int64_t>(shape.n, Tuning::kResidentClusterShare);
+  const int cluster = power_of_two_within(shares, 1, floor_power_of_two(device.cluster_blocks));
+  // Wide digits save a round, if the block is large enough to clear and sum their bins quickly.
+  return plan_resident(shape, device, cluster, shape.element_bytes == 4 && shape.n > 4096 ? 11 : 8);
+}
+
+int choose_threads(const TopKShape& shape, const DeviceLimits& device, int cluster) {
+  const int64_t share = row_bytes(shape) / cluster;
+  const int64_t spare =
+      int64_t{device.multiprocessors} * Tuning::kThreadsPerMultiprocessor / shape.rows / cluster;
+  int64_t for_reading = lesser<int64_t>(share / Tuning::kBytesPerThread, 256);
+  if (spare >= 128) {  // All blocks can run at once, and none should be left to run alone.
+    const int64_t useful = greater(clamped<int64_t>(share / 128, 128, 512), share / 1024);
+    for_reading = lesser(floor_power_of_two(spare), useful);
+  }
+  // Many winners take much shared memory, which leaves room for few blocks.
+  const int64_t for_winners =
+      shape.k / Tuning::kWinnersPerThread * (share >= 64 * shape.k || spare >= 512 ? 2 : 1);
+  return power_of_two_within(greater(for_reading, for_winners), 32, 1024);
+}
+
+std::optional<TopKPlan> choose_sampled(const TopKShape& shape, const DeviceLimits& device) {
+  // Large clusters cannot use every multiprocessor, and half of them can keep the memory busy.
+  const int64_t to_fill = greater<int64_t>(1, device.multiprocessors / shape.rows);
+  const int64_t blocks = to_fill >= 4 ? to_fill / 2 : to_fill;
+  const int64_t shares = row_bytes(shape) / Tuning::kLeastClusterShareBytes;
+  const bool pays = shares >= 4 && shape.n >= 16 * int64_t{shape.k};
+  const int cluster =
+      pays ? floor_power_of_two(lesser<int64_t>(lesser(blocks, shares), device.cluster_blocks)) : 1;
+  if (row_bytes(shape) / cluster > Tuning::kMostClusterShareBytes && to_fill >= 4 * cluster) {
     if (auto plan = plan_grid(shape, device)) return plan;
   }
-
-  const int64_t spare_threads = floor_power_of_two(
-      int64_t{device.multiprocessors} * Tuning::kThreadsPerMultiprocessor / shape.rows / cluster);
-  const int64_t for_reading = greater(
-      lesser<int64_t>(share_bytes / Tuning::kBytesPerThread, 256),
-      lesser(spare_threads, greater(lesser<int64_t>(share_bytes / 64, 512), share_bytes / 512)));
-  const int64_t for_winners = lesser(shape.k / Tuning::kWinnersPerThread, 1024);
-  const int threads = power_of_two_within(greater(for_reading, for_winners), 32, 1024);
-  for (int more = threads; more <= 1024; more *= 2) {
-    if (auto plan = plan_block(shape, device, more, cluster)) return plan;
+  for (int threads = choose_threads(shape, device, cluster); threads <= 1024; threads *= 2) {
+    if (auto plan = plan_block(shape, device, threads, cluster)) return plan;
   }
   return plan_grid(shape, device);
-}
-
-bool is_short(const TopKShape& shape) {
-  return shape.n <= 1024 || (shape.k <= 16 && shape.n <= 2048);
 }
 
 }  // namespace
@@ -109,12 +166,31 @@ std::optional<TopKPlan> plan_network(const TopKShape& shape, int list_registers,
                      row_lanes};
 }
 
-std::optional<TopKPlan> plan_screened(const TopKShape& shape) {
-  if (shape.element_bytes != 4 || shape.n > 32 * kScreenedLaneEntries) return std::nullopt;
-  const int row_lanes = power_of_two_within(ceil_div(shape.n, kScreenedLaneEntries), 1, 32);
-  if (2 * shape.k > kScreenedListRegisters * row_lanes) return std::nullopt;
-  return ScreenedPlan{power_of_two_within(ceil_div(shape.k, kScreenedListRegisters), 1, 32),
+std::optional<TopKPlan> plan_screened(const TopKShape& shape, int lane_entries) {
+  if (shape.element_bytes != 4 || shape.n > 32 * lane_entries) return std::nullopt;
+  const int row_lanes = power_of_two_within(ceil_div(shape.n, lane_entries), 1, 32);
+  const int lane_groups = lane_entries / kScreenedGroupSize;
+  if (2 * shape.k > lane_groups * row_lanes) return std::nullopt;
+  return ScreenedPlan{lane_entries, power_of_two_within(ceil_div(shape.k, lane_groups), 1, 32),
                       row_lanes};
+}
+
+std::optional<TopKPlan> plan_resident(const TopKShape& shape, const DeviceLimits& device,
+                                      int cluster_blocks, int digit_bits) {
+  const int64_t threads =
+      round_up<int64_t>(ceil_div<int64_t>(shape.n, cluster_blocks * kResidentLaneEntries), 32);
+  if (shape.sorted || threads > 1024) return std::nullopt;
+  const int bin_words = ceil_div(8 * shape.element_bytes, digit_bits) * round_bin_words(digit_bits);
+  const int offsets = lesser<int>(shape.k, threads * kResidentLaneEntries);
+  const int shared_bytes = kBlockScratchBytes + 4 * bin_words + 2 * offsets;
+  if (shared_bytes > device.shared_bytes) return std::nullopt;
+  const bool runs_alone = cluster_blocks == 1 && 2 * threads > Tuning::kThreadsPerMultiprocessor;
+  return ResidentPlan{static_cast<int>(threads),
+                      cluster_blocks,
+                      digit_bits,
+                      bin_words,
+                      shared_bytes,
+                      runs_alone ? device.multiprocessors : 0};
 }
 
 std::optional<TopKPlan> plan_block(const TopKShape& shape, const DeviceLimits& device, int threads,
@@ -147,11 +223,14 @@ std::optional<TopKPlan> plan_grid(const TopKShape& shape, const DeviceLimits& de
 
 std::optional<TopKPlan> plan_top_k(const TopKShape& shape, const DeviceLimits& device,
                                    KernelFamily family) {
-  if (family == KernelFamily::kBitonic) return plan_bitonic(shape, device);
-  if (family == KernelFamily::kAny && is_short(shape)) {
-    if (auto plan = plan_bitonic(shape, device)) return plan;
+  if (family == KernelFamily::kSampled) return choose_sampled(shape, device);
+  if (auto plan = choose_screened(shape, device)) return plan;
+  if (family == KernelFamily::kBitonic) return choose_network(shape, device);
+  if (suits_network(shape, device)) {
+    if (auto plan = choose_network(shape, device)) return plan;
   }
-  return plan_sampled(shape, device);
+  if (auto plan = choose_resident(shape, device)) return plan;
+  return choose_sampled(shape, device);
 }
 
 }  // namespace jax_topk

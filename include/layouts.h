@@ -1,4 +1,4 @@
-// How the sampled kernels divide shared memory and workspace. Offsets are in bytes.
+// How the long-row kernels divide shared memory and workspace. Offsets are in bytes.
 #pragma once
 
 #include "top_k_problem.h"
@@ -7,10 +7,15 @@ namespace jax_topk {
 
 constexpr int kDescentBins = 256;
 constexpr int kMostClusterBlocks = 16;
-constexpr int kSampleAttempts = 3;
 // A bucket is ordered by comparing all its pairs; past this size a sorting network is cheaper.
 constexpr int kLargestBucket = 256;
+constexpr int kBucketOverrun = 3;
 constexpr int kBlockScratchBytes = 2048;
+
+constexpr int kMostResidentRounds = 4;
+
+// A spare bin follows the real ones, for whatever takes no part.
+JAX_TOPK_SHARED int round_bin_words(int digit_bits) { return (1 << digit_bits) + 4; }
 
 struct SharedLayout {
   int32_t sort_bins;  // A power of two, at least 128.
@@ -18,10 +23,11 @@ struct SharedLayout {
   int32_t winners;    // How many of them it puts in order.
 
   JAX_TOPK_SHARED int32_t bins_offset() const { return kBlockScratchBytes; }
-  JAX_TOPK_SHARED int32_t candidates_offset() const { return bins_offset() + 4 * sort_bins; }
+  JAX_TOPK_SHARED int32_t candidates_offset() const { return bins_offset() + 4 * (sort_bins + 4); }
   JAX_TOPK_SHARED int32_t buckets_offset() const { return candidates_offset() + 8 * capacity; }
   int32_t bytes() const {
-    return buckets_offset() + 8 * lesser<int32_t>(capacity, winners + kLargestBucket);
+    return buckets_offset() +
+           8 * (lesser<int32_t>(capacity, winners + kLargestBucket) + kBucketOverrun);
   }
 };
 

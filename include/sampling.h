@@ -29,10 +29,12 @@ struct Strata {
     const float wanted = lesser(kGroupLoad * length / k + 0.5f, static_cast<float>(most_depth));
     depth = greater(1u, static_cast<uint32_t>(wanted));
     while (depth > 1 && depth * threads > vectors) depth /= 2;
-    const uint32_t count = greater(1u, threads * depth);
-    width = vectors / count;
-    fraction = ((vectors - width * count) << 16) / count;
+    const uint32_t strata = greater(1u, count());
+    width = vectors / strata;
+    fraction = ((vectors - width * strata) << 16) / strata;
   }
+
+  JAX_TOPK_SHARED uint32_t count() const { return threads * depth; }
 
   // The place is hashed so that a periodic row cannot keep step with it.
   JAX_TOPK_SHARED uint32_t vector(uint32_t stratum) const {

@@ -20,8 +20,8 @@ enum class KernelFamily : int32_t { kAny = 0, kBitonic = 1, kSampled = 2 };
 constexpr int kBitonicMostN = 32768;
 constexpr int kBitonicMostK = 512;
 constexpr int kBitonicThreads = 128;
-constexpr int kScreenedLaneEntries = 32;
-constexpr int kScreenedListRegisters = 8;
+constexpr int kScreenedGroupSize = 4;
+constexpr int kResidentLaneEntries = 32;
 
 // A sorted list lies in `list_registers` registers of each of `list_lanes` lanes.
 struct NetworkPlan {
@@ -31,8 +31,20 @@ struct NetworkPlan {
 };
 
 struct ScreenedPlan {
+  int32_t lane_entries;
   int32_t list_lanes;
   int32_t row_lanes;
+};
+
+struct ResidentPlan {
+  int32_t threads;
+  int32_t cluster_blocks;
+  int32_t digit_bits;
+  int32_t bin_words;  // For all rounds.
+  int32_t shared_bytes;
+  // A block that has its multiprocessor to itself would leave the memory idle while it counts, so
+  // it prefetches the row this far on. 0 for none.
+  int32_t rows_ahead;
 };
 
 struct BlockPlan {
@@ -50,7 +62,7 @@ struct GridPlan {
   WorkspaceLayout workspace;
 };
 
-using TopKPlan = std::variant<NetworkPlan, ScreenedPlan, BlockPlan, GridPlan>;
+using TopKPlan = std::variant<NetworkPlan, ScreenedPlan, ResidentPlan, BlockPlan, GridPlan>;
 
 // Empty if `family` has no kernel for the shape, or the workspace is too small.
 std::optional<TopKPlan> plan_top_k(const TopKShape& shape, const DeviceLimits& device,
@@ -58,7 +70,9 @@ std::optional<TopKPlan> plan_top_k(const TopKShape& shape, const DeviceLimits& d
 
 // The plans that `plan_top_k` chooses among, each empty where it cannot run.
 std::optional<TopKPlan> plan_network(const TopKShape& shape, int list_registers, int row_lanes);
-std::optional<TopKPlan> plan_screened(const TopKShape& shape);
+std::optional<TopKPlan> plan_screened(const TopKShape& shape, int lane_entries);
+std::optional<TopKPlan> plan_resident(const TopKShape& shape, const DeviceLimits& device,
+                                      int cluster_blocks, int digit_bits);
 std::optional<TopKPlan> plan_block(const TopKShape& shape, const DeviceLimits& device, int threads,
                                    int cluster_blocks);
 std::optional<TopKPlan> plan_grid(const TopKShape& shape, const DeviceLimits& device);

@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 
 import jax_topk
+from benchmarks import sweep
 from benchmarks import top_k as benchmark
+from benchmarks.workloads import Workload
 
 ROOT = Path(__file__).parents[1]
 
@@ -60,7 +62,10 @@ def test_missing_cuda_kernels_warn_once_and_name_the_fix():
 
 
 PUBLIC = {
-    name: getattr(module, name) for module in (jax_topk, jax_topk.mx) for name in module.__all__ if name != "mx"
+    name: getattr(module, name)
+    for module in (jax_topk, jax_topk.mx)
+    for name in module.__all__
+    if name != "mx"
 }
 
 
@@ -114,3 +119,12 @@ def test_the_benchmark_explains_a_bad_file(tmp_path, capsys, content, message):
     with pytest.raises(SystemExit):
         benchmark.main(["--scores", str(tmp_path / "scores.npy")])
     assert message in capsys.readouterr().err
+
+
+def test_the_sweep_draws_and_finds_cliffs(tmp_path, capsys):
+    sweep.main(["--most-entries", "8", "--output", str(tmp_path / "sweep.png")])
+    assert "among 6 shapes" in capsys.readouterr().out
+    assert (tmp_path / "sweep.png").read_bytes().startswith(b"\x89PNG")
+    shape = Workload(1, 8, 1)
+    assert not sweep.cliffs({shape: sweep.Times(1, 10, 10.4, 3, 10, 2.1)})
+    assert len(sweep.cliffs({shape: sweep.Times(1, 10, 10.6, 3, 10, 1.9)})) == 2

@@ -13,29 +13,33 @@ from reductions import Reduction
 from jax_topk import mx
 
 GPU = Implementation(None, "gpu")
+# The kernels for sorted=True and for sorted=False, and the shape that reaches them.
 PATHS = [
-    ("network", F32, 37, 31, 3),
-    ("network", BF16, 37, 500, 10),
-    ("network", F32, 5, 300, 200),
-    ("screened", F32, 5001, 255, 8),
-    ("block", BF16, 140, 3001, 64),
-    ("block", F32, 2, 70001, 2048),
-    ("block", BF16, 1, 140001, 50),
-    ("grid", F32, 1, 2**21 + 2**20 + 1, 100),
-    ("marks", F32, 2, 100001, 30000),
-    ("marks", BF16, 1, 200001, 30000),
+    ("network network", F32, 37, 31, 3),
+    ("network network", BF16, 37, 500, 10),
+    ("network resident", F32, 5, 300, 200),
+    ("screened screened", F32, 5001, 255, 8),
+    ("screened screened", F32, 9, 100, 8),
+    ("block resident", BF16, 140, 3001, 64),
+    ("block resident", F32, 134, 17001, 2048),
+    ("block resident", F32, 2, 70001, 2048),
+    ("block block", BF16, 1, 600001, 50),
+    ("grid grid", F32, 1, 2**21 + 2**20 + 1, 100),
+    ("marks resident", F32, 2, 100001, 30000),
+    ("marks marks", BF16, 1, 600001, 30000),
 ]
-paths = pytest.mark.parametrize(("kernel", "dtype", "rows", "n", "k"), PATHS, ids=str)
+paths = pytest.mark.parametrize(("kernels", "dtype", "rows", "n", "k"), PATHS, ids=str)
 
 
 @paths
-def test_the_cases_reach_the_kernels_they_name(kernel, dtype, rows, n, k):
-    assert emulator.plan(rows, n, k, dtype, emulator.H100)["kernel"] == kernel
+def test_the_cases_reach_the_kernels_they_name(kernels, dtype, rows, n, k):
+    plans = [emulator.plan(rows, n, k, dtype, emulator.H100, is_sorted=s) for s in (True, False)]
+    assert " ".join(plan["kernel"] for plan in plans) == kernels
 
 
 @pytest.mark.gpu
 @paths
-def test_top_k(kernel, dtype, rows, n, k):
+def test_top_k(kernels, dtype, rows, n, k):
     for kind in ("normal", "mostly zero", "outliers"):
         GPU.check(make_rows(kind, (rows, n), dtype), k)
     rng = np.random.default_rng(0)
@@ -47,7 +51,7 @@ def test_top_k(kernel, dtype, rows, n, k):
 @pytest.mark.parametrize(("n", "k"), [(2**16, 100), (2**21 + 2**20, 100), (2**18, 30000)])
 def test_top_k_with_a_misled_sample(n, k):
     sampled = emulator.sampled_entries(1, n, k, F32, emulator.H100)
-    GPU.check(make_rows("normal", (1, n)) + np.float32(100) * sampled, k, [False])
+    GPU.check(make_rows("normal", (1, n)) + np.float32(100) * sampled, k, [True])
 
 
 @pytest.mark.gpu

@@ -11,7 +11,7 @@ from implementations import through_jax
 from inputs import NATIVE_TYPES, make_rows
 
 import jax_topk
-from jax_topk._select.keys import to_keys
+from jax_topk._select.keys import from_keys, to_keys
 
 NARROW_TYPES = [np.bool_, np.int8, np.uint8, np.int16, np.uint16] + [
     getattr(ml_dtypes, name)
@@ -41,6 +41,8 @@ def test_it_agrees_with_lax_top_k(implementation):
 def test_keys_in_python_equal_the_kernels(dtype, mode):
     x = np.concatenate([make_rows("bits", (2**18,), dtype), make_rows("extremes", (99,), dtype)])
     oracle.assert_same_bits(to_keys(jnp.asarray(x), mode == "largest"), emulator.keys(x, mode))
+    bits = from_keys(jnp.asarray(emulator.keys(x, mode)), dtype, mode == "largest")
+    np.testing.assert_array_equal(bits, oracle.raw(x))
 
 
 @through_jax

@@ -24,8 +24,8 @@ def test_every_shape_has_a_plan_that_fits(device, dtype):
     for rows, (k, n) in itertools.product(
         [1, 7, 133, 2**24], itertools.combinations_with_replacement(SIZES, 2)
     ):
-        for family in (None, "sampled"):
-            plan = emulator.plan(rows, n, k, dtype, device, family)
+        for family, is_sorted in itertools.product((None, "sampled"), (True, False)):
+            plan = emulator.plan(rows, n, k, dtype, device, family, is_sorted)
             assert plan, (rows, n, k)
             assert plan.get("shared_bytes", 0) <= device.shared_bytes
             assert plan.get("cluster_blocks", 1) <= device.cluster_blocks

@@ -90,7 +90,7 @@ def plan_changes(plan_at, sizes):
     return sorted(set(split(*sizes)))
 
 
-SLIDING = ("capacity", "shared_bytes", "sample_depth")
+SLIDING = ("capacity", "shared_bytes", "sample_depth", "warps")
 
 
 def device_of(implementation):
@@ -116,15 +116,16 @@ def test_both_sides_of_every_dispatch_boundary(implementation, dtype, line):
     def shape_at(size):
         return [size if isinstance(fixed, tuple) else fixed for fixed in line]
 
-    sizes = plan_changes(
-        lambda size: emulator.plan(*shape_at(size), dtype, device_of(implementation)),
-        next(span for span in line if isinstance(span, tuple)),
-    )
-    for size in sizes:
-        rows, n, k = shape_at(size)
-        if rows * n <= 8 * implementation.most_entries:
-            implementation.check(make_rows("normal", (rows, n), dtype, size), k, [size % 2 == 0])
-            implementation.check(make_rows("bits", (rows, n), dtype, size), k, [size % 2 == 1])
+    for is_sorted in (True, False):
+
+        def plan_at(size, is_sorted=is_sorted):
+            return emulator.plan(*shape_at(size), dtype, device_of(implementation), None, is_sorted)
+
+        for size in plan_changes(plan_at, next(span for span in line if isinstance(span, tuple))):
+            rows, n, k = shape_at(size)
+            if rows * n <= min(2**23, 8 * implementation.most_entries):
+                x = make_rows("bits" if size % 2 else "normal", (rows, n), dtype, size)
+                implementation.check(x, k, [is_sorted])
 
 
 @on_cuda_kernels

@@ -4,166 +4,152 @@
 // bare keys, and on a quarter of them, only to find a bound that little more than k entries meet.
 #include "bitonic/lane_group.cuh"
 #include "bitonic/network.cuh"
-#include "pieces/vector.cuh"
+#include "pieces/lane_keys.cuh"
 #include "top_k.h"
 
 namespace jax_topk {
 namespace {
 
 using Bits = uint32_t;
-using Keys = uint32_t[kScreenedLaneEntries];
-constexpr int kVectors = kScreenedLaneEntries / 4;
-constexpr int kGroupSize = kScreenedLaneEntries / kScreenedListRegisters;
-constexpr uint32_t kWorstKey = ~0u;
+using Word = uint64_t;  // A key above an index.
 
-// Fewer than k groups beat the bound, which caps the survivors.
-JAX_TOPK_SHARED int most_survivors(int k) { return kGroupSize * k; }
-// Survivors, then winners. The count is odd so that neighbouring rows use different banks.
-JAX_TOPK_SHARED int shared_words_per_row(int k) { return (most_survivors(k) + k) | 1; }
-
-JAX_TOPK_DEVICE int index_of(int entry, LaneGroup group) {
-  return (entry / 4 * group.lanes + group.member) * 4 + entry % 4;
-}
-
-// Entries past `length` get the worst key. Their indices are the highest, so they lose every tie.
-JAX_TOPK_DEVICE void load_keys(const Bits* entries, int length, KeyCodec codec, LaneGroup group,
-                               Keys& keys) {
-  const uint32_t filler = codec.bits<Bits>(kWorstKey);
-  if (is_vector_aligned(entries) && length % 4 == 0) {
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const int first = index_of(4 * v, group);
-      uint4 loaded{filler, filler, filler, filler};
-      if (first < length) loaded = __ldg(reinterpret_cast<const uint4*>(entries + first));
-#pragma unroll
-      for (int place = 0; place < 4; ++place) keys[4 * v + place] = Vector<Bits>::of(loaded)[place];
-    }
-  } else {
-#pragma unroll
-    for (int entry = 0; entry < kScreenedLaneEntries; ++entry) {
-      const int index = index_of(entry, group);
-      keys[entry] = index < length ? __ldg(entries + index) : filler;
-    }
-  }
-#pragma unroll
-  for (uint32_t& key : keys) key = codec.key<Bits>(key);
+// Fewer than k groups beat the bound, which caps the survivors. Words are compared four at a time.
+JAX_TOPK_SHARED int survivor_slots(int k) { return kScreenedGroupSize * k + 4; }
+// Survivors, then winners: an odd number of vectors, so that neighbouring rows use different banks.
+JAX_TOPK_SHARED int shared_bytes_per_row(int k) {
+  return 16 * ((survivor_slots(k) + round_up(k, 4)) / 2 | 1);
 }
 
 // The k-th best of the groups' best keys: k entries or more are at least as good.
-JAX_TOPK_DEVICE uint32_t find_bound(const Keys& keys, int k, ScreenedPlan plan) {
-  uint32_t best[kScreenedListRegisters];
+template <int kEntries>
+JAX_TOPK_DEVICE uint32_t find_bound(const LaneKeys<Bits, kEntries>& lane, int k,
+                                    ScreenedPlan plan) {
+  constexpr int kGroups = kEntries / kScreenedGroupSize;
+  uint32_t best[kGroups];
 #pragma unroll
-  for (int i = 0; i < kScreenedListRegisters; ++i) {
-    best[i] = keys[i];
+  for (int i = 0; i < kGroups; ++i) {
+    best[i] = lane.keys[i];
 #pragma unroll
-    for (int j = 1; j < kGroupSize; ++j) {
-      best[i] = lesser(best[i], keys[i + j * kScreenedListRegisters]);
-    }
+    for (int j = 1; j < kScreenedGroupSize; ++j)
+      best[i] = lesser(best[i], lane.keys[i + j * kGroups]);
   }
   sort_list(best, plan.list_lanes);
   merge_across_lanes(best, plan.list_lanes, plan.row_lanes);
   const uint32_t place = k - 1;
   uint32_t bound = best[0];
 #pragma unroll
-  for (int i = 1; i < kScreenedListRegisters; ++i) {
-    if (i <= place % kScreenedListRegisters) bound = best[i];
+  for (int i = 1; i < kGroups; ++i) {
+    if (i <= place % kGroups) bound = best[i];
   }
-  return __shfl_sync(kAllLanes, bound,
-                     (lane_id() & -plan.row_lanes) + place / kScreenedListRegisters);
-}
-
-// A bit for each entry whose key is under `limit`.
-JAX_TOPK_DEVICE uint32_t entries_under(const Keys& keys, uint32_t limit) {
-  uint32_t bits = 0;
-#pragma unroll
-  for (int entry = 0; entry < kScreenedLaneEntries; ++entry) {
-    if (keys[entry] < limit) bits |= 1u << entry;
-  }
-  return bits;
+  return __shfl_sync(kAllLanes, bound, (lane_id() & -plan.row_lanes) + place / kGroups);
 }
 
 // The `wanted` entries of `ties` that come first in the row.
 JAX_TOPK_DEVICE uint32_t first_ties(uint32_t ties, int wanted, int lanes) {
   uint32_t kept = 0;
 #pragma unroll 1
-  for (int v = 0; v < kVectors && __any_sync(kAllLanes, wanted > 0); ++v) {
-    const uint32_t here = ties & (0xFu << (4 * v));
-    const PrefixSum sum = group_prefix_sum(__popc(here), lanes);
-    uint32_t late = here;
+  for (uint32_t vector = 0xF; vector && __any_sync(kAllLanes, wanted > 0); vector <<= 4) {
+    const PrefixSum sum = group_prefix_sum(__popc(ties & vector), lanes);
+    uint32_t late = ties & vector;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (static_cast<int>(sum.before) + i < wanted) late &= late - 1;
     }
-    kept |= here ^ late;
+    kept |= (ties & vector) ^ late;
     wanted -= sum.total;
   }
   return kept;
 }
 
-// Lists the entries that meet the bound as words of key and index, and returns how many.
-JAX_TOPK_DEVICE int list_survivors(const Keys& keys, uint32_t bound, int winners,
-                                   const Bits* entries, KeyCodec codec, LaneGroup group,
-                                   uint64_t* survivors) {
-  uint32_t kept = bound == kWorstKey ? ~0u : entries_under(keys, bound + 1);
+// Fills a list up to a multiple of four with words that precede nothing.
+JAX_TOPK_DEVICE void pad_list(Word* words, int count, LaneGroup group) {
+#pragma unroll
+  for (int i = 0; i < 3; ++i) {
+    if (group.member == 0 && i < (-count & 3)) words[count + i] = ~Word{0};
+  }
+}
+
+// Lists the entries that meet the bound, and returns how many.
+template <int kEntries>
+JAX_TOPK_DEVICE int list_survivors(const LaneKeys<Bits, kEntries>& lane, uint32_t bound,
+                                   int winners, const Bits* entries, KeyCodec codec,
+                                   LaneGroup group, Word* survivors) {
+  uint32_t kept = lane.up_to(bound);
   PrefixSum slots = group_prefix_sum(__popc(kept), group.lanes);
-  if (__any_sync(kAllLanes, bound == kWorstKey || slots.total > 2u * winners)) {
-    const uint32_t better = entries_under(keys, bound);
+  if (__any_sync(kAllLanes, bound == lane.kWorst || slots.total > 2u * winners)) {
+    const uint32_t better = lane.under(bound);
     const int wanted = winners - group_prefix_sum(__popc(better), group.lanes).total;
     kept = better | first_ties(kept & ~better, wanted, group.lanes);
     slots = group_prefix_sum(__popc(kept), group.lanes);
   }
   // Registers cannot be indexed, so the few values needed are read again, from the cache.
-  for (uint64_t* slot = survivors + slots.before; kept; ++slot) {
-    *slot = index_of(pop_lowest_bit(kept), group);
-  }
-  __syncwarp();
+  constexpr int kInFlight = kEntries < 16 ? 2 : 3;
 #pragma unroll 1
-  for (uint32_t slot = group.member; slot < slots.total; slot += group.lanes) {
-    const auto index = static_cast<uint32_t>(survivors[slot]);
-    survivors[slot] = uint64_t{codec.key<Bits>(__ldg(entries + index))} << 32 | index;
+  for (Word* slot = survivors + slots.before; kept; slot += kInFlight) {
+    uint32_t indices[kInFlight], bits[kInFlight];
+    const int count = __popc(kept);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      indices[i] = lane.index_of(pop_lowest_bit(kept), group.member, group.lanes);
+      if (i < count) bits[i] = __ldg(entries + indices[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (i < count) slot[i] = Word{codec.key<Bits>(bits[i])} << 32 | indices[i];
+    }
   }
+  pad_list(survivors, slots.total, group);
   __syncwarp();
   return slots.total;
 }
 
 // Calls `place_word(place, word)` for each word, placed by its `Part`: all of it, or its index.
 template <typename Part, typename Place>
-JAX_TOPK_DEVICE void rank_by_counting(const uint64_t* words, int count, LaneGroup group,
+JAX_TOPK_DEVICE void rank_by_counting(const Word* words, int count, LaneGroup group,
                                       Place place_word) {
 #pragma unroll 1
   for (int slot = group.member; slot < count; slot += group.lanes) {
-    const uint64_t word = words[slot];
-    int place = 0;
-#pragma unroll 4
-    for (int other = 0; other < count; ++other) {
-      place += static_cast<Part>(words[other]) < static_cast<Part>(word);
+    const Word word = words[slot];
+    uint32_t place = 0;
+#pragma unroll 1
+    for (const Word* others = words; others < words + count; others += 4) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint4 pair = reinterpret_cast<const uint4*>(others)[i];
+        place = count_preceding(place, static_cast<Part>(Word{pair.y} << 32 | pair.x),
+                                static_cast<Part>(word));
+        place = count_preceding(place, static_cast<Part>(Word{pair.w} << 32 | pair.z),
+                                static_cast<Part>(word));
+      }
     }
-    place_word(place, word);
+    place_word(static_cast<int>(place), word);
   }
 }
 
+template <int kEntries>
 __global__ void __launch_bounds__(kBitonicThreads)
     screened_top_k(TopKProblem problem, ScreenedPlan plan) {
   const LaneGroup group(plan.row_lanes);
   const Window window = group.window(problem);
   const Bits* entries = problem.entries<Bits>(group.row, window);
   const int winners = lesser(problem.k, window.length);
-  uint64_t* survivors = reinterpret_cast<uint64_t*>(shared_memory()) +
-                        group.row_in_block * shared_words_per_row(problem.k);
-  const auto write = [&](int place, uint64_t word) {
+  Word* survivors = reinterpret_cast<Word*>(shared_memory() +
+                                            group.row_in_block * shared_bytes_per_row(problem.k));
+  const auto write = [&](int place, Word word) {
     problem.write<Bits>(group.row * problem.k + place, problem.codec.bits<Bits>(word >> 32),
                         window.begin + static_cast<int32_t>(word));
   };
 
-  Keys keys;
-  load_keys(entries, window.length, problem.codec, group, keys);
-  const uint32_t bound = find_bound(keys, problem.k, plan);
-  const int count = list_survivors(keys, bound, winners, entries, problem.codec, group, survivors);
+  LaneKeys<Bits, kEntries> lane;
+  lane.load(entries, window.length, problem.codec, group.member, group.lanes);
+  const uint32_t bound = find_bound(lane, problem.k, plan);
+  const int count = list_survivors(lane, bound, winners, entries, problem.codec, group, survivors);
 
-  uint64_t* best = survivors + most_survivors(problem.k);
-  rank_by_counting<uint64_t>(survivors, count, group, [&](int place, uint64_t word) {
+  Word* best = survivors + survivor_slots(problem.k);
+  rank_by_counting<Word>(survivors, count, group, [&](int place, Word word) {
     if (place < winners) best[place] = word;
   });
+  if (!problem.sorted) pad_list(best, winners, group);
   __syncwarp();
   if (problem.sorted) {
 #pragma unroll 1
@@ -177,8 +163,11 @@ __global__ void __launch_bounds__(kBitonicThreads)
 }  // namespace
 
 void launch(Stream& stream, const TopKProblem& problem, const ScreenedPlan& plan) {
-  const int shared_bytes = shared_words_per_row(problem.k) * sizeof(uint64_t);
-  stream.launch(screened_top_k, lane_group_launch(problem.rows, plan.row_lanes, shared_bytes),
+  const auto kernel = plan.lane_entries == 8    ? screened_top_k<8>
+                      : plan.lane_entries == 16 ? screened_top_k<16>
+                                                : screened_top_k<32>;
+  stream.launch(kernel,
+                lane_group_launch(problem.rows, plan.row_lanes, shared_bytes_per_row(problem.k)),
                 problem, plan);
 }
 

@@ -26,6 +26,13 @@ JAX_TOPK_DEVICE uint4 load_streaming(const uint4* address) {
   return loaded;
 }
 
+// A hint, which only sm_90 and later take.
+JAX_TOPK_DEVICE void prefetch_to_l2(const void* vectors, uint32_t count) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(vectors), "r"(16 * count));
+#endif
+}
+
 JAX_TOPK_DEVICE float float16_to_float(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -50,17 +57,41 @@ JAX_TOPK_DEVICE uint32_t warp_sum(uint32_t value) {
 #endif
 }
 
-// The plan never asks for a cluster from code built for an earlier architecture.
-JAX_TOPK_DEVICE void cluster_arrive() {
-#if __CUDA_ARCH__ >= 900
-  __cluster_barrier_arrive();
-#endif
+// 2 * bits + (value <= limit), through the carry flag: two instructions rather than three.
+JAX_TOPK_DEVICE uint32_t shift_in_at_most(uint32_t bits, uint32_t value, uint32_t limit) {
+  // This gathers the complement, whose two negations cancel from one call to the next.
+  uint32_t above = ~bits;
+  asm("{ .reg .u32 sum; add.cc.u32 sum, %1, %2; addc.u32 %0, %0, %0; }"
+      : "+r"(above)
+      : "r"(value), "r"(~limit));
+  return ~above;
 }
 
-// Arrives without ordering this thread's memory accesses, so without waiting for them.
-JAX_TOPK_DEVICE void cluster_arrive_relaxed() {
-#if __CUDA_ARCH__ >= 900
-  __cluster_barrier_arrive_relaxed();
+// count + (a < b), as a predicated add: the compiler would spend a select on it.
+JAX_TOPK_DEVICE uint32_t count_preceding(uint32_t count, uint32_t a, uint32_t b) {
+  asm("{ .reg .pred p; setp.lt.u32 p, %1, %2; @p add.u32 %0, %0, 1; }"
+      : "+r"(count)
+      : "r"(a), "r"(b));
+  return count;
+}
+
+JAX_TOPK_DEVICE uint32_t count_preceding(uint32_t count, uint64_t a, uint64_t b) {
+  asm("{ .reg .pred p; setp.lt.u64 p, %1, %2; @p add.u32 %0, %0, 1; }"
+      : "+r"(count)
+      : "l"(a), "l"(b));
+  return count;
+}
+
+// A cluster's barrier, in two halves. It orders writes to a block's own shared memory, and no
+// others: the full fence takes half a microsecond. The plan asks for clusters only from sm_90 on.
+JAX_TOPK_DEVICE void cluster_arrive() {
+#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12080
+  asm volatile(
+      "fence.release.sync_restrict::shared::cta.cluster;"
+      "barrier.cluster.arrive.relaxed;" ::
+          : "memory");
+#elif __CUDA_ARCH__ >= 900
+  __cluster_barrier_arrive();
 #endif
 }
 
@@ -70,14 +101,20 @@ JAX_TOPK_DEVICE void cluster_wait() {
 #endif
 }
 
-// The same place in the shared memory of another block of the cluster.
+// What another block of the cluster has at the same place in its shared memory.
 template <typename T>
-JAX_TOPK_DEVICE T* in_cluster_block(T* local, uint32_t block) {
+JAX_TOPK_DEVICE T read_from_block(const T* local, uint32_t block) {
+  T value{};
 #if __CUDA_ARCH__ >= 900
-  return static_cast<T*>(__cluster_map_shared_rank(local, block));
-#else
-  return local;
+  auto address = static_cast<uint32_t>(__cvta_generic_to_shared(local));
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  if constexpr (sizeof(T) == 4) {
+    asm volatile("ld.shared::cluster.u32 %0, [%1];" : "=r"(value) : "r"(address) : "memory");
+  } else {
+    asm volatile("ld.shared::cluster.u64 %0, [%1];" : "=l"(value) : "r"(address) : "memory");
+  }
 #endif
+  return value;
 }
 
 }  // namespace jax_topk

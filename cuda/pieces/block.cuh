@@ -1,10 +1,39 @@
-// Pieces that a whole block runs together. Each has one barrier, and another barrier must come
-// before its scratch is used again.
+// Pieces that a whole block runs together. Those that take scratch have one barrier, and another
+// must come before the scratch is used again.
 #pragma once
 
 #include "pieces/warp.cuh"
 
 namespace jax_topk {
+
+// `count` is a multiple of 4, and `words` is aligned to match.
+JAX_TOPK_DEVICE void clear_words(uint32_t* words, uint32_t count) {
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i < count / 4; i += blockDim.x) {
+    reinterpret_cast<uint4*>(words)[i] = uint4{};
+  }
+}
+
+// Calls `visit(slot, bits, offset)` for the entries at `count` offsets, several loads at a time.
+template <typename Bits, typename Visit>
+JAX_TOPK_DEVICE void gather_entries(const Bits* entries, const uint16_t* offsets, uint32_t count,
+                                    Visit visit) {
+  constexpr int kInFlight = 4;
+#pragma unroll 1
+  for (uint32_t first = warp_id() * 32 * kInFlight + lane_id(); first < count;
+       first += kInFlight * blockDim.x) {
+    uint32_t offset[kInFlight], bits[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + 32 * i < count) offset[i] = offsets[first + 32 * i];
+      if (first + 32 * i < count) bits[i] = __ldg(entries + offset[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + 32 * i < count) visit(first + size_t{32} * i, bits[i], offset[i]);
+    }
+  }
+}
 
 JAX_TOPK_DEVICE PrefixSum block_prefix_sum(uint32_t value, uint32_t (&scratch)[32]) {
   const uint32_t through = warp_inclusive_sum(value);

@@ -42,10 +42,7 @@ class BucketSort {
         bins_(reinterpret_cast<uint32_t*>(shared_memory() + layout.bins_offset())),
         words_(candidate_words(layout)),
         buckets_(reinterpret_cast<Word*>(shared_memory() + layout.buckets_offset())) {
-#pragma unroll 1
-    for (uint32_t i = threadIdx.x; i < bin_count_ / 4; i += blockDim.x) {
-      reinterpret_cast<uint4*>(bins_)[i] = uint4{};
-    }
+    clear_words(bins_, bin_count_);
   }
 
   JAX_TOPK_DEVICE Word* words() const { return words_; }
@@ -57,7 +54,7 @@ class BucketSort {
     BlockScratch& scratch = BlockScratch::get();
     const SharedList list{words_, count};
     list.for_each([&](Word word) {
-      if (order.includes(word)) atomicAdd(&bins_[order.bin(word)], 1u);
+      atomicAdd(&bins_[order.includes(word) ? order.bin(word) : bin_count_], 1u);
     });
     __syncthreads();
     if (__syncthreads_or(place_buckets(wanted, scratch))) {
@@ -68,6 +65,7 @@ class BucketSort {
     }
 
     const uint32_t bucketed = scratch.bucketed;
+    if (threadIdx.x < kBucketOverrun) buckets_[bucketed + threadIdx.x] = kWorstWord;
     list.for_each([&](Word word) {
       if (!order.includes(word)) return;
       const uint32_t slot = atomicAdd(&bins_[order.bin(word)], 1u);
@@ -79,9 +77,12 @@ class BucketSort {
     SharedList{buckets_, bucketed}.for_each([&](Word word) {
       const uint32_t bin = order.bin(word), end = bins_[bin];
       uint32_t place = bin ? bins_[bin - 1] : 0;
-#pragma unroll 2
-      for (uint32_t other = place; other < end; ++other) {
-        place += Order::precedes(buckets_[other], word);
+      // Words of later buckets never precede this one, so the count may run on past the end.
+#pragma unroll 1
+      for (uint32_t other = place; other < end; other += kBucketOverrun + 1) {
+#pragma unroll
+        for (int i = 0; i <= kBucketOverrun; ++i)
+          place += Order::precedes(buckets_[other + i], word);
       }
       if (place < wanted) emit(place, word);
     });

@@ -27,11 +27,11 @@ __global__ void __launch_bounds__(kThreads) split_band(TopKProblem problem, Grid
   const Bracket bracket = find_bin(band, sure, row.winners, scratch);
   if (blockIdx.x == 0 && threadIdx.x == 0) state.bracket = bracket;
   const bool fits = bracket.inside <= plan.workspace.shortlist_capacity;
-  for (uint32_t i = blockIdx.x * kThreads + threadIdx.x; i < listed; i += gridDim.x * kThreads) {
-    const Word word = workspace.words()[i];
-    if (word < bracket.best) {
-      workspace.mark(row.position(word));
-    } else if (word <= bracket.worst && fits) {
+  for (uint32_t first = blockIdx.x * kThreads; first < listed; first += gridDim.x * kThreads) {
+    const Word word =
+        first + threadIdx.x < listed ? workspace.words()[first + threadIdx.x] : kWorstWord;
+    workspace.mark_together(word < bracket.best, row.position(word));
+    if (fits && word >= bracket.best && word <= bracket.worst && word != kWorstWord) {
       workspace.shortlist()[atomicAdd(&state.shortlisted, 1u)] = word;
     }
   }
@@ -89,14 +89,14 @@ __global__ void __launch_bounds__(kThreads) write_marked(TopKProblem problem, Gr
     const PrefixSum slots = block_prefix_sum(__popc(marks), scratch.sums);
     for (uint32_t slot = slots.before; marks; ++slot) offsets[slot] = own + pop_lowest_bit(marks);
     __syncthreads();
-    for (uint32_t slot = threadIdx.x; slot < slots.total; slot += kThreads) {
-      const uint32_t position = first + offsets[slot], bits = __ldg(row.origin + position);
-      if (problem.sorted) {
-        workspace.words()[place + slot] = row.word(bits, position);
-      } else {
-        row.write(place + slot, bits, position);
-      }
-    }
+    gather_entries(row.origin + first, offsets, slots.total,
+                   [&](size_t slot, uint32_t bits, uint32_t offset) {
+                     if (problem.sorted) {
+                       workspace.words()[place + slot] = row.word(bits, first + offset);
+                     } else {
+                       row.write(place + slot, bits, first + offset);
+                     }
+                   });
     place += slots.total;
     remaining -= slots.total;
   }

@@ -21,11 +21,10 @@ JAX_TOPK_DEVICE Bracket bracket_of(Extent keys, uint32_t count) {
 
 // The start of a block's shared memory.
 struct BlockScratch {
-  alignas(16) uint32_t bins[kDescentBins];  // Zero between rounds.
+  alignas(16) uint32_t bins[kDescentBins + 1];  // Zero between rounds, but for the spare one.
   Bracket found;
   uint2 extents[2][32];
   uint32_t sums[32];
-  uint32_t cluster_counts[kSampleAttempts][kMostClusterBlocks];
   uint32_t count;
   uint32_t bucketed;
 
@@ -36,10 +35,7 @@ struct BlockScratch {
   // A barrier must follow.
   JAX_TOPK_DEVICE static BlockScratch& cleared() {
     BlockScratch& scratch = get();
-#pragma unroll 1
-    for (uint32_t i = threadIdx.x; i < kDescentBins / 4; i += blockDim.x) {
-      reinterpret_cast<uint4*>(scratch.bins)[i] = uint4{};
-    }
+    clear_words(scratch.bins, kDescentBins);
     if (threadIdx.x == 0) scratch.count = 0;
     return scratch;
   }
@@ -83,7 +79,8 @@ JAX_TOPK_DEVICE Bracket descend(const Source& source, Bracket bracket, uint32_t 
   while (bracket.through() > most) {
     const Binning binning(bracket.best, bracket.worst, kDescentBins);
     source.for_each([&](Word word) {
-      if (binning.covers(word)) atomicAdd(&scratch.bins[binning.bin(word)], 1u);
+      const uint32_t bin = binning.bin(word);
+      atomicAdd(&scratch.bins[binning.covers(word) ? bin : kDescentBins], 1u);
     });
     bracket = find_bin(binning, bracket.before, rank, scratch);
   }

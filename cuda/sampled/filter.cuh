@@ -8,7 +8,7 @@ namespace jax_topk {
 constexpr uint32_t kTileDepth = 4;  // Vectors for each lane: 2 KB in flight for a warp.
 constexpr uint32_t kTileVectors = 32 * kTileDepth;
 
-// Tests whole vectors against a cutoff that `Row::to_vector_end` has widened.
+// Tests whole vectors against a cutoff that ends where a vector does, as `Sample::cutoff` gives.
 template <typename Bits>
 class VectorTest {
  public:
@@ -22,13 +22,12 @@ class VectorTest {
   JAX_TOPK_DEVICE uint32_t operator()(const Vector<Bits>& entries, uint32_t vector) const {
     uint32_t bits = 0;
     if constexpr (sizeof(Bits) == 4) {
+      const bool loses_ties = vector > last_tied_vector_;
 #pragma unroll
-      for (int place = 0; place < 4; ++place) {
-        if (make_word(entries[place] ^ mask_, vector) <= make_word(key_, last_tied_vector_)) {
-          bits |= 1u << place;
-        }
+      for (int place = 3; place >= 0; --place) {
+        bits = shift_in_at_most(bits, entries[place] ^ mask_, key_ - loses_ties);
       }
-      return bits;
+      return loses_ties && key_ == 0 ? 0 : bits;
     } else {
       const uint32_t limit = key_ + (vector <= last_tied_vector_), limits = limit * 0x10001u;
 #pragma unroll
@@ -49,6 +48,13 @@ struct GrowingList {
   Word* words;
   uint32_t* count;
   uint32_t capacity;
+
+  // Finds room for `wanted` words from each lane of a warp. False if this lane's do not fit.
+  JAX_TOPK_DEVICE bool reserve(uint32_t wanted, Word*& room) const {
+    const uint32_t first = warp_reserve(count, wanted);
+    room = words + first;
+    return first + wanted <= capacity;
+  }
 };
 
 // One lane's part of a tile. Sets of its entries are bit masks, a vector after another.
@@ -101,12 +107,11 @@ struct Tile {
   }
 
   // Adds `pack(bits, position)` to the list for each chosen entry.
-  template <typename Pack>
-  JAX_TOPK_DEVICE void append(uint32_t chosen, GrowingList list, Pack pack) const {
+  template <typename List, typename Pack>
+  JAX_TOPK_DEVICE void append(uint32_t chosen, const List& list, Pack pack) const {
     if (!__any_sync(kAllLanes, chosen)) return;
-    const uint32_t first_slot = warp_reserve(list.count, __popc(chosen));
-    if (first_slot + __popc(chosen) > list.capacity) chosen = 0;
-    Word* slot = list.words + first_slot;
+    Word* slot;
+    if (!list.reserve(__popc(chosen), slot)) chosen = 0;
 #pragma unroll
     for (uint32_t depth = 0; depth < kTileDepth; ++depth) {
       const uint32_t (&words)[4] = entries[depth].words;
@@ -149,8 +154,10 @@ class TileReader {
   JAX_TOPK_DEVICE TileReader(const Row<Bits>& row, uint32_t block, uint32_t blocks)
       : row_(row), stride_(blocks * warp_count()) {
     // The shuffle shows the compiler that a warp agrees on its tiles.
-    next_.load(row, block * warp_count() + __shfl_sync(kAllLanes, warp_id(), 0));
+    next_.number = block * warp_count() + __shfl_sync(kAllLanes, warp_id(), 0);
   }
+
+  JAX_TOPK_DEVICE void start() { next_.load(row_, next_.number); }
 
   template <typename Visit>
   JAX_TOPK_DEVICE void for_each(Visit visit) {

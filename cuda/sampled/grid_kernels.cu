@@ -5,6 +5,7 @@
 #include "sampled/filter.cuh"
 #include "sampled/finish.cuh"
 #include "sampled/sample.cuh"
+#include "sampled/staged_list.cuh"
 #include "sampled/workspace.cuh"
 
 namespace jax_topk {
@@ -22,11 +23,11 @@ __global__ void __launch_bounds__(1024) choose_cutoffs(TopKProblem problem, Grid
     // There is no second attempt here, so allow for a vector's entries being all alike.
     const float deviations = kDeviations * sqrtf(row.kVectorLength);
     const float margin = sample_margin(sample.expected(), deviations, row.kVectorLength);
-    state.cutoff = row.to_vector_end(sample.cutoff(sample.expected() + margin));
+    state.cutoff = sample.cutoff(sample.expected() + margin);
 
     const float sure_rank = (sample.expected_groups() - margin) * (15.f / 16);  // For tolerance.
     if (plan.marks && sure_rank >= 2) {
-      const Word last_sure = row.to_vector_end(sample.cutoff(sure_rank - 1));
+      const Word last_sure = sample.cutoff(sure_rank - 1);
       if (last_sure < state.cutoff) state.first_unsure = last_sure + 1;
     }
   }
@@ -58,9 +59,13 @@ __global__ void __launch_bounds__(kFilterThreads, 4)
     list_candidates(TopKProblem problem, GridPlan plan) {
   const Row<Bits> row(problem, blockIdx.y);
   TileReader<Bits> reader(row, blockIdx.x, gridDim.x);
+  reader.start();
   const RowWorkspace workspace(problem, plan, row.number);
   RowState& state = workspace.state();
   const Word cutoff = state.cutoff;
+  const StagedList list(workspace.list());
+  __syncthreads();
+
   uint32_t best_key = ~0u;
   const auto pack = [&](uint32_t bits, uint32_t position) {
     const Word word = row.word(bits, position);
@@ -68,10 +73,10 @@ __global__ void __launch_bounds__(kFilterThreads, 4)
     return word;
   };
   const VectorTest<Bits> test(row, cutoff);
-  reader.for_each([&](const Tile<Bits>& tile) {
-    tile.append(tile.passing(row, test), workspace.list(), pack);
-  });
+  reader.for_each(
+      [&](const Tile<Bits>& tile) { tile.append(tile.passing(row, test), list, pack); });
   if (blockIdx.x == 0) append_edges(row, cutoff, workspace.list(), pack);
+  list.flush();
   best_key = warp_min(best_key);
   if (lane_id() == 0 && best_key != ~0u) atomicMin(&state.best_key, best_key);
 }
@@ -83,10 +88,12 @@ __global__ void __launch_bounds__(kFilterThreads, 4)
   static_assert(kFilterThreads == kDescentBins);
   const Row<Bits> row(problem, blockIdx.y);
   TileReader<Bits> reader(row, blockIdx.x, gridDim.x);
+  reader.start();
   const RowWorkspace workspace(problem, plan, row.number);
   RowState& state = workspace.state();
   const Binning band(state.first_unsure, state.cutoff, kDescentBins);
   BlockScratch& scratch = BlockScratch::cleared();
+  const StagedList list(workspace.list());
   __syncthreads();
 
   uint32_t sure = 0;
@@ -104,11 +111,11 @@ __global__ void __launch_bounds__(kFilterThreads, 4)
       workspace.count_winners(tile.vector(0) * tile.kLength, marked);
       sure += marked;
     }
-    tile.append(tile.passing(row, may_win) & ~marks, workspace.list(), pack);
+    tile.append(tile.passing(row, may_win) & ~marks, list, pack);
   });
   if (blockIdx.x == 0) append_edges(row, band.worst, workspace.list(), pack);
   if (sure) atomicAdd(&scratch.count, sure);
-  __syncthreads();
+  list.flush();
   if (const uint32_t count = scratch.bins[threadIdx.x]) {
     atomicAdd(workspace.bins() + threadIdx.x, count);
   }
@@ -137,7 +144,7 @@ __global__ void __launch_bounds__(1024)
 void launch(Stream& stream, const TopKProblem& problem, const GridPlan& plan) {
   const dim3 one_each = blocks_for_each_row(problem, 1);
   const LaunchShape filter{blocks_for_each_row(problem, plan.filter_blocks), kFilterThreads,
-                           kBlockScratchBytes};
+                           StagedList::kSharedBytes};
   with_element_bits(problem, [&](auto bits) {
     using Bits = decltype(bits);
     stream.launch(choose_cutoffs<Bits>, {one_each, 1024, kBlockScratchBytes}, problem, plan);

@@ -54,11 +54,6 @@ struct Row {
   }
   JAX_TOPK_DEVICE uint32_t position(Word word) const { return low_half(word) >> spread; }
 
-  // Widens a cutoff to all ties in its vector, which lets a vector be tested as one.
-  JAX_TOPK_DEVICE Word to_vector_end(Word cutoff) const {
-    return cutoff | ((kVectorLength << spread) - 1);
-  }
-
   JAX_TOPK_DEVICE void write(uint32_t place, uint32_t bits, uint32_t position) const {
     problem.write<Bits>(number * problem.k + place, bits, position + index_of_origin);
   }

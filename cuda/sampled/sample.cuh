@@ -1,6 +1,8 @@
 // A block's sample of a row, and the cutoffs that it suggests. include/sampling.h has the scheme.
 #pragma once
 
+#include <type_traits>
+
 #include "sampled/descent.cuh"
 
 namespace jax_topk {
@@ -11,70 +13,86 @@ class Sample {
   static constexpr int kLength = Vector<Bits>::kLength;
 
   JAX_TOPK_DEVICE Sample(const Row<Bits>& row, uint32_t most_depth, BlockScratch& scratch)
-      : scratch_(scratch) {
-    const Strata strata(row.vectors, row.length(), row.winners, blockDim.x, most_depth);
-    is_drawn_ = threadIdx.x < strata.threads;
-    depth_ = strata.depth;
-    expected_ = static_cast<float>(strata.threads * strata.depth * kLength) * row.winners /
-                static_cast<float>(row.length());
-    if (is_drawn_) draw(row, strata);
-    all_ = bracket_all(*this, strata.threads * kLength, scratch);
+      : row_(row),
+        scratch_(scratch),
+        strata_(row.vectors, row.length(), row.winners, blockDim.x, most_depth) {
+    spread_ = __clz(greater(1u, strata_.count()) * kLength - 1);
+    if (threadIdx.x < strata_.threads) draw();
+    all_ = bracket_all(*this, strata_.threads * kLength, scratch);
   }
 
-  JAX_TOPK_DEVICE uint32_t groups() const { return all_.inside; }
   // How many of the sampled entries should be winners.
-  JAX_TOPK_DEVICE float expected() const { return expected_; }
+  JAX_TOPK_DEVICE float expected() const {
+    return static_cast<float>(strata_.count() * kLength) * row_.winners / row_.length();
+  }
+
   // How many groups should hold one: winners that share a group count once.
   JAX_TOPK_DEVICE float expected_groups() const {
-    return expected_ * (1 - 0.5f * (1 - 1.0f / depth_) * expected_ / greater(1u, groups()));
+    const float load = expected() / greater(1u, all_.inside);
+    return expected() * (1 - 0.5f * (1 - 1.0f / strata_.depth) * load);
   }
 
-  // A word that about `rank` groups are as good as, and no fewer.
+  // A word of the row that about `rank` groups are as good as, and no fewer. It takes in all ties
+  // of its vector, so that a vector can be tested as one.
   JAX_TOPK_DEVICE Word cutoff(float rank) const {
-    if (rank >= groups()) return kWorstWord;
+    if (rank >= all_.inside) return kWorstWord;
     const uint32_t whole = greater(1u, static_cast<uint32_t>(rank));
-    return descend(*this, all_, whole, whole + rank_tolerance(whole), scratch_).worst;
+    const Word found = descend(*this, all_, whole, whole + rank_tolerance(whole), scratch_).worst;
+    const uint32_t stratum = (low_half(found) >> spread_) / kLength;
+    if (stratum + 1 >= strata_.count()) return make_word(high_half(found), ~0u);
+    const uint32_t next_vector = row_.first_vector + strata_.vector(stratum) + 1;
+    return make_word(high_half(found), (next_vector * kLength << row_.spread) - 1);
   }
 
+  // The words have positions within the sample, which keep the row's order.
   template <typename Visit>
   JAX_TOPK_DEVICE void for_each(Visit visit) const {
-    if (!is_drawn_) return;
+    if (threadIdx.x >= strata_.threads) return;
 #pragma unroll
-    for (int place = 0; place < kLength; ++place) visit(best_[place]);
+    for (int place = 0; place < kLength; ++place) {
+      const uint32_t position = static_cast<Bits>(best_[place]) * kLength + place;
+      visit(make_word(best_[place] >> kKeyBits, position << spread_));
+    }
   }
 
  private:
-  JAX_TOPK_DEVICE void draw(const Row<Bits>& row, const Strata& strata) {
-    constexpr int kInFlight = sizeof(Bits);  // Fewer where the groups take more registers.
+  static constexpr int kKeyBits = 8 * sizeof(Bits);
+  static constexpr int kInFlight = 4;
+  using Entry =
+      std::conditional_t<sizeof(Bits) == 2, uint32_t, uint64_t>;  // A key above a stratum.
+
+  JAX_TOPK_DEVICE void draw() {
 #pragma unroll
-    for (Word& best : best_) best = kWorstWord;
+    for (Entry& best : best_) best = ~Entry{0};
 #pragma unroll 1
-    for (uint32_t done = 0; done < strata.depth; done += kInFlight) {
-      uint32_t vectors[kInFlight];
+    for (uint32_t first = threadIdx.x; first < strata_.count();
+         first += kInFlight * strata_.threads) {
       uint4 loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (done + i >= strata.depth) break;
-        vectors[i] = row.first_vector + strata.vector((done + i) * strata.threads + threadIdx.x);
-        loaded[i] = load_streaming(row.address_of(vectors[i]));
+        const uint32_t stratum = first + i * strata_.threads;
+        if (stratum >= strata_.count()) break;
+        loaded[i] = load_streaming(row_.address_of(row_.first_vector + strata_.vector(stratum)));
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (done + i >= strata.depth) break;
+        const uint32_t stratum = first + i * strata_.threads;
+        if (stratum >= strata_.count()) break;
 #pragma unroll
         for (int place = 0; place < kLength; ++place) {
-          const uint32_t bits = Vector<Bits>::of(loaded[i])[place];
-          best_[place] = lesser(best_[place], row.word(bits, vectors[i] * kLength + place));
+          const Entry key =
+              row_.problem.codec.template key<Bits>(Vector<Bits>::of(loaded[i])[place]);
+          best_[place] = lesser(best_[place], key << kKeyBits | stratum);
         }
       }
     }
   }
 
+  const Row<Bits>& row_;
   BlockScratch& scratch_;
-  Word best_[kLength];
-  bool is_drawn_;
-  uint32_t depth_;
-  float expected_;
+  Strata strata_;
+  int spread_;
+  Entry best_[kLength];
   Bracket all_;
 };
 

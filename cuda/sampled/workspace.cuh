@@ -45,6 +45,15 @@ struct RowWorkspace {
     count_winners(position, 1);
   }
 
+  // `mark` for a whole warp. Where winners lie side by side, they would queue for one counter.
+  JAX_TOPK_DEVICE void mark_together(bool wins, uint32_t position) const {
+    const uint32_t peers =
+        __match_any_sync(kAllLanes, wins ? position >> layout.segment_bits : ~0u);
+    if (!wins) return;
+    atomicOr(bitmap() + position / 32, 1u << position % 32);
+    if (__ffs(peers) - 1u == lane_id()) count_winners(position, __popc(peers));
+  }
+
   JAX_TOPK_DEVICE void clear_segment_counts() const {
     for (int i = threadIdx.x; i < layout.segments; i += blockDim.x) segment_counts()[i] = 0;
   }

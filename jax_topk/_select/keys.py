@@ -32,6 +32,16 @@ def to_keys(values: jax.Array, largest: bool) -> jax.Array:
     return rising ^ ones if largest else rising
 
 
+def from_keys(keys: jax.Array, dtype: Any, largest: bool) -> jax.Array:
+    """The bits of the values behind `keys`, for a native type."""
+    sign = np.uint32(1 << (bit_width(dtype) - 1))
+    ones = sign | (sign - 1)
+    rising = keys ^ ones if largest else keys
+    if jnp.issubdtype(dtype, jnp.floating):
+        return jnp.where(rising >= sign, rising ^ sign, rising ^ ones)
+    return rising ^ sign if jnp.issubdtype(dtype, jnp.signedinteger) else rising
+
+
 def worst_value(dtype: Any, largest: bool) -> np.ndarray:
     """What fills a slot that no entry does."""
     if dtype == jnp.bool_:

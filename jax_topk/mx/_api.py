@@ -42,8 +42,8 @@ def dequantize(
 ) -> jax.Array:
     """The values of `a`. Those too large for `dtype` become its largest, unless they are infinite.
 
-    >>> mx.dequantize(mx.quantize(jnp.array([1e6])), jnp.float16)
-    Array([65504.], dtype=float16)
+    >>> mx.dequantize(mx.quantize(jnp.array([1e6])), jnp.float16).tolist()
+    [65504.0]
     """
     if not isinstance(a, MXArray):
         raise TypeError(f"a must be an mx.MXArray, got {type(a).__name__}")

@@ -1,12 +1,12 @@
 """The one decoder and the one encoder of the Triton kernels: tiles of a `Storage`, as float32.
 
-`rows` is a column of int64 row numbers, or a single one, and `live` says which of them may be touched.
+`rows` is one int64 row number or a column of them, and `live` says which may be touched.
 """
 
 import triton
 import triton.language as tl
 
-CACHE_NORMALLY = tl.constexpr("")
+_CACHE_NORMALLY = tl.constexpr("")
 
 
 @triton.jit
@@ -118,11 +118,10 @@ def load_elements(
     first: tl.tensor,
     width: tl.constexpr,
     stored: tl.constexpr,
-    eviction: tl.constexpr = CACHE_NORMALLY,
 ) -> tl.tensor:
     """`width` columns from `first` on, unscaled. What is not read is zero."""
     offsets, mask = _places(rows, live, first, width, stored.columns, 2 if stored.bits == 4 else 1)
-    codes = tl.load(elements + offsets, mask, other=0, eviction_policy=eviction)
+    codes = tl.load(elements + offsets, mask, other=0)
     if stored.bits == 4:
         codes = tl.interleave(codes, codes >> 4)
     return _decode(codes, stored)
@@ -157,7 +156,7 @@ def store_codes(
     first: tl.tensor,
     codes: tl.tensor,
     stored: tl.constexpr,
-    eviction: tl.constexpr = CACHE_NORMALLY,
+    eviction: tl.constexpr = _CACHE_NORMALLY,
 ) -> None:
     width: tl.constexpr = codes.shape[1]
     offsets, mask = _places(rows, live, first, width, stored.columns, 2 if stored.bits == 4 else 1)

@@ -25,7 +25,16 @@ std::string describe(const NetworkPlan& plan) {
 }
 
 std::string describe(const ScreenedPlan& plan) {
-  return json("screened", {{"list_lanes", plan.list_lanes}, {"row_lanes", plan.row_lanes}});
+  return json("screened", {{"lane_entries", plan.lane_entries},
+                           {"list_lanes", plan.list_lanes},
+                           {"row_lanes", plan.row_lanes}});
+}
+
+std::string describe(const ResidentPlan& plan) {
+  return json("resident", {{"warps", plan.threads / 32},
+                           {"cluster_blocks", plan.cluster_blocks},
+                           {"digit_bits", plan.digit_bits},
+                           {"shared_bytes", plan.shared_bytes}});
 }
 
 std::string describe(const BlockPlan& plan) {

@@ -109,6 +109,7 @@ namespace jax_topk {
 
 unsigned char* shared_memory();
 inline uint4 load_streaming(const uint4* address) { return __ldg(address); }
+inline void prefetch_to_l2(const void*, uint32_t) {}
 inline float float16_to_float(uint16_t bits) {
   const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
   const float magnitude =
@@ -121,14 +122,18 @@ inline uint32_t warp_min(uint32_t value) {
 }
 inline uint32_t warp_sum(uint32_t value) { return reduce_warp(value, std::plus<uint32_t>()); }
 
+inline uint32_t shift_in_at_most(uint32_t bits, uint32_t value, uint32_t limit) {
+  return 2 * bits + (value <= limit);
+}
+inline uint32_t count_preceding(uint32_t count, uint64_t a, uint64_t b) { return count + (a < b); }
+
 void cluster_arrive();
-inline void cluster_arrive_relaxed() { cluster_arrive(); }
 void cluster_wait();
 unsigned char* shared_memory_of(uint32_t block);
 template <typename T>
-T* in_cluster_block(T* local, uint32_t block) {
-  const auto offset = reinterpret_cast<unsigned char*>(local) - shared_memory();
-  return reinterpret_cast<T*>(shared_memory_of(block) + offset);
+T read_from_block(const T* local, uint32_t block) {
+  const auto offset = reinterpret_cast<const unsigned char*>(local) - shared_memory();
+  return *reinterpret_cast<const T*>(shared_memory_of(block) + offset);
 }
 
 }  // namespace jax_topk

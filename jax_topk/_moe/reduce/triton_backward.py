@@ -57,8 +57,6 @@ class _Spec:
     wants_weights: bool
     wants_scale: bool
     reads_x: bool
-    keep: str
-    drop: str
     width: int  # In columns of x.
     column_tiles: int
 
@@ -79,7 +77,7 @@ def _visit_slots(
     source: tl.constexpr = spec.source
     width: tl.constexpr = spec.width // source.reduction
     tokens = stack * (spec.dy_stride * source.output_rows) + slots // source.slots
-    upstream = load_elements(dy, tokens, live, column_tile * width, width, spec.dy, spec.keep)
+    upstream = load_elements(dy, tokens, live, column_tile * width, width, spec.dy)
     weight = load_weights(weights, stack, slots, live, source)
     if spec.wants_weights:
         first = (stack * spec.column_tiles + column_tile) * (source.output_rows * source.slots)
@@ -104,7 +102,7 @@ def _read_row(
     total = tl.zeros((1, spec.width), tl.float32)
     if spec.reads_x:
         first = column_tile * spec.width
-        total = sum_splits(x, x_scales, stack, row, live, first, spec.width, spec.source, spec.drop)
+        total = sum_splits(x, x_scales, stack, row, live, first, spec.width, spec.source)
     activated = activate(total, scale, spec.source)
     if spec.source.has_scale or spec.source.activation is not None:
         activated = zero_past(activated, column_tile * activated.shape[1], spec.dy.columns)
@@ -144,9 +142,13 @@ def jax_topk_sum_chunks(
             partial = tl.zeros((spec.chunk // 8, width), tl.float32)
             for step in tl.range(0, spec.chunk, spec.chunk // 8, loop_unroll_factor=2):
                 slots = tl.load(order + place + step + tl.arange(0, spec.chunk // 8)[:, None])
-                partial += _visit_slots(weights, dy, dots, stack, tile, slots, slots >= 0, activated, spec)
+                partial += _visit_slots(
+                    weights, dy, dots, stack, tile, slots, slots >= 0, activated, spec
+                )
             total = tl.sum(partial, 0, keep_dims=True)
-            store_codes(sums, stack * spec.chunks + chunk, is_inside, tile * width, total, spec.sums)
+            store_codes(
+                sums, stack * spec.chunks + chunk, is_inside, tile * width, total, spec.sums
+            )
 
 
 @triton.jit
@@ -189,24 +191,25 @@ def jax_topk_reduce_grouped_backward(
             place += spec.chunk
         else:
             slot = tl.load(order + place)
-            gradient += _visit_slots(weights, dy, dots, stack, tile, slot, is_named, activated, spec)
+            gradient += _visit_slots(
+                weights, dy, dots, stack, tile, slot, is_named, activated, spec
+            )
             place += 1
 
     if source.activation is not None:
         gradient = swiglu_backward(factor * total, gradient, *source.activation.args)
     if spec.wants_scale:
-        terms = zero_past(tl.where(is_named, gradient * total, 0.0), tile * spec.width, source.x.columns)
+        terms = zero_past(
+            tl.where(is_named, gradient * total, 0.0), tile * spec.width, source.x.columns
+        )
         tl.store(dscale + tl.program_id(0), tl.sum(terms))
     if spec.wants_x:
         if source.has_scale or source.activation is not None:
             gradient = tl.where(is_named, factor * gradient, 0.0)
-        codes = encode(gradient, source.x)
+        codes = encode(gradient, source.x)  # Stored so as not to push dy out of the cache.
         for split in range(source.splits):
             split_row = (stack * source.splits + split) * source.rows + row
-            store_codes(dx, split_row, row >= 0, tile * spec.width, codes, source.x, spec.drop)
-
-
-POLICY = ("evict_last", "evict_first")
+            store_codes(dx, split_row, row >= 0, tile * spec.width, codes, source.x, "evict_first")
 
 
 def choose_tile(source: Source) -> runtime.Tile:
@@ -232,8 +235,6 @@ def _run_kernels(
         wants_weights=wanted.weights,
         wants_scale=wanted.scale,
         reads_x=wanted.weights or wanted.scale or options.activation is not None,
-        keep=POLICY[0],
-        drop=POLICY[1],
         width=tile.columns,
         column_tiles=tile.programs(1, source.x.columns),
     )

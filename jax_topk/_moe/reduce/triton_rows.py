@@ -9,7 +9,7 @@ import triton.language as tl
 
 from jax_topk._moe.reduce.fused import Fused, is_swiglu
 from jax_topk._moe.reduce.problem import Operands, Options
-from jax_topk.mx._codec import CACHE_NORMALLY, apply_scales, load_elements, saturate
+from jax_topk.mx._codec import apply_scales, load_elements, saturate
 from jax_topk.mx._storage import Storage, storage_of
 
 # Loads that are unrolled, and so in flight together. More of them take more registers.
@@ -135,16 +135,15 @@ def sum_splits(
     first: tl.tensor,
     width: tl.constexpr,
     source: tl.constexpr,
-    eviction: tl.constexpr = CACHE_NORMALLY,
 ) -> tl.tensor:
     """A tile of x, summed over its partial sums in order. Zero where not `live`."""
     rows = stack * (source.x_stride * source.splits * source.rows) + rows
-    total = load_elements(x, rows, live, first, width, source.x, eviction)
+    total = load_elements(x, rows, live, first, width, source.x)
     total = apply_scales(total, scales, rows, live, first, source.x)
     if source.splits > 1:
         for _ in tl.range(1, source.splits, loop_unroll_factor=source.split_unroll - 1):
             rows += source.rows
-            part = load_elements(x, rows, live, first, width, source.x, eviction)
+            part = load_elements(x, rows, live, first, width, source.x)
             total += apply_scales(part, scales, rows, live, first, source.x)
     return total
 

@@ -28,6 +28,16 @@ def why_unsuitable(implementation: str | None, dtype: Any, n: int, k: int) -> st
     return None
 
 
+def is_better_in_xla(rows: jax.Array, k: int, is_sorted: bool) -> bool:
+    """For dense rows on a GPU: a plain copy, or so much to sort that a radix sort is quicker."""
+    n = rows.shape[-1]
+    if not is_sorted:
+        return k == n
+    # XLA sorts a lone row several times faster than a batch.
+    entries_per_winner = 32 // rows.dtype.itemsize if rows.size == n else 3
+    return k > 4096 and k * entries_per_winner > n
+
+
 def workspace_bytes(n: int, k: int) -> int:
     """Scratch for one row, on any device. Saved programs hold this size: kernels fit within it."""
     if k <= 2048 and n <= 65536:

@@ -13,7 +13,7 @@ from jax_topk._core.lowering import lower_by_platform
 from jax_topk._core.native import LIBRARIES
 from jax_topk._core.rowwise import align_rows, rows_like, rowwise_primitive
 from jax_topk._select.gather import pad_to, take_or
-from jax_topk._select.top_k.kernels import PLATFORMS, top_k_kernel, why_unsuitable
+from jax_topk._select.top_k.kernels import PLATFORMS, is_better_in_xla, top_k_kernel, why_unsuitable
 from jax_topk._select.top_k.reference import top_k_reference
 
 IMPLEMENTATIONS = (None, "xla", *PLATFORMS)
@@ -46,6 +46,9 @@ def _lower(
     unsuitable = why_unsuitable(implementation, rows.dtype, rows.shape[-1], selection["k"])
     needed = PLATFORMS.get(implementation or "", platform or "cpu")
     unsuitable = why_not_here(needed, platform) or unsuitable
+    is_free = implementation is None and platform == "cuda" and not bounds
+    if is_free and is_better_in_xla(rows, selection["k"], selection["is_sorted"]):
+        implementation = "xla"
     missing = LIBRARIES[platform].problem if platform else None
     if use_kernel(implementation, unsuitable=unsuitable, missing=missing):
         return top_k_kernel(*operands, implementation=implementation, **selection)

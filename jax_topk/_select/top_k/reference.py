@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_topk._core.bits import bit_width, from_bits
 from jax_topk._select.gather import take_exactly
-from jax_topk._select.keys import to_keys
+from jax_topk._select.keys import NATIVE_TYPES, from_keys, to_keys
 from jax_topk._select.windows import window_ends
 
 
@@ -24,7 +25,13 @@ def top_k_reference(
         jnp.arange(n, dtype=jnp.int32), keys.ndim
     )
     if starts is None and lengths is None:
-        indices = lax.sort((keys, indices), num_keys=1)[-1]
+        if k == n and not is_sorted:
+            return rows, indices
+        narrow = keys.astype(jnp.uint16) if bit_width(rows.dtype) <= 16 else keys
+        keys, indices = lax.sort((narrow, indices), num_keys=1)
+        if is_sorted and rows.dtype in NATIVE_TYPES:  # The keys spare a gather.
+            bits = from_keys(keys[..., :k].astype(jnp.uint32), rows.dtype, largest)
+            return from_bits(bits, rows.dtype), indices[..., :k]
     else:
         begin, end = window_ends(n, starts, lengths)
         is_outside = (indices < begin[..., None]) | (indices >= end[..., None])

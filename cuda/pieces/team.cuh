@@ -1,0 +1,50 @@
+// The blocks that share a row: one, or a cluster. Each writes only its own shared memory, and reads
+// the others', which needs a far cheaper fence than writing to them would.
+#pragma once
+
+#include "layouts.h"
+#include "pieces/warp.cuh"
+
+namespace jax_topk {
+
+struct Team {
+  uint32_t block, blocks;
+
+  JAX_TOPK_DEVICE static Team of_block(uint32_t blocks) {
+    return {blockIdx.x & (blocks - 1), blocks};
+  }
+  // Ask before `blocks` is changed.
+  JAX_TOPK_DEVICE uint32_t row() const { return blockIdx.x >> (__ffs(blocks) - 1); }
+  JAX_TOPK_DEVICE bool is_leader() const { return block == 0; }
+
+  // A barrier after which every block can read what the others have written.
+  JAX_TOPK_DEVICE void publish() const {
+    if (blocks == 1) return __syncthreads();
+    cluster_arrive();
+    cluster_wait();
+  }
+
+  // Calls `visit(value, is_earlier)` for what each block has at this place.
+  template <typename Visit>
+  JAX_TOPK_DEVICE void read_all(uint32_t* place, Visit visit) const {
+    if (blocks == 1) return visit(*place, false);
+    uint32_t values[kMostClusterBlocks] = {};
+#pragma unroll
+    for (uint32_t other = 0; other < kMostClusterBlocks; ++other) {
+      if (other < blocks) values[other] = read_from_block(place, other);
+    }
+#pragma unroll
+    for (uint32_t other = 0; other < kMostClusterBlocks; ++other)
+      visit(values[other], other < block);
+  }
+
+  // A block's shared memory goes when it exits, so none may until all have done reading.
+  JAX_TOPK_DEVICE void start_leaving() const {
+    if (blocks > 1) cluster_arrive();
+  }
+  JAX_TOPK_DEVICE void finish_leaving() const {
+    if (blocks > 1) cluster_wait();
+  }
+};
+
+}  // namespace jax_topk
