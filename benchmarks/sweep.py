@@ -23,8 +23,8 @@ from benchmarks import timing
 from benchmarks.workloads import Workload
 
 ROWS = (1, 8, 133, 2048, 65536)
-LENGTHS = (8, 100, 257, 1023, 4096, 32769, 131072, 1_000_003, 2**24)
-KS = ("1", "8", "64", "2048", "n/4", "n")
+LENGTHS = (8, 100, 1023, 4096, 32769, 131072, 1_000_003, 2**24)
+KS = ("1", "8", "64", "2048", "n/2")
 TYPES = ("float32", "bfloat16")
 
 
@@ -38,7 +38,7 @@ class Times(NamedTuple):
 
 
 def k_of(label: str, n: int) -> int:
-    return {"n": n, "n/4": n // 4}.get(label) or int(label)
+    return n // 2 if label == "n/2" else int(label)
 
 
 def slightly_larger(shape: Workload) -> Workload:
@@ -51,9 +51,11 @@ def measure_all(shapes: Sequence[Workload]) -> dict[Workload, Times]:
     most = max(larger.rows * larger.n for larger in map(slightly_larger, shapes))
     numbers = np.random.default_rng(0).standard_normal(most, np.float32)
 
+    typed = {dtype: numbers.astype(dtype) for dtype in TYPES}
+
     @functools.cache
     def scores(rows: int, n: int, dtype: str) -> jax.Array:
-        return jax.device_put(numbers[: rows * n].reshape(rows, n).astype(dtype))
+        return jax.device_put(typed[dtype][: rows * n].reshape(rows, n))
 
     def calls_of(shape: Workload) -> list[timing.Call]:
         def call(select: Callable[..., Any], at: Workload, **options: bool) -> timing.Call:
@@ -96,7 +98,7 @@ def cliffs(measured: dict[Workload, Times]) -> list[str]:
 
 def draw(measured: dict[Workload, Times], path: Path) -> None:
     panels = list(itertools.product(TYPES, (True, False)))
-    page = figure.Figure(figsize=(19, 13), layout="constrained")
+    page = figure.Figure(figsize=(16, 13), layout="constrained")
     page.suptitle(f"top_k's time over the memory floor, on {jax.devices()[0].device_kind}")
     for row, (dtype, is_sorted) in zip(page.subplots(len(panels), len(KS)), panels, strict=True):
         for axes, label in zip(row, KS, strict=True):
@@ -128,9 +130,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if k_of(label, n) <= n and rows * n <= options.most_entries
     )
     measured = measure_all(list(shapes))
-    draw(measured, options.output)
     found = cliffs(measured)
     print(*found, f"{len(found)} cliffs among {len(measured)} shapes", sep="\n")
+    draw(measured, options.output)
     print(f"the heat maps are in {options.output}")
 
 

@@ -30,7 +30,8 @@ def compiled_call(function: Callable[..., Any], *arguments: Any) -> Call:
 
 
 def _words(nbytes: int) -> jax.Array:
-    return jax.random.bits(jax.random.key(0), (max(1, nbytes // 4 // _RUN_WORDS), _RUN_WORDS))
+    runs = max(1, nbytes // 4 // _RUN_WORDS)
+    return jax.device_put(np.arange(runs * _RUN_WORDS, dtype=np.uint32).reshape(runs, _RUN_WORDS))
 
 
 def floor_call(nbytes: int) -> Call:

@@ -10,6 +10,7 @@ namespace jax_topk {
 void launch(Stream& stream, const TopKProblem& problem, const NetworkPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const ScreenedPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const ResidentPlan& plan);
+void launch(Stream& stream, const TopKProblem& problem, const BestPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const BlockPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const GridPlan& plan);
 

@@ -104,7 +104,8 @@ std::optional<TopKPlan> choose_network(const TopKShape& shape, const DeviceLimit
 
 bool suits_network(const TopKShape& shape, const DeviceLimits& device) {
   if (shape.n <= Tuning::kNetworkMostN) return shape.sorted || shape.k <= 64;
-  if (shape.sorted && shape.n <= 4 * shape.k && shape.n <= 4 * Tuning::kNetworkMostN) return true;
+  if (shape.sorted && shape.n <= int64_t{4} * shape.k && shape.n <= 4 * Tuning::kNetworkMostN)
+    return true;
   const bool is_busy = idle_lanes_per_row(shape, device) < 32;
   return shape.element_bytes == 2 && shape.k <= Tuning::kNetworkMostKOf16Bits &&
          shape.n <= Tuning::kNetworkMostNOf16Bits / (is_busy && shape.k <= 16 ? 1 : 4);
@@ -115,13 +116,14 @@ std::optional<TopKPlan> choose_resident(const TopKShape& shape, const DeviceLimi
   const bool is_small = per_multiprocessor <= Tuning::kResidentEntriesPerMultiprocessor;
   const bool is_short =
       shape.n <= Tuning::kResidentMostRowBytes / (shape.element_bytes == 2 ? 8 : 4);
-  if (!is_small && !is_short && shape.n / Tuning::kResidentEntriesPerWinner > shape.k) {
+  if (!is_small && !is_short && shape.n / Tuning::kResidentEntriesPerWinner >= shape.k) {
     return std::nullopt;
   }
   // A cluster's rounds are slower, so it is for rows that need it, or that leave the chip idle.
   const bool is_alone = shape.n <= (is_small ? 2 : 4) * Tuning::kResidentClusterShare;
   const int64_t shares = is_alone ? 1 : ceil_div<int64_t>(shape.n, Tuning::kResidentClusterShare);
-  const int cluster = power_of_two_within(shares, 1, floor_power_of_two(device.cluster_blocks));
+  int cluster = power_of_two_within(shares, 1, floor_power_of_two(device.cluster_blocks));
+  if (is_small && cluster > 2 && shape.rows * cluster > device.multiprocessors) cluster /= 2;
   // Wide digits save a round, if the block is large enough to clear and sum their bins quickly.
   return plan_resident(shape, device, cluster, shape.element_bytes == 4 && shape.n > 4096 ? 11 : 8);
 }
@@ -136,8 +138,8 @@ int choose_threads(const TopKShape& shape, const DeviceLimits& device, int clust
     for_reading = lesser(floor_power_of_two(spare), useful);
   }
   // Many winners take much shared memory, which leaves room for few blocks.
-  const int64_t for_winners =
-      shape.k / Tuning::kWinnersPerThread * (share >= 64 * shape.k || spare >= 512 ? 2 : 1);
+  const int64_t for_winners = shape.k / Tuning::kWinnersPerThread *
+                              (share >= int64_t{64} * shape.k || spare >= 512 ? 2 : 1);
   return power_of_two_within(greater(for_reading, for_winners), 32, 1024);
 }
 
@@ -152,6 +154,7 @@ std::optional<TopKPlan> choose_sampled(const TopKShape& shape, const DeviceLimit
   if (row_bytes(shape) / cluster > Tuning::kMostClusterShareBytes && to_fill >= 4 * cluster) {
     if (auto plan = plan_grid(shape, device)) return plan;
   }
+  if (shape.k == 1) return BestPlan{choose_threads(shape, device, cluster), cluster};
   for (int threads = choose_threads(shape, device, cluster); threads <= 1024; threads *= 2) {
     if (auto plan = plan_block(shape, device, threads, cluster)) return plan;
   }
@@ -184,13 +187,8 @@ std::optional<TopKPlan> plan_resident(const TopKShape& shape, const DeviceLimits
   const int offsets = lesser<int>(shape.k, threads * kResidentLaneEntries);
   const int shared_bytes = kBlockScratchBytes + 4 * bin_words + 2 * offsets;
   if (shared_bytes > device.shared_bytes) return std::nullopt;
-  const bool runs_alone = cluster_blocks == 1 && 2 * threads > Tuning::kThreadsPerMultiprocessor;
-  return ResidentPlan{static_cast<int>(threads),
-                      cluster_blocks,
-                      digit_bits,
-                      bin_words,
-                      shared_bytes,
-                      runs_alone ? device.multiprocessors : 0};
+  return ResidentPlan{static_cast<int>(threads), cluster_blocks, digit_bits, bin_words,
+                      shared_bytes};
 }
 
 std::optional<TopKPlan> plan_block(const TopKShape& shape, const DeviceLimits& device, int threads,
@@ -229,7 +227,7 @@ std::optional<TopKPlan> plan_top_k(const TopKShape& shape, const DeviceLimits& d
   if (suits_network(shape, device)) {
     if (auto plan = choose_network(shape, device)) return plan;
   }
-  if (auto plan = choose_resident(shape, device)) return plan;
+  if (auto plan = choose_resident(shape, device); plan && shape.k > 1) return plan;
   return choose_sampled(shape, device);
 }
 

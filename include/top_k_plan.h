@@ -42,9 +42,11 @@ struct ResidentPlan {
   int32_t digit_bits;
   int32_t bin_words;  // For all rounds.
   int32_t shared_bytes;
-  // A block that has its multiprocessor to itself would leave the memory idle while it counts, so
-  // it prefetches the row this far on. 0 for none.
-  int32_t rows_ahead;
+};
+
+struct BestPlan {
+  int32_t threads;
+  int32_t cluster_blocks;
 };
 
 struct BlockPlan {
@@ -62,7 +64,8 @@ struct GridPlan {
   WorkspaceLayout workspace;
 };
 
-using TopKPlan = std::variant<NetworkPlan, ScreenedPlan, ResidentPlan, BlockPlan, GridPlan>;
+using TopKPlan =
+    std::variant<NetworkPlan, ScreenedPlan, ResidentPlan, BestPlan, BlockPlan, GridPlan>;
 
 // Empty if `family` has no kernel for the shape, or the workspace is too small.
 std::optional<TopKPlan> plan_top_k(const TopKShape& shape, const DeviceLimits& device,

@@ -2,6 +2,8 @@ import os
 
 # Several test processes share one GPU, and the mesh tests need several CPU devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# Tuning XLA's own kernels would take most of the time on a GPU.
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 
 import hypothesis
 import jax

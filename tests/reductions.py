@@ -168,3 +168,22 @@ def covering(**overrides):
             unmet -= pairs(best)
             chosen.append(Reduction(**best))
     return chosen
+
+
+def differentiable(case):
+    names = ["weights", "scale", "residual"] + ["x"] * (not case.x.startswith("mx-"))
+    return {name: case.operands[name] for name in names if case.operands[name] is not None}
+
+
+_FOR_GRADIENTS = covering(
+    x=["f32", "bf16", "e4m3", "mx-e2m1"],
+    splits=[None, 3],
+    width=[34, 600],
+    slots=[None, 1, 5],
+    weights=[None, "f32"],
+    residual=[None, "f32"],
+    out=["f32", "f16"],
+)
+
+
+GRADIENT_CASES = [case for case in _FOR_GRADIENTS if differentiable(case)]

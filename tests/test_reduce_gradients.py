@@ -8,14 +8,9 @@ import pytest
 from float_oracle import wide
 from inputs import F32, make_rows
 from oracle import assert_same_bits
-from reductions import TYPES, Reduction, covering
+from reductions import GRADIENT_CASES, TYPES, Reduction, differentiable
 
 from jax_topk import mx, reduce_grouped
-
-
-def differentiable(case):
-    names = ["weights", "scale", "residual"] + ["x"] * (not case.x.startswith("mx-"))
-    return {name: case.operands[name] for name in names if case.operands[name] is not None}
 
 
 def gradients(case, implementation, wrt, dy):
@@ -58,18 +53,7 @@ def check(case, implementation, names=None):
         np.testing.assert_allclose(wide(got), want, float(info.eps), slack, err_msg=name)
 
 
-CASES = covering(
-    x=["f32", "bf16", "e4m3", "mx-e2m1"],
-    splits=[None, 3],
-    width=[34, 600],
-    slots=[None, 1, 5],
-    weights=[None, "f32"],
-    residual=[None, "f32"],
-    out=["f32", "f16"],
-)
-
-
-@pytest.mark.parametrize("case", [case for case in CASES if differentiable(case)], ids=str)
+@pytest.mark.parametrize("case", GRADIENT_CASES, ids=str)
 def test_every_pair_of_options(backend, case):
     check(case, backend.name)
 

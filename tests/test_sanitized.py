@@ -23,6 +23,8 @@ PATHS = [
     ("block resident", BF16, 140, 3001, 64),
     ("block resident", F32, 134, 17001, 2048),
     ("block resident", F32, 2, 70001, 2048),
+    ("best best", F32, 3, 70001, 1),
+    ("best best", BF16, 200, 5001, 1),
     ("block block", BF16, 1, 600001, 50),
     ("grid grid", F32, 1, 2**21 + 2**20 + 1, 100),
     ("marks resident", F32, 2, 100001, 30000),

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from reductions import Reduction, covering
+from reductions import GRADIENT_CASES, Reduction, covering, differentiable
 
 from jax_topk import Fused, mx, reduce_grouped
 from jax_topk._core import triton as runtime
@@ -15,7 +15,7 @@ from jax_topk._core import triton as runtime
 pytestmark = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
 
 
-@pytest.fixture(params=[75, 80, 90], ids="sm_{}".format)
+@pytest.fixture(params=[80, 90], ids="sm_{}".format)
 def architecture(request, monkeypatch):
     monkeypatch.setattr(runtime, "compute_capability", lambda: request.param)
     yield
@@ -30,29 +30,28 @@ def kernels_in(text):
     return len(re.findall(r"custom_call @\w*triton", text))
 
 
-@pytest.mark.parametrize("case", covering()[:14], ids=str)
+@pytest.mark.parametrize("case", covering(), ids=str)
 def test_the_forward_pass_is_one_kernel(architecture, case):
     text = lowered(lambda x: case.run("triton", x=x), case.operands["x"])
     assert kernels_in(text) == 1
     assert "gather" not in text
 
 
-@pytest.mark.parametrize(
-    "case",
-    [
-        Reduction("bf16", tokens=500, out="bf16"),
-        Reduction("e4m3", splits=3, activation="gpt-oss", scale=0.5, tokens=500),
-        Reduction("f32", activation="fours"),
-    ],
-    ids=str,
-)
+MANY_SLOTS = [
+    Reduction("bf16", tokens=500, out="bf16"),
+    Reduction("e4m3", splits=3, activation="gpt-oss", scale=0.5, tokens=500),
+]
+
+
+@pytest.mark.parametrize("case", MANY_SLOTS + GRADIENT_CASES, ids=str)
 def test_the_backward_pass(architecture, case):
     def backward(wrt, dy):
         return jax.vjp(lambda wrt: case.run("triton", **wrt), wrt)[1](dy)
 
-    wrt = {name: case.operands[name] for name in ("x", "weights", "scale")}
-    text = lowered(backward, wrt, jnp.zeros((case.tokens, case.width), case.out_type))
-    assert kernels_in(text) == (2 if case.tokens == 500 else 1)
+    wrt = differentiable(case)
+    text = lowered(backward, wrt, jnp.zeros(case.exact().shape, case.out_type))
+    passes = bool(set(wrt) - {"residual"}) + (case in MANY_SLOTS) + bool(case.epilogue)
+    assert kernels_in(text) == passes
     assert f"{case.tokens}x{case.slots}x{case.width}x" not in text, "a gathered [T, K, N] array"
 
 

@@ -26,13 +26,6 @@ JAX_TOPK_DEVICE uint4 load_streaming(const uint4* address) {
   return loaded;
 }
 
-// A hint, which only sm_90 and later take.
-JAX_TOPK_DEVICE void prefetch_to_l2(const void* vectors, uint32_t count) {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(vectors), "r"(16 * count));
-#endif
-}
-
 JAX_TOPK_DEVICE float float16_to_float(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));

@@ -20,17 +20,18 @@ JAX_TOPK_DEVICE void gather_entries(const Bits* entries, const uint16_t* offsets
                                     Visit visit) {
   constexpr int kInFlight = 4;
 #pragma unroll 1
-  for (uint32_t first = warp_id() * 32 * kInFlight + lane_id(); first < count;
-       first += kInFlight * blockDim.x) {
+  for (uint32_t first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
     uint32_t offset[kInFlight], bits[kInFlight];
 #pragma unroll
+    for (int i = 0; i < kInFlight; ++i)
+      offset[i] = offsets[lesser(first + i * blockDim.x, count - 1)];
+#pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + 32 * i < count) offset[i] = offsets[first + 32 * i];
-      if (first + 32 * i < count) bits[i] = __ldg(entries + offset[i]);
+      bits[i] = first + i * blockDim.x < count ? __ldg(entries + offset[i]) : 0;
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (first + 32 * i < count) visit(first + size_t{32} * i, bits[i], offset[i]);
+      if (first + i * blockDim.x < count) visit(first + i * blockDim.x, bits[i], offset[i]);
     }
   }
 }

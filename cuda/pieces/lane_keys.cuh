@@ -22,17 +22,10 @@ struct LaneKeys {
   JAX_TOPK_DEVICE void load(const Bits* entries, int length, KeyCodec codec, int member,
                             int lanes) {
     const uint32_t filler = codec.bits<Bits>(kWorst);
-    if (is_vector_aligned(entries) && length % kLength == 0) {
-      const uint32_t word = sizeof(Bits) == 2 ? filler * 0x10001u : filler;
-#pragma unroll
-      for (int first = 0; first < kEntries; first += kLength) {
-        const int index = index_of(first, member, lanes);
-        uint4 loaded{word, word, word, word};
-        if (index < length) loaded = __ldg(reinterpret_cast<const uint4*>(entries + index));
-#pragma unroll
-        for (int place = 0; place < kLength; ++place)
-          keys[first + place] = Vector<Bits>::of(loaded)[place];
-      }
+    if (is_vector_aligned(entries) && length >= kEntries * lanes) {
+      load_vectors(entries, member, lanes, 0, [](int) { return true; });
+    } else if (is_vector_aligned(entries) && length % kLength == 0) {
+      load_vectors(entries, member, lanes, filler, [&](int index) { return index < length; });
     } else {
 #pragma unroll
       for (int entry = 0; entry < kEntries; ++entry) {
@@ -53,6 +46,22 @@ struct LaneKeys {
   }
 
   JAX_TOPK_DEVICE uint32_t under(uint32_t limit) const { return limit ? up_to(limit - 1) : 0; }
+
+ private:
+  template <typename Exists>
+  JAX_TOPK_DEVICE void load_vectors(const Bits* entries, int member, int lanes, uint32_t filler,
+                                    Exists exists) {
+    const uint32_t word = sizeof(Bits) == 2 ? filler * 0x10001u : filler;
+    const uint4* vectors = reinterpret_cast<const uint4*>(entries) + member;
+#pragma unroll
+    for (int first = 0; first < kEntries; first += kLength) {
+      uint4 loaded{word, word, word, word};
+      if (exists(index_of(first, member, lanes))) loaded = __ldg(vectors + first / kLength * lanes);
+#pragma unroll
+      for (int place = 0; place < kLength; ++place)
+        keys[first + place] = Vector<Bits>::of(loaded)[place];
+    }
+  }
 };
 
 }  // namespace jax_topk

@@ -43,19 +43,6 @@ JAX_TOPK_DEVICE uint32_t mark_winners(const LaneKeys<Bits, kResidentLaneEntries>
   return reached & ~late;
 }
 
-// Each warp asks for its own part of the row.
-template <typename Bits>
-JAX_TOPK_DEVICE void prefetch_row(const TopKProblem& problem, int64_t row) {
-  if (row >= problem.rows || lane_id() != 0) return;
-  constexpr int kLength = Vector<Bits>::kLength;
-  const Window window = problem.window(row);
-  const Bits* entries = problem.entries<Bits>(row, window);
-  const int first = warp_id() * kWarpEntries +
-                    -reinterpret_cast<uintptr_t>(entries) % kVectorBytes / sizeof(Bits);
-  const int vectors = lesser(kWarpEntries, window.length - first) / kLength;
-  if (vectors > 0) prefetch_to_l2(entries + first, vectors);
-}
-
 template <typename Bits>
 __global__ void __launch_bounds__(1024) resident_top_k(TopKProblem problem, ResidentPlan plan) {
   Team team = Team::of_block(plan.cluster_blocks);
@@ -80,7 +67,6 @@ __global__ void __launch_bounds__(1024) resident_top_k(TopKProblem problem, Resi
   if (team.is_leader()) problem.pad<Bits>(row, winners + threadIdx.x, blockDim.x);
   if (winners == 0) return;
   __syncthreads();
-  if (plan.rows_ahead) prefetch_row<Bits>(problem, row + plan.rows_ahead);
   const Threshold threshold = find_threshold(lane, has_keys, winners, plan.digit_bits, team, bins);
   team.start_leaving();
   uint32_t marks = mark_winners(lane, has_keys, threshold);
@@ -95,7 +81,7 @@ __global__ void __launch_bounds__(1024) resident_top_k(TopKProblem problem, Resi
   __syncthreads();
   const int64_t first_slot = row * problem.k + threshold.earlier_sure +
                              lesser(threshold.earlier_ties, threshold.ties_wanted);
-  gather_entries(entries, offsets, slots.total, [&](size_t slot, uint32_t bits, uint32_t offset) {
+  gather_entries(entries, offsets, slots.total, [&](uint32_t slot, uint32_t bits, uint32_t offset) {
     problem.write<Bits>(first_slot + slot, bits, window.begin + block_first + offset);
   });
   team.finish_leaving();

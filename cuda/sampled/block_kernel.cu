@@ -22,39 +22,34 @@ JAX_TOPK_DEVICE void collect(const Row<Bits>& row, TileReader<Bits>& reader, Tea
   if (team.is_leader()) append_edges(row, cutoff, list, pack);
 }
 
+// A cutoff that a few more than k entries should meet. `rank_scale` corrects a misled sample.
+template <typename Bits>
+JAX_TOPK_DEVICE Word estimate_cutoff(const Row<Bits>& row, const BlockPlan& plan,
+                                     float rank_scale) {
+  const Sample<Bits> sample(row, plan.sample_depth, BlockScratch::get());
+  const float margin = sample_margin(sample.expected(), kDeviations, row.kVectorLength);
+  return sample.cutoff(rank_scale * (sample.expected() + margin));
+}
+
+JAX_TOPK_DEVICE GrowingList candidate_list(const BlockPlan& plan) {
+  return {candidate_words(plan.shared), &BlockScratch::get().count, plan.shared.capacity};
+}
+
 // What a read of the row left in the blocks' shared memory.
 struct Candidates {
-  Word cutoff;
   uint32_t of_lane;  // How many the block with this lane's number holds.
   uint32_t count;
   bool is_usable;  // There are enough of them, and they all fit the leader.
 };
 
-// `rank_scale` corrects the sample after an attempt that it misled.
-template <typename Bits>
-JAX_TOPK_DEVICE Candidates read_row(const Row<Bits>& row, const BlockPlan& plan, Team team,
-                                    float rank_scale) {
-  BlockScratch& scratch = BlockScratch::get();
-  const uint32_t capacity = plan.shared.capacity;
-  TileReader<Bits> reader(row, team.block, team.blocks);
-  Word cutoff = kWorstWord;
-  if (row.length() <= capacity) {
-    reader.start();
-    __syncthreads();
-  } else {
-    const Sample<Bits> sample(row, plan.sample_depth, scratch);
-    reader.start();
-    const float margin = sample_margin(sample.expected(), kDeviations, row.kVectorLength);
-    cutoff = sample.cutoff(rank_scale * (sample.expected() + margin));
-  }
-  collect(row, reader, team, cutoff, {candidate_words(plan.shared), &scratch.count, capacity});
+JAX_TOPK_DEVICE Candidates count_candidates(GrowingList list, Team team, uint32_t winners) {
   team.publish();
-  uint32_t of_lane = 0, count = scratch.count;
+  uint32_t of_lane = 0, count = *list.count;
   if (team.blocks > 1) {
-    if (lane_id() < team.blocks) of_lane = read_from_block(&scratch.count, lane_id());
+    if (lane_id() < team.blocks) of_lane = read_from_block(list.count, lane_id());
     count = warp_sum(of_lane);
   }
-  return {cutoff, of_lane, count, count >= row.winners && count <= capacity};
+  return {of_lane, count, count >= winners && count <= list.capacity};
 }
 
 // An equal share of the leader's threads copies from each other block.
@@ -76,35 +71,58 @@ JAX_TOPK_DEVICE void fetch_from_team(Word* words, Team team, const Candidates& f
   }
 }
 
-template <typename Bits>
-JAX_TOPK_DEVICE void finish_row(const Row<Bits>& row, const BucketSort& sorter, Team team,
-                                const Candidates& found) {
-  if (team.blocks > 1) {
-    if (team.is_leader()) fetch_from_team(sorter.words(), team, found);
-    team.publish();
-    if (!team.is_leader()) return;
-  }
-  write_winners(row, sorter, found.count, found.cutoff,
-                [&](Word stored) { return row.word(high_half(stored), low_half(stored)); });
+// Brings all candidates to the leader, and tells whether this is it.
+JAX_TOPK_DEVICE bool hand_over(Word* words, Team team, const Candidates& found) {
+  if (team.blocks == 1) return true;
+  if (team.is_leader()) fetch_from_team(words, team, found);
+  team.publish();
+  return team.is_leader();
 }
 
-// The sample misled: its cutoff kept `kept` entries. Corrects it, or else does without.
+// Reads the row with a corrected sample. It goes word by word, and each step of the recovery is a
+// function of its own, since a function short of registers takes them from the usual path.
 template <typename Bits>
-JAX_TOPK_COLD void recover(const TopKProblem& problem, const BlockPlan& plan, uint32_t kept) {
+JAX_TOPK_COLD void collect_again(const TopKProblem& problem, const BlockPlan& plan,
+                                 float rank_scale) {
   const Team team = Team::of_block(plan.cluster_blocks);
   const Row<Bits> row(problem, team.row());
+  const GrowingList list = candidate_list(plan);
+  if (threadIdx.x == 0) *list.count = 0;
+  const Word cutoff = estimate_cutoff(row, plan, rank_scale);
+  const auto keep = [&](Word word) {
+    Word* room;
+    if (word <= cutoff && list.reserve(1, room)) *room = word;
+  };
+  row.for_each(keep, team.block, team.blocks);
+}
+
+template <typename Bits>
+JAX_TOPK_COLD void write_collected(const TopKProblem& problem, const BlockPlan& plan,
+                                   uint32_t count) {
+  const Row<Bits> row(problem, Team::of_block(plan.cluster_blocks).row());
+  write_winners(row, BucketSort(plan.shared), count, kWorstWord, [](Word word) { return word; });
+}
+
+// The sample misled. Corrects it by how many entries it kept, or else does without.
+template <typename Bits>
+JAX_TOPK_DEVICE void recover(const TopKProblem& problem, const BlockPlan& plan, Candidates found,
+                             uint32_t winners) {
+  const Team team = Team::of_block(plan.cluster_blocks);
+  const GrowingList list = candidate_list(plan);
   float rank_scale = 1;
-  for (int attempt = 1; attempt < kSampleAttempts; ++attempt) {
-    rank_scale *= lesser(4.0f, 0.5f * (row.winners + plan.shared.capacity) / (kept + 1));
+#pragma unroll 1
+  for (int attempt = 1; attempt < kSampleAttempts && !found.is_usable; ++attempt) {
+    rank_scale *= lesser(4.0f, 0.5f * (winners + list.capacity) / (found.count + 1));
     team.publish();  // All have read the counts.
-    if (threadIdx.x == 0) BlockScratch::get().count = 0;
-    const BucketSort sorter(plan.shared);
-    const Candidates found = read_row(row, plan, team, rank_scale);
-    if (found.is_usable) return finish_row(row, sorter, team, found);
-    kept = found.count;
+    collect_again<Bits>(problem, plan, rank_scale);
+    found = count_candidates(list, team, winners);
   }
-  team.publish();
-  if (team.is_leader()) select_without_sample<Bits>(problem, row.number, plan.shared);
+  if (!found.is_usable) {
+    team.publish();
+    if (team.is_leader()) select_without_sample<Bits>(problem, team.row(), plan.shared);
+  } else if (hand_over(list.words, team, found)) {
+    write_collected<Bits>(problem, plan, found.count);
+  }
 }
 
 template <typename Bits>
@@ -112,18 +130,26 @@ __global__ void __launch_bounds__(1024) block_top_k(const __grid_constant__ TopK
                                                     const __grid_constant__ BlockPlan plan) {
   Team team = Team::of_block(plan.cluster_blocks);
   const Row<Bits> row(problem, team.row());
-  if (row.length() <= plan.shared.capacity) {
+  const GrowingList list = candidate_list(plan);
+  const bool fits = row.length() <= list.capacity;
+  if (fits) {
     if (!team.is_leader()) return;
     team.blocks = 1;
   }
   if (team.is_leader()) row.pad(threadIdx.x, blockDim.x);
   if (row.winners == 0) return;
+  TileReader<Bits> reader(row, team.block, team.blocks);  // Its first loads overlap the sampling.
   BlockScratch::cleared();
   const BucketSort sorter(plan.shared);
+  if (fits) __syncthreads();
 
-  const Candidates found = read_row(row, plan, team, 1);
-  if (!found.is_usable) return recover<Bits>(problem, plan, found.count);
-  finish_row(row, sorter, team, found);
+  const Word cutoff = fits ? kWorstWord : estimate_cutoff(row, plan, 1);
+  collect(row, reader, team, cutoff, list);
+  const Candidates found = count_candidates(list, team, row.winners);
+  if (!found.is_usable) return recover<Bits>(problem, plan, found, row.winners);
+  if (!hand_over(list.words, team, found)) return;
+  write_winners(row, sorter, found.count, cutoff,
+                [&](Word stored) { return row.word(high_half(stored), low_half(stored)); });
 }
 
 }  // namespace

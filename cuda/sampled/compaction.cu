@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kThreads) write_marked(TopKProblem problem, Gr
     for (uint32_t slot = slots.before; marks; ++slot) offsets[slot] = own + pop_lowest_bit(marks);
     __syncthreads();
     gather_entries(row.origin + first, offsets, slots.total,
-                   [&](size_t slot, uint32_t bits, uint32_t offset) {
+                   [&](uint32_t slot, uint32_t bits, uint32_t offset) {
                      if (problem.sorted) {
                        workspace.words()[place + slot] = row.word(bits, first + offset);
                      } else {

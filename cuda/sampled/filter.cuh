@@ -29,13 +29,15 @@ class VectorTest {
       }
       return loses_ties && key_ == 0 ? 0 : bits;
     } else {
-      const uint32_t limit = key_ + (vector <= last_tied_vector_), limits = limit * 0x10001u;
+      // On inverted keys, an entry passes if it is above `floor`.
+      const int32_t floor = 0xFFFF - key_ - (vector <= last_tied_vector_);
+      const uint32_t floors = floor * 0x10001u, negated = (-floor & 0xFFFF) * 0x10001u;
 #pragma unroll
       for (int w = 3; w >= 0; --w) {
-        const uint32_t leads = limits - __vminu2(entries.words[w] ^ mask_, limits);
-        bits = 4 * bits + __vminu2(leads, 0x10001u);
+        const uint32_t raised = __vmaxu2(entries.words[w] ^ ~mask_, floors);
+        bits = 4 * bits + __viaddmin_u16x2(raised, negated, 0x10001u);
       }
-      return limit > 0xFFFF ? 0xFF : (bits | bits >> 15) & 0xFF;
+      return floor < 0 ? 0xFF : (bits | bits >> 15) & 0xFF;
     }
   }
 
@@ -49,9 +51,11 @@ struct GrowingList {
   uint32_t* count;
   uint32_t capacity;
 
-  // Finds room for `wanted` words from each lane of a warp. False if this lane's do not fit.
+  // Finds room for `wanted` words. False if they do not fit.
   JAX_TOPK_DEVICE bool reserve(uint32_t wanted, Word*& room) const {
-    const uint32_t first = warp_reserve(count, wanted);
+    // Where few lanes want room, their own atomics beat a prefix sum. Where all do, the compiler
+    // makes one.
+    const uint32_t first = wanted ? atomicAdd(count, wanted) : 0;
     room = words + first;
     return first + wanted <= capacity;
   }
@@ -154,10 +158,8 @@ class TileReader {
   JAX_TOPK_DEVICE TileReader(const Row<Bits>& row, uint32_t block, uint32_t blocks)
       : row_(row), stride_(blocks * warp_count()) {
     // The shuffle shows the compiler that a warp agrees on its tiles.
-    next_.number = block * warp_count() + __shfl_sync(kAllLanes, warp_id(), 0);
+    next_.load(row, block * warp_count() + __shfl_sync(kAllLanes, warp_id(), 0));
   }
-
-  JAX_TOPK_DEVICE void start() { next_.load(row_, next_.number); }
 
   template <typename Visit>
   JAX_TOPK_DEVICE void for_each(Visit visit) {

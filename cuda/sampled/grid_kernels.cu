@@ -59,7 +59,6 @@ __global__ void __launch_bounds__(kFilterThreads, 4)
     list_candidates(TopKProblem problem, GridPlan plan) {
   const Row<Bits> row(problem, blockIdx.y);
   TileReader<Bits> reader(row, blockIdx.x, gridDim.x);
-  reader.start();
   const RowWorkspace workspace(problem, plan, row.number);
   RowState& state = workspace.state();
   const Word cutoff = state.cutoff;
@@ -88,7 +87,6 @@ __global__ void __launch_bounds__(kFilterThreads, 4)
   static_assert(kFilterThreads == kDescentBins);
   const Row<Bits> row(problem, blockIdx.y);
   TileReader<Bits> reader(row, blockIdx.x, gridDim.x);
-  reader.start();
   const RowWorkspace workspace(problem, plan, row.number);
   RowState& state = workspace.state();
   const Binning band(state.first_unsure, state.cutoff, kDescentBins);

@@ -74,17 +74,19 @@ struct Row {
     if (position >= first && position < end) visit(origin[position], position);
   }
 
-  // Shows each word to one thread of the block.
+  // Shows each word to one thread of the `blocks` blocks that share the row.
   template <typename Visit>
-  JAX_TOPK_DEVICE void for_each(Visit visit) const {
-    for_each_edge([&](uint32_t bits, uint32_t position) { visit(word(bits, position)); });
-    const uint32_t end_vector = first_vector + vectors;
-    uint32_t vector = first_vector + threadIdx.x;
+  JAX_TOPK_DEVICE void for_each(Visit visit, uint32_t block = 0, uint32_t blocks = 1) const {
+    if (block == 0) {
+      for_each_edge([&](uint32_t bits, uint32_t position) { visit(word(bits, position)); });
+    }
+    const uint32_t end_vector = first_vector + vectors, stride = blocks * blockDim.x;
+    uint32_t vector = first_vector + block * blockDim.x + threadIdx.x;
     uint4 next = vector < end_vector ? __ldg(address_of(vector)) : uint4{};
 #pragma unroll 1
-    for (; vector < end_vector; vector += blockDim.x) {
+    for (; vector < end_vector; vector += stride) {
       const auto entries = Vector<Bits>::of(next);
-      if (vector + blockDim.x < end_vector) next = __ldg(address_of(vector + blockDim.x));
+      if (vector + stride < end_vector) next = __ldg(address_of(vector + stride));
 #pragma unroll
       for (uint32_t place = 0; place < kVectorLength; ++place) {
         visit(word(entries[place], vector * kVectorLength + place));

@@ -57,7 +57,7 @@ class Sample {
 
  private:
   static constexpr int kKeyBits = 8 * sizeof(Bits);
-  static constexpr int kInFlight = 4;
+  static constexpr int kInFlight = 2;  // More would spill, beside a tile that is on its way.
   using Entry =
       std::conditional_t<sizeof(Bits) == 2, uint32_t, uint64_t>;  // A key above a stratum.
 

@@ -23,7 +23,9 @@ class StagedList {
     room = stage().words + lesser(first, kStagedWords);
     if (!__any_sync(kAllLanes, first + wanted > kStagedWords)) return true;
     if (lane_id() == 0) atomicMin(&stage().first_unused, first);
-    return list_.reserve(wanted, room);
+    const uint32_t slot = warp_reserve(list_.count, wanted);
+    room = list_.words + slot;
+    return slot + wanted <= list_.capacity;
   }
 
   JAX_TOPK_DEVICE void flush() const {

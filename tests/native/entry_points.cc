@@ -37,6 +37,10 @@ std::string describe(const ResidentPlan& plan) {
                            {"shared_bytes", plan.shared_bytes}});
 }
 
+std::string describe(const BestPlan& plan) {
+  return json("best", {{"threads", plan.threads}, {"cluster_blocks", plan.cluster_blocks}});
+}
+
 std::string describe(const BlockPlan& plan) {
   return json("block", {{"threads", plan.threads},
                         {"cluster_blocks", plan.cluster_blocks},

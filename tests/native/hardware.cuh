@@ -80,8 +80,12 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
   for (int i = 0; i < 4; ++i) result |= (bytes >> 8 * (selector >> 4 * i & 7) & 0xFF) << 8 * i;
   return result;
 }
-inline uint32_t __vminu2(uint32_t a, uint32_t b) {
-  return std::min(a & 0xFFFF, b & 0xFFFF) | std::min(a >> 16, b >> 16) << 16;
+inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {
+  return std::max(a & 0xFFFF, b & 0xFFFF) | std::max(a >> 16, b >> 16) << 16;
+}
+inline uint32_t __viaddmin_u16x2(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int at) { return std::min<uint16_t>((a >> at) + (b >> at), c >> at); };
+  return half(0) | uint32_t{half(16)} << 16;
 }
 
 template <typename T>
@@ -109,7 +113,6 @@ namespace jax_topk {
 
 unsigned char* shared_memory();
 inline uint4 load_streaming(const uint4* address) { return __ldg(address); }
-inline void prefetch_to_l2(const void*, uint32_t) {}
 inline float float16_to_float(uint16_t bits) {
   const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
   const float magnitude =

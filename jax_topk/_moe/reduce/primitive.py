@@ -4,7 +4,7 @@ from typing import Any
 
 import jax
 
-from jax_topk._core.stacked import StackedPrimitive, over_stack
+from jax_topk._core.stacked import StackedPrimitive, over_stack, stack_size
 from jax_topk._core.triton import use_triton
 from jax_topk._moe.reduce import reference
 from jax_topk._moe.reduce.flexpoint import FlexFormat
@@ -24,6 +24,10 @@ def why_unsuitable(operands: Operands, options: Options) -> str | None:
             return f"{name} has no kernel"
     if options.reduction not in _KERNEL_REDUCTIONS:
         return f"reduction must be a power of two up to 128, got {options.reduction}"
+    # The backward pass has a program for each row of x and each tile of its columns.
+    programs = stack_size(operands) * operands.x.shape[-2] * -(-operands.x.shape[-1] // 256)
+    if isinstance(programs, int) and programs >= 2**31:
+        return f"x has shape {operands.x.shape}, which needs more programs than a grid holds"
     out = options.out_type.dtype if isinstance(options.out_type, FlexFormat) else options.out_type
     if not isinstance(operands.x, MXArray) and operands.x.dtype not in PLAIN_TYPES:
         return f"no kernel reads {operands.x.dtype}"

@@ -183,18 +183,19 @@ def jax_topk_reduce_grouped_backward(
     total, activated = _read_row(x, x_scales, factor, stack, row, is_named, tile, spec)
 
     gradient = _visit_slots(weights, dy, dots, stack, tile, slot, is_named, activated, spec)
-    place += 1
-    while place < end:
-        if spec.chunks > 0 and (place % spec.chunk == 0) & (end - place >= spec.chunk):
-            chunk = stack * spec.chunks + place // spec.chunk
-            gradient += load_elements(sums, chunk, is_named, tile * width, width, spec.sums)
-            place += spec.chunk
-        else:
-            slot = tl.load(order + place)
-            gradient += _visit_slots(
-                weights, dy, dots, stack, tile, slot, is_named, activated, spec
-            )
-            place += 1
+    if source.has_indices:
+        place += is_named.to(tl.int32)
+        while place < end:
+            if spec.chunks > 0 and (place % spec.chunk == 0) & (end - place >= spec.chunk):
+                chunk = stack * spec.chunks + place // spec.chunk
+                gradient += load_elements(sums, chunk, is_named, tile * width, width, spec.sums)
+                place += spec.chunk
+            else:
+                slot = tl.load(order + place)
+                gradient += _visit_slots(
+                    weights, dy, dots, stack, tile, slot, is_named, activated, spec
+                )
+                place += 1
 
     if source.activation is not None:
         gradient = swiglu_backward(factor * total, gradient, *source.activation.args)

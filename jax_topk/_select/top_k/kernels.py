@@ -1,5 +1,6 @@
 """top_k through the native kernels: what each can do, and the call itself."""
 
+import math
 from typing import Any
 
 import jax
@@ -33,9 +34,13 @@ def is_better_in_xla(rows: jax.Array, k: int, is_sorted: bool) -> bool:
     n = rows.shape[-1]
     if not is_sorted:
         return k == n
-    # XLA sorts a lone row several times faster than a batch.
-    entries_per_winner = 32 // rows.dtype.itemsize if rows.size == n else 3
-    return k > 4096 and k * entries_per_winner > n
+    count = math.prod(rows.shape[:-1])
+    if k <= 4096 or not isinstance(count, int):
+        return False
+    # XLA's sort fills the chip with one row or with many, but not with a few.
+    if count == 1:
+        return k > n / (3 if k > 2**15 else 2)
+    return count >= 64 and k > n / 2
 
 
 def workspace_bytes(n: int, k: int) -> int:
