@@ -18,13 +18,16 @@ NVCC_WHEELS := 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'
 BUILD_ENV := CUDACXX=$(abspath $(VENV))/toolkit/nvidia/cu13/bin/nvcc
 endif
 
+# Without a GPU, the tests still compile the Triton kernels and run them in the interpreter.
+TRITON := $(if $(GPU_EXTRA)$(filter-out Linux,$(shell uname)),,$(VENV)/triton)
+
 .PHONY: demo test test-gpu sanitize lint format
 
 demo: $(VENV)/installed
 	$(BIN)/python -m jax_topk
 	$(BIN)/python -m benchmarks.top_k --quick
 
-test: $(VENV)/installed
+test: $(VENV)/installed $(TRITON)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
 
 test-gpu: $(VENV)/installed
@@ -48,4 +51,11 @@ $(VENV)/installed: $(BUILD_INPUTS)
 	$(if $(NVCC_WHEELS),$(BIN)/pip install --quiet --upgrade --target $(VENV)/toolkit $(NVCC_WHEELS))
 	@echo "Installing JAX and compiling the kernels. This takes a few minutes."
 	$(BUILD_ENV) $(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[$(EXTRAS)]'
+	touch $@
+
+# jax-triton imports JAX's CUDA plugin, but none of the gigabytes of libraries behind it.
+$(VENV)/triton: $(VENV)/installed
+	$(BIN)/pip install --quiet jax-triton==0.3.1 'triton==3.6.*'
+	$(BIN)/pip install --quiet --no-deps \
+	  jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
 	touch $@

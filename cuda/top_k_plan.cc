@@ -137,9 +137,10 @@ int choose_threads(const TopKShape& shape, const DeviceLimits& device, int clust
     const int64_t useful = greater(clamped<int64_t>(share / 128, 128, 512), share / 1024);
     for_reading = lesser(floor_power_of_two(spare), useful);
   }
-  // Many winners take much shared memory, which leaves room for few blocks.
-  const int64_t for_winners = shape.k / Tuning::kWinnersPerThread *
-                              (share >= int64_t{64} * shape.k || spare >= 512 ? 2 : 1);
+  // Many winners take much shared memory, which leaves room for few blocks. More threads make up
+  // for that if each still has enough to read, and a ragged row is taken to be half full.
+  const bool doubles = share / (shape.ragged ? 2 : 1) >= int64_t{64} * shape.k || spare >= 512;
+  const int64_t for_winners = shape.k / Tuning::kWinnersPerThread * (doubles ? 2 : 1);
   return power_of_two_within(greater(for_reading, for_winners), 32, 1024);
 }
 

@@ -58,6 +58,7 @@ ffi::Error decode_top_k(Context context, ffi::AnyBuffer operand, ffi::RemainingA
                         static_cast<int32_t>(k),
                         bytes_of(*type),
                         sorted,
+                        has_starts || has_lengths,
                         static_cast<int64_t>(workspace->element_count() / rows / 16 * 16)};
   const TopKProblem problem{shape,
                             make_codec(*type, largest),

@@ -17,6 +17,7 @@ struct TopKShape {
   int32_t k;  // From 1 to n.
   int32_t element_bytes;
   bool sorted;
+  bool ragged;
   int64_t workspace_bytes;  // For each row; a multiple of 16.
 };
 

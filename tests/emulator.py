@@ -24,6 +24,7 @@ class Shape(ctypes.Structure):
         ("k", ctypes.c_int32),
         ("element_bytes", ctypes.c_int32),
         ("sorted", ctypes.c_bool),
+        ("ragged", ctypes.c_bool),
         ("workspace_bytes", ctypes.c_int64),
     )
 
@@ -54,8 +55,8 @@ def library():
     return loaded
 
 
-def _shape(rows, n, k, dtype, is_sorted=True):
-    return ctypes.byref(Shape(rows, n, k, dtype.itemsize, is_sorted, workspace_bytes(n, k)))
+def _shape(rows, n, k, dtype, is_sorted=True, ragged=False):
+    return ctypes.byref(Shape(rows, n, k, dtype.itemsize, is_sorted, ragged, workspace_bytes(n, k)))
 
 
 def pointer(array):
@@ -111,7 +112,7 @@ def top_k(x, k, *, device, family, mode="largest", sorted=True, starts=None, len
     buffers = [x, starts, lengths, *(result.array for result in results)]
     bytes_read = ctypes.c_int64()
     error = library().emulate_top_k(
-        _shape(rows, n, k, x.dtype, sorted),
+        _shape(rows, n, k, x.dtype, sorted, starts is not None or lengths is not None),
         ctypes.byref(device),
         FAMILIES[family],
         NATIVE_TYPES.index(x.dtype),

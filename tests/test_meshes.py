@@ -1,6 +1,7 @@
 """Sharded inputs, on eight CPU devices."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -103,3 +104,60 @@ def test_other_operations_with_sharded_inputs(mesh, operation):
         loss = jax.jit(jax.value_and_grad(lambda x, function=function: (function(x) ** 2).sum()))
         got = loss(put(mesh, X, *spec))
         jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-5), got, whole)
+
+
+def over_devices(function, in_specs, check_vma=True):
+    return jax.jit(jax.shard_map(function, in_specs=in_specs, out_specs=P(), check_vma=check_vma))
+
+
+@pytest.mark.parametrize("axis_name", ["a", ("a", "b")], ids=str)
+@pytest.mark.parametrize(
+    ("k", "options"),
+    [
+        (0, {}),
+        (3, {"mode": "smallest"}),
+        (32, {"sorted": False}),
+        (6, {"starts": LENGTHS - 9, "lengths": LENGTHS[0] * 7, "index_offset": 100}),
+        (40, {"starts": LENGTHS, "sorted": False}),
+    ],
+)
+def test_rows_split_over_devices(mesh, axis_name, k, options):
+    spec = P(None, None, axis_name)
+    select = over_devices(lambda x: jax_topk.top_k(x, k, axis_name=axis_name, **options), spec)
+    for x in (X, make_rows("bits", X.shape, jnp.bfloat16)):
+        assert_same(select(put(mesh, x, *spec)), oracle.top_k(x, k, **options))
+
+
+def test_at_most_k_entries_leave_a_shard(mesh):
+    select = over_devices(lambda x: jax_topk.top_k(x, 3, axis_name="a"), P(None, "a"))
+    text = select.lower(put(mesh, np.zeros((5, 4000), "f4"), None, "a")).as_text()
+    sent = re.findall(r'"stablehlo.all_\w+".*?: \(tensor<([\dx]+)x\w+>', text)
+    assert sent == ["1x5x3"] * 2
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_the_gradient_of_split_rows_is_the_unsharded_one(mesh, check_vma):
+    def loss(x, axis_name):
+        return (jax_topk.top_k(x, 5, lengths=20, axis_name=axis_name)[0] ** 2).sum()
+
+    split = over_devices(lambda x: loss(x, "a"), P(None, None, "a"), check_vma)
+    got = jax.grad(split)(put(mesh, X, None, None, "a"))
+    np.testing.assert_array_equal(got, jax.grad(loss)(put(mesh, X), None))
+
+
+def test_devices_as_ranks(mesh):
+    best = over_devices(
+        lambda x: jax_topk.max_over_ranks(x[0], axis=7, axis_name=("a", "b")), P(("a", "b"))
+    )
+    x = put(mesh, X, ("a", "b"))
+    assert_same(best(x), (X.max(0), X.argmax(0).astype(np.int32)))
+    gradient = jax.jit(jax.grad(lambda x: best(x)[0].sum()))(x)
+    np.testing.assert_array_equal(gradient, np.arange(8)[:, None, None] == X.argmax(0))
+
+
+@pytest.mark.parametrize(
+    "function", [functools.partial(jax_topk.top_k, k=1), jax_topk.max_over_ranks]
+)
+def test_an_axis_name_outside_shard_map(function):
+    with pytest.raises(ValueError, match="axis_name='a' is not a mesh axis here"):
+        function(X, axis_name="a")

@@ -105,7 +105,7 @@ def test_more_than_2_to_the_31_entries(rows, n, k):
     values, indices = jax_topk.top_k(x, k)
     oracle.assert_same_bits(indices[-2:], oracle.top_k(ends, k)[1])
     oracle.assert_same_bits(values[-2:], oracle.top_k(ends, k)[0])
-    assert (indices[:-2] == jnp.arange(k)).all()
+    assert (indices[:-2] == jnp.arange(k)[None]).all()
 
 
 @pytest.mark.gpu

@@ -10,6 +10,8 @@ from jax.interpreters import mlir
 
 from jax_topk._core.rowwise import new_primitive
 
+TARGETS: list[str] = []
+
 
 def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_rank: int) -> str:
     """Shardy's rule: the batch axes are shared, and every other axis stays whole."""
@@ -68,5 +70,6 @@ def _call(
 
 def partitionable_call(target: str) -> functools.partial[list[jax.Array]]:
     """Returns `call(operands, result_types, batch_rank, **attributes)`, for use in a lowering."""
+    TARGETS.append(target)
     jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return functools.partial(_call, target)

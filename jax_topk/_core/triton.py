@@ -14,7 +14,7 @@ from jax_topk._core.choice import use_kernel, why_not_here
 IMPLEMENTATIONS = (None, "xla", "triton")
 PLATFORM = "cuda"
 
-# Triton compiles to PTX, so code for an older GPU runs on any newer one.
+# For lowering on a machine that has none.
 _CAPABILITY_WITHOUT_A_GPU = 80
 _UNUSED = jax.ShapeDtypeStruct((1,), "int32")
 

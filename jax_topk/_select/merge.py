@@ -1,4 +1,4 @@
-"""merge_top_k, as two selections: one that restores index order, and one for the best."""
+"""The public merge_top_k."""
 
 import functools
 from typing import Any, Literal
@@ -11,10 +11,10 @@ from jax.typing import ArrayLike
 from jax_topk._core import arguments
 from jax_topk._core.bits import from_bits, to_bits
 from jax_topk._core.rowwise import align_rows
-from jax_topk._select.gather import pad_to, take_exactly, take_or
 from jax_topk._select.keys import is_largest
+from jax_topk._select.numbered import select_numbered
 from jax_topk._select.top_k.api import checked_k
-from jax_topk._select.top_k.primitive import IMPLEMENTATIONS, select_rows
+from jax_topk._select.top_k.primitive import IMPLEMENTATIONS
 
 Selection = tuple[jax.Array, jax.Array]
 
@@ -91,22 +91,8 @@ def _merge(
         *(jnp.moveaxis(x, axis, -1) for x in (*a, *b)), rows=4
     )
     values = _join_exactly(values_a, values_b)
-    # The zero makes vmap map the indices wherever it maps the values, as a sharded gather needs.
-    indices = jnp.concatenate([indices_a, indices_b], -1) + (to_bits(values) & 0).astype(jnp.int32)
-    width = indices.shape[-1]
-    if width == 0:
-        values, indices = pad_to(values, indices, k, largest)
-    else:
-        # As unsigned numbers, the indices of padding come last.
-        rising, order = select_rows(
-            indices.astype(jnp.uint32), width, largest=False, implementation=implementation
-        )
-        values, places = select_rows(
-            take_exactly(values, order, largest),
-            k,
-            largest=largest,
-            lengths=(indices >= 0).sum(-1, dtype=jnp.int32),
-            implementation=implementation,
-        )
-        indices = take_or(rising.astype(jnp.int32), places, -1)
+    indices = jnp.concatenate([indices_a, indices_b], -1)
+    values, indices = select_numbered(
+        values, indices, k, largest=largest, implementation=implementation
+    )
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)

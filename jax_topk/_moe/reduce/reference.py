@@ -46,11 +46,12 @@ def activate(total: jax.Array, scale: jax.Array | None, options: Options) -> jax
 def _fold_slots(operands: Operands, options: Options, step: Callable[..., Any], first: Any) -> Any:
     """Scans `step(carry, activated rows, weights, is_filled)` over the slots, in order."""
     assert operands.indices is not None
-    m = operands.x.shape[1]
+    x, m = operands.x, operands.x.shape[1]
+    x = mx_reference.without_nibbles(x) if isinstance(x, MXArray) else x
 
     def visit(carry: Any, slot: tuple[jax.Array, jax.Array | None]) -> Any:
         rows = filled_or_last(slot[0], m)
-        activated = activate(sum_splits(_take_rows(operands.x, rows)), operands.scale, options)
+        activated = activate(sum_splits(_take_rows(x, rows)), operands.scale, options)
         weights = 1.0 if slot[1] is None else slot[1].astype(jnp.float32)[:, None]
         return step(carry, activated, weights, (rows < m)[:, None])
 

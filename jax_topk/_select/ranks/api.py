@@ -1,11 +1,13 @@
 """The public max_over_ranks."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
+from jax_topk._core.mesh_axis import device_count, gather_exactly
 from jax_topk._select.ranks.primitive import IMPLEMENTATIONS, bind
 
 # float32 holds every integer up to here.
@@ -15,7 +17,12 @@ _max_over_ranks = jax.jit(bind, static_argnames=("axis", "stacked", "implementat
 
 
 def max_over_ranks(
-    x: ArrayLike, *, axis: int = 0, stacked: bool = False, implementation: str | None = None
+    x: ArrayLike,
+    *,
+    axis: int = 0,
+    axis_name: Hashable | None = None,
+    stacked: bool = False,
+    implementation: str | None = None,
 ) -> Any:
     """The largest value along an axis, and the smallest rank that holds it, in one pass.
 
@@ -28,6 +35,8 @@ def max_over_ranks(
     Args:
         x: An array of any real type, with at least one rank.
         axis: The axis of the ranks.
+        axis_name: Inside `shard_map`, a mesh axis whose devices are the ranks. `x` is then this
+            device's own array, and `axis` is ignored.
         stacked: Whether to return one float32 array `[..., 2]` of value and rank.
         implementation: "xla" or "cuda". None picks the fastest.
 
@@ -35,6 +44,9 @@ def max_over_ranks(
         The values and their int32 ranks, unless `stacked`.
     """
     x = arguments.real_array("x", x)
+    if axis_name is not None:
+        device_count(axis_name)
+        x, axis = gather_exactly(x, axis_name), 0
     position = arguments.axis_of("x", x, axis)
     stacked = arguments.static_bool("stacked", stacked)
     if x.shape[position] == 0:

@@ -1,6 +1,7 @@
 """The public top_k."""
 
 import functools
+from collections.abc import Hashable
 from typing import Any, Literal
 
 import jax
@@ -9,9 +10,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
+from jax_topk._core.mesh_axis import device_count
 from jax_topk._core.rowwise import align_rows
 from jax_topk._select.keys import is_largest
 from jax_topk._select.top_k.primitive import IMPLEMENTATIONS, select_rows
+from jax_topk._select.top_k.split import select_split_rows
 from jax_topk._select.windows import as_int32_window, per_row_integers
 
 
@@ -25,6 +28,7 @@ def top_k(
     lengths: ArrayLike | None = None,
     starts: ArrayLike | None = None,
     index_offset: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
     is_stable: bool = True,
     implementation: str | None = None,
 ) -> tuple[jax.Array, jax.Array]:
@@ -49,6 +53,8 @@ def top_k(
         starts: See `lengths`. Indices still count from the row's beginning.
         index_offset: Broadcasts like `lengths`, and is added to every index but -1. The sums
             must fit int32.
+        axis_name: Inside `shard_map`, the mesh axis that `axis` is split over. Indices, `lengths`,
+            `starts` and `k` then refer to the whole row, and every device gets the same result.
         is_stable: Accepted so that existing calls run. The result is always stable.
         implementation: "xla", "cpu", "bitonic" or "sampled". None picks the fastest.
 
@@ -58,7 +64,11 @@ def top_k(
     operand = arguments.real_array("operand", operand)
     position = arguments.axis_of("operand", operand, axis)
     k = checked_k(k)
-    n = operand.shape[position]
+    n = operand.shape[position] * (1 if axis_name is None else device_count(axis_name))
+    if n >= arguments.AXIS_LIMIT:
+        raise ValueError(
+            f"the row has {n} entries over axis_name={axis_name!r}; the limit is 2**31 - 1"
+        )
     if k > n and lengths is None and starts is None:
         raise ValueError(
             f"k={k} exceeds the {n} entries of axis {axis}; pass lengths= to pad instead"
@@ -85,6 +95,7 @@ def top_k(
         offset,
         k=k,
         axis=position,
+        axis_name=axis_name,
         largest=is_largest(mode),
         is_sorted=arguments.static_bool("sorted", sorted),
         implementation=implementation,
@@ -98,7 +109,9 @@ def checked_k(k: Any) -> int:
     return k
 
 
-@functools.partial(jax.jit, static_argnames=("k", "axis", "largest", "is_sorted", "implementation"))
+@functools.partial(
+    jax.jit, static_argnames=("k", "axis", "axis_name", "largest", "is_sorted", "implementation")
+)
 def _top_k(
     operand: jax.Array,
     starts: jax.Array | None,
@@ -106,10 +119,16 @@ def _top_k(
     index_offset: jax.Array | None,
     *,
     axis: int,
+    axis_name: Hashable | None,
     **selection: Any,
 ) -> tuple[jax.Array, jax.Array]:
     rows = jnp.moveaxis(operand, axis, -1)
-    values, indices = select_rows(rows, starts=starts, lengths=lengths, **selection)
+    select: Any = (
+        select_rows
+        if axis_name is None
+        else functools.partial(select_split_rows, axis_name=axis_name)
+    )
+    values, indices = select(rows, starts=starts, lengths=lengths, **selection)
     if index_offset is not None:
         indices, offsets = align_rows(indices, index_offset.astype(jnp.int32))
         indices = jnp.where(indices < 0, -1, indices + offsets[..., None])
