@@ -14,8 +14,7 @@ EXTRAS := test,lint$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
 
 # With a GPU but no toolkit, CUDA 13's compiler comes from NVIDIA's wheels.
 ifeq ($(GPU_EXTRA)$(CUDACXX)$(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc),cuda13)
-NVCC_WHEELS := 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'
-BUILD_ENV := CUDACXX=$(abspath $(VENV))/toolkit/nvidia/cu13/bin/nvcc
+TOOLKIT := $(abspath $(VENV))/toolkit/nvidia/cu13
 endif
 
 # Without a GPU, the tests still compile the Triton kernels and run them in the interpreter.
@@ -46,11 +45,19 @@ format: $(VENV)/installed
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(NATIVE)
 
-$(VENV)/installed: $(BUILD_INPUTS)
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(if $(NVCC_WHEELS),$(BIN)/pip install --quiet --upgrade --target $(VENV)/toolkit $(NVCC_WHEELS))
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# nvcc and CMake look for two names that the wheels leave out.
+%/toolkit/nvidia/cu13: | $(BIN)/pip
+	$(BIN)/pip install --quiet --target $*/toolkit 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*'
+	ln -s lib $@/lib64
+	ln -s libcudart.so.13 $@/lib/libcudart.so
+
+$(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/pip $(TOOLKIT)
 	@echo "Installing JAX and compiling the kernels. This takes a few minutes."
-	$(BUILD_ENV) $(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[$(EXTRAS)]'
+	$(if $(TOOLKIT),CUDACXX=$(TOOLKIT)/bin/nvcc) \
+	  $(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[$(EXTRAS)]'
 	touch $@
 
 # jax-triton imports JAX's CUDA plugin, but none of the gigabytes of libraries behind it.

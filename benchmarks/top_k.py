@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 import jax_topk
 from benchmarks import timing
-from benchmarks.workloads import DATA, QUICK, WORKLOADS, make_scores
+from benchmarks.workloads import DATA, QUICK, WORKLOADS, Workload, make_scores
 
 Case = tuple[Callable[[], jax.Array], int]
 
@@ -70,13 +70,22 @@ def parse_cases(arguments: Sequence[str] | None) -> dict[str, Case]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.top_k", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--quick", action="store_true", help="four workloads; a CPU's default")
+    parser.add_argument("--shape", type=int, nargs=3, metavar=("ROWS", "N", "K"), help="your own")
     parser.add_argument("--data", choices=DATA, default="normal", help="what the rows hold")
     parser.add_argument("--scores", type=Path, help="a .npy file to select from, on its last axis")
     parser.add_argument("-k", type=int, default=50, help="k for --scores (default: 50)")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="for --scores")
+    parser.add_argument(
+        "--dtype", choices=["float32", "bfloat16", "float16"], help="for --scores or --shape"
+    )
     options = parser.parse_args(arguments)
     if options.scores:
         return {options.scores.name: own_scores(parser, options.scores, options.k, options.dtype)}
+    if options.shape:
+        rows, n, k = options.shape
+        if rows < 1 or not 1 <= k <= n:
+            parser.error(f"--shape needs ROWS >= 1 and 1 <= K <= N, got {rows} {n} {k}")
+        own = Workload(rows, n, k, options.dtype or "float32")
+        return {"custom": (functools.partial(make_scores, own, options.data), k)}
     if unknown := [name for name in options.workloads if name not in WORKLOADS]:
         parser.error(f"no workload is named {unknown[0]}; choose from {', '.join(WORKLOADS)}")
     is_quick = options.quick or jax.default_backend() == "cpu"

@@ -198,8 +198,9 @@ std::optional<TopKPlan> plan_block(const TopKShape& shape, const DeviceLimits& d
   const float likely_most = survivors(shape, sample_spacing(shape, threads, depth), 4);
   const float capacity = lesser<float>(likely_most, shape.n);
   if (8 * capacity > device.shared_bytes) return std::nullopt;
-  const SharedLayout shared{sort_bins_for(shape.k), round_up(static_cast<uint32_t>(capacity), 32u),
-                            shape.k};
+  // Up to four for each thread come free, and spread candidates that span many powers of two.
+  const int bins = sort_bins_for(greater<int>(shape.k, lesser<float>(4 * threads, capacity / 2)));
+  const SharedLayout shared{bins, round_up(static_cast<uint32_t>(capacity), 32u), shape.k};
   if (shared.bytes() > device.shared_bytes) return std::nullopt;
   return BlockPlan{threads, cluster_blocks, depth, shared};
 }

@@ -83,3 +83,16 @@ PAIR = np.ones((2, 3), "f4"), np.ones((2, 3), "i4")
 def test_bad_arguments_are_named(arguments, error, message):
     with pytest.raises(error, match=message):
         jax_topk.merge_top_k(**{"a": PAIR, "b": PAIR, **arguments})
+
+
+@through_jax
+@pytest.mark.parametrize("dtype", NATIVE_TYPES[1:3], ids=str)
+@pytest.mark.parametrize(("width", "k"), [(30, 62), (40, 90), (300, 500)])
+def test_signalling_nans_survive_padding(implementation, dtype, width, k):
+    x = (oracle.raw(np.full((3, width), np.inf, dtype)) + 1).view(dtype)
+    pair = x, np.zeros(x.shape, np.int32)
+    got = jax_topk.merge_top_k(
+        *implementation.put((pair, pair)), k, implementation=implementation.name
+    )
+    oracle.assert_same_bits(got[0], oracle.merge_top_k(pair, pair, k)[0])
+    implementation.check(x, k, lengths=width)

@@ -133,6 +133,8 @@ def test_vmap_and_pytrees(backend):
 
 
 def test_results_go_straight_into_scaled_matmul(backend):
+    if backend.platform == "cpu" and jax.__version_info__ < (0, 11):
+        pytest.skip("this JAX has no scaled_matmul for the CPU")
     a, b = (
         mx.quantize(make_rows("normal", (1, 128, 256), seed=seed), implementation=backend.name)
         for seed in (0, 1)

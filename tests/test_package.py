@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jax_topk
-from benchmarks import sweep
+from benchmarks import operations, sweep
 from benchmarks import top_k as benchmark
 from benchmarks.workloads import Workload
 
@@ -105,7 +105,7 @@ def test_the_benchmark_reports_a_wrong_answer(monkeypatch, capsys):
         return exact(x, k, mode="largest" if implementation else "smallest", **options)
 
     monkeypatch.setattr(jax_topk, "top_k", backwards)
-    assert benchmark.main(["deepseek-v3-router-decode"]) == 1
+    assert benchmark.main(["--shape", "9", "99", "5"]) == 1
     assert "WRONG" in capsys.readouterr().out
 
 
@@ -128,3 +128,11 @@ def test_the_sweep_draws_and_finds_cliffs(tmp_path, capsys):
     shape = Workload(1, 8, 1)
     assert not sweep.cliffs({shape: sweep.Times(1, 10, 10.4, 3, 10, 2.1)})
     assert len(sweep.cliffs({shape: sweep.Times(1, 10, 10.6, 3, 10, 1.9)})) == 2
+
+
+def test_the_benchmarks_run_their_named_cases(capsys):
+    assert benchmark.main(["deepseek-v3-router-decode", "--data", "mostly-masked"]) == 0
+    operations.main(["combine-decode"])
+    assert re.search(
+        r"router-decode .*x  same.*combine-decode +\d", capsys.readouterr().out, re.DOTALL
+    )

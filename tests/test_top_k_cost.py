@@ -53,9 +53,9 @@ def test_workspace_is_a_quarter_of_the_input_and_four_times_the_output_at_most()
     ],
 )
 def test_compiled_scratch_memory(implementation, is_sorted, rows, n, k, dtype):
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices(implementation.platform)[0])
-    x = jax.ShapeDtypeStruct((rows, n), dtype, sharding=sharding)
-    compiled = jax.jit(lambda x: jax_topk.top_k(x, k, sorted=is_sorted)).lower(x).compile()
+    select = jax.jit(lambda x: jax_topk.top_k(x, k, sorted=is_sorted))
+    with jax.default_device(jax.devices(implementation.platform)[0]):
+        compiled = select.lower(jax.ShapeDtypeStruct((rows, n), dtype)).compile()
     allowed = rows * (n * dtype.itemsize / 4 + 4 * k * (dtype.itemsize + 4))
     assert compiled.memory_analysis().temp_size_in_bytes <= allowed
 

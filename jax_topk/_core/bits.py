@@ -29,8 +29,4 @@ def to_bits(values: jax.Array) -> jax.Array:
 def from_bits(bits: jax.Array, dtype: Any) -> jax.Array:
     if dtype == jnp.bool_:
         return bits.astype(dtype)
-    bits = bits.astype(f"uint{bit_width(dtype)}")
-    if bit_width(dtype) == 16:
-        # Fused with a choice before it, the cast lets the CPU's compiler quieten a signalling NaN.
-        bits = lax.optimization_barrier(bits)
-    return lax.bitcast_convert_type(bits, dtype)
+    return lax.bitcast_convert_type(bits.astype(f"uint{bit_width(dtype)}"), dtype)

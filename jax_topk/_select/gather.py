@@ -44,24 +44,6 @@ def _take_exactly_jvp(
     return taken, take_or(tangents[0], indices, np.zeros((), rows.dtype))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def _pad_exactly(rows: jax.Array, count: int, largest: bool) -> jax.Array:
-    padding = to_bits(jnp.asarray(worst_value(rows.dtype, largest)))
-    return from_bits(_pad_end(to_bits(rows), count, padding), rows.dtype)
-
-
-@_pad_exactly.defjvp
-def _pad_exactly_jvp(
-    count: int, largest: bool, primals: tuple[jax.Array], tangents: tuple[jax.Array]
-) -> tuple[jax.Array, Any]:
-    return _pad_exactly(*primals, count, largest), _pad_end(tangents[0], count, 0)
-
-
-def _pad_end(rows: jax.Array, count: int, padding: jax.typing.ArrayLike) -> jax.Array:
-    widths = [(0, 0, 0)] * (rows.ndim - 1) + [(0, count, 0)]
-    return lax.pad(rows, jnp.asarray(padding, rows.dtype), widths)
-
-
 def pad_to(
     values: jax.Array, indices: jax.Array, k: int, largest: bool
 ) -> tuple[jax.Array, jax.Array]:
@@ -69,4 +51,9 @@ def pad_to(
     width = indices.shape[-1]
     if k == width:
         return values, indices
-    return _pad_exactly(values, k - width, largest), _pad_end(indices, k - width, -1)
+    widths = [(0, 0)] * (indices.ndim - 1) + [(0, k - width)]
+    indices = jnp.pad(indices, widths, constant_values=-1)
+    # A gather, since XLA's own padding of 16-bit floats quietens signalling NaNs on a CPU.
+    slots = lax.broadcast_to_rank(jnp.arange(k, dtype=jnp.int32), indices.ndim)
+    values = values if width else jnp.pad(values, widths)
+    return take_exactly(values, jnp.where(indices < 0, -1, slots), largest), indices

@@ -118,10 +118,11 @@ def load_elements(
     first: tl.tensor,
     width: tl.constexpr,
     stored: tl.constexpr,
+    eviction: tl.constexpr = _CACHE_NORMALLY,
 ) -> tl.tensor:
     """`width` columns from `first` on, unscaled. What is not read is zero."""
     offsets, mask = _places(rows, live, first, width, stored.columns, 2 if stored.bits == 4 else 1)
-    codes = tl.load(elements + offsets, mask, other=0)
+    codes = tl.load(elements + offsets, mask, other=0, eviction_policy=eviction)
     if stored.bits == 4:
         codes = tl.interleave(codes, codes >> 4)
     return _decode(codes, stored)

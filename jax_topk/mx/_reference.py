@@ -4,10 +4,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
-from jax_topk.mx._array import MXArray, from_bytes, to_bytes
+from jax_topk.mx._array import MXArray
 from jax_topk.mx._format import BLOCK, ELEMENT_TYPES, Format, block_count, scale_byte_offset
 
 
@@ -39,18 +38,6 @@ def quantize(x: jax.Array, format: Format) -> MXArray:
     scaled = jnp.where(is_finite, blocks * _power_of_two(127 - byte), 0)
     data = saturate(_out_of_blocks(scaled, x.shape[-1]), ELEMENT_TYPES[format.element])
     return MXArray(data, jnp.where(is_finite, byte, 255).astype(jnp.uint8)[..., 0])
-
-
-def without_nibbles(array: MXArray) -> MXArray:
-    """The same values, with e2m1 as e4m3. XLA's GPU compiler can gather 4-bit floats wrongly."""
-    if array.data.dtype != ELEMENT_TYPES["e2m1"]:
-        return array
-    codes = np.arange(16, dtype=np.uint8).view(array.data.dtype).astype(ELEMENT_TYPES["e4m3"])
-    pairs = to_bytes(array.data)
-    nibbles = jnp.stack([pairs & 15, pairs >> 4], -1).reshape(array.shape)
-    return MXArray(
-        from_bytes(jnp.asarray(codes.view(np.uint8))[nibbles], codes.dtype), array.scales
-    )
 
 
 def decode(array: MXArray, dtype: Any = jnp.float32) -> jax.Array:

@@ -27,6 +27,8 @@ def _take_rows(x: Any, rows: jax.Array) -> Any:
     """An index past the last row gives some row or other."""
     padding = [(0, 0), (0, 1), (0, 0)]
     x = x if x.shape[1] != 0 else jax.tree.map(lambda part: jnp.pad(part, padding), x)
+    if isinstance(x, MXArray):  # On a GPU, XLA gathers wrongly from a constant MXFP4 stack.
+        x = lax.optimization_barrier(x)
     return jax.tree.map(lambda part: jnp.take(part, rows, 1, mode="clip"), x)
 
 
@@ -46,12 +48,11 @@ def activate(total: jax.Array, scale: jax.Array | None, options: Options) -> jax
 def _fold_slots(operands: Operands, options: Options, step: Callable[..., Any], first: Any) -> Any:
     """Scans `step(carry, activated rows, weights, is_filled)` over the slots, in order."""
     assert operands.indices is not None
-    x, m = operands.x, operands.x.shape[1]
-    x = mx_reference.without_nibbles(x) if isinstance(x, MXArray) else x
+    m = operands.x.shape[1]
 
     def visit(carry: Any, slot: tuple[jax.Array, jax.Array | None]) -> Any:
         rows = filled_or_last(slot[0], m)
-        activated = activate(sum_splits(_take_rows(x, rows)), operands.scale, options)
+        activated = activate(sum_splits(_take_rows(operands.x, rows)), operands.scale, options)
         weights = 1.0 if slot[1] is None else slot[1].astype(jnp.float32)[:, None]
         return step(carry, activated, weights, (rows < m)[:, None])
 

@@ -77,7 +77,7 @@ def _visit_slots(
     source: tl.constexpr = spec.source
     width: tl.constexpr = spec.width // source.reduction
     tokens = stack * (spec.dy_stride * source.output_rows) + slots // source.slots
-    upstream = load_elements(dy, tokens, live, column_tile * width, width, spec.dy)
+    upstream = load_elements(dy, tokens, live, column_tile * width, width, spec.dy, "evict_last")
     weight = load_weights(weights, stack, slots, live, source)
     if spec.wants_weights:
         first = (stack * spec.column_tiles + column_tile) * (source.output_rows * source.slots)
@@ -169,7 +169,7 @@ def jax_topk_reduce_grouped_backward(
 ) -> None:
     source: tl.constexpr = spec.source
     width: tl.constexpr = spec.width // source.reduction
-    # Rows run fastest, so that the columns of dy in use stay in the L2 cache.
+    # Rows run fastest. With the eviction hints, that keeps the columns of dy in use cached.
     row, outer = tl.program_id(0) % source.rows, tl.program_id(0) // source.rows
     tile, stack = outer % spec.column_tiles, (outer // spec.column_tiles).to(tl.int64)
     place, end, slot = row, row + 1, row
@@ -177,7 +177,10 @@ def jax_topk_reduce_grouped_backward(
         starts += stack * (source.indices_stride * (source.rows + 1))
         order += stack * (source.indices_stride * source.output_rows * source.slots)
         place, end = tl.load(starts + row), tl.load(starts + row + 1)
-        slot = tl.load(order + place, place < end, other=0)
+        # After a dispatch, row m has place m. Guessing so saves waiting for one load.
+        slot = tl.load(order + row, row < source.output_rows * source.slots)
+        if place != row:
+            slot = tl.load(order + place, place < end)
     is_named = place < end
     factor = load_scale(scale, stack, source)
     total, activated = _read_row(x, x_scales, factor, stack, row, is_named, tile, spec)
@@ -207,7 +210,7 @@ def jax_topk_reduce_grouped_backward(
     if spec.wants_x:
         if source.has_scale or source.activation is not None:
             gradient = tl.where(is_named, factor * gradient, 0.0)
-        codes = encode(gradient, source.x)  # Stored so as not to push dy out of the cache.
+        codes = encode(gradient, source.x)
         for split in range(source.splits):
             split_row = (stack * source.splits + split) * source.rows + row
             store_codes(dx, split_row, row >= 0, tile * spec.width, codes, source.x, "evict_first")
