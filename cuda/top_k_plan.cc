@@ -5,7 +5,7 @@
 namespace jax_topk {
 namespace {
 
-// Every tuned number of the plan, measured on an H100. benchmarks/sweep.py shows what a change
+// The main tuned numbers of the plan, measured on an H100. benchmarks/sweep.py shows what a change
 // does.
 struct Tuning {
   // Resident threads of the long-row kernels, which use 64 registers each.

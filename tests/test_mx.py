@@ -122,7 +122,8 @@ def test_packed_checkpoints(backend, shape):
     assert array.shape == (3, 64)
     want = values * 2.0 ** (scales.repeat(32, 1) - 127.0)
     np.testing.assert_array_equal(mx.dequantize(array, implementation=backend.name), want)
-    jax.tree.map(assert_same_bits, array.packed(), (flat, scales))
+    assert_same_bits(array.packed(), flat)
+    assert_same_bits(raw(array.scales), scales)
 
 
 def test_vmap_and_pytrees(backend):

@@ -70,11 +70,11 @@ class MXArray:
     def shape(self) -> tuple[int, ...]:
         return self.data.shape
 
-    def packed(self) -> tuple[jax.Array, jax.Array]:
-        """The arguments of `from_packed`: uint8 blocks `[..., N / 2]`, and uint8 scales."""
+    def packed(self) -> jax.Array:
+        """The elements as `from_packed` takes them: uint8 `[..., N / 2]`."""
         if self.data.dtype != ELEMENT_TYPES["e2m1"]:
             raise TypeError(f"only e2m1 data can be packed, got {self.data.dtype}")
-        return to_bytes(self.data), to_bytes(self.scales)
+        return to_bytes(self.data)
 
     def __repr__(self) -> str:
         return f"MXArray(data={self.data!r}, scales={self.scales!r})"
