@@ -200,7 +200,8 @@ std::optional<TopKPlan> plan_block(const TopKShape& shape, const DeviceLimits& d
   if (8 * capacity > device.shared_bytes) return std::nullopt;
   // Up to four for each thread come free, and spread candidates that span many powers of two.
   const int bins = sort_bins_for(greater<int>(shape.k, lesser<float>(4 * threads, capacity / 2)));
-  const SharedLayout shared{bins, round_up(static_cast<uint32_t>(capacity), 32u), shape.k};
+  SharedLayout shared{bins, round_up(static_cast<uint32_t>(capacity), 32u), shape.k};
+  if (shared.bytes() > device.shared_bytes) shared.sort_bins = sort_bins_for(shape.k);
   if (shared.bytes() > device.shared_bytes) return std::nullopt;
   return BlockPlan{threads, cluster_blocks, depth, shared};
 }

@@ -102,3 +102,13 @@ def test_vmap_makes_one_call():
         text = traced.lower(lowering_platforms=(platform,)).as_text()
         assert text.count("custom_call @jax_topk_top_k") == 1
         assert "while" not in text
+
+
+@devices
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_shapes_without_workspace_always_fit_a_block(device, dtype):
+    for rows, n, k in itertools.product(
+        [1, 9, 40, 100, 9999], range(65536, 2048, -1499), range(2048, 1000, -131)
+    ):
+        assert workspace_bytes(n, k) == 0
+        assert emulator.plan(rows, n, k, dtype, device), (rows, n, k)
