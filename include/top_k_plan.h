@@ -18,7 +18,6 @@ struct DeviceLimits {
 enum class KernelFamily : int32_t { kAny = 0, kBitonic = 1, kSampled = 2 };
 
 constexpr int kBitonicMostN = 32768;
-constexpr int kBitonicMostK = 512;
 constexpr int kBitonicThreads = 128;
 constexpr int kScreenedGroupSize = 4;
 constexpr int kResidentLaneEntries = 32;
