@@ -1,47 +1,10 @@
 #include "top_k_plan.h"
 
 #include "sampling.h"
+#include "tuning.h"
 
 namespace jax_topk {
 namespace {
-
-// The main tuned numbers of the plan, measured on an H100. benchmarks/sweep.py shows what a change
-// does.
-struct Tuning {
-  // Resident threads of the long-row kernels, which use 64 registers each.
-  static constexpr int kThreadsPerMultiprocessor = 1024;
-  // With no more lanes than this at work, latency counts, and rows are spread as thin as they go.
-  static constexpr int kIdleLanesPerMultiprocessor = 256;
-
-  // Entries per lane of the network. More means fewer merges across lanes, but fewer warps.
-  static constexpr int kNetworkLaneEntries = 128;
-  // The network's cost grows with k and is paid by every entry; the other kernels' is not. It
-  // keeps these shapes, and those where the winners are a good part of a short row.
-  static constexpr int kNetworkMostN = 256;
-  static constexpr int kNetworkMostKOf16Bits = 32;
-  static constexpr int kNetworkMostNOf16Bits = 4096;
-  // Screening compares all pairs of survivors.
-  static constexpr int kScreenedMostK = 48;
-
-  // Keys in registers cost more for each entry than a filter does, but less for each row and each
-  // winner. So they take short rows, rows with this share of winners, and small problems.
-  static constexpr int kResidentMostRowBytes = 32 << 10;
-  static constexpr int kResidentEntriesPerWinner = 16;
-  static constexpr int kResidentEntriesPerMultiprocessor = 16 << 10;
-  static constexpr int kResidentClusterShare = 8192;
-
-  // Row bytes per thread when rows are plenty. More spreads a block's fixed costs further.
-  static constexpr int kBytesPerThread = 256;
-  static constexpr int kWinnersPerThread = 8;
-  // A cluster's block should have this much to read, or joining it costs more than it saves.
-  static constexpr int kLeastClusterShareBytes = 16 << 10;
-  // Past this much per block, with multiprocessors idle, three launches beat one.
-  static constexpr int kMostClusterShareBytes = 512 << 10;
-  static constexpr int kMostSampleDepth = 8;
-  // What a candidate costs, in sampled entries.
-  static constexpr float kCandidateCost = 4;
-  static constexpr int kMostWinnersInGridFinish = 4096;
-};
 
 int vector_length(const TopKShape& shape) { return kVectorBytes / shape.element_bytes; }
 
@@ -84,7 +47,7 @@ int64_t idle_lanes_per_row(const TopKShape& shape, const DeviceLimits& device) {
 }
 
 std::optional<TopKPlan> choose_screened(const TopKShape& shape, const DeviceLimits& device) {
-  if (shape.n <= 32 || shape.k > Tuning::kScreenedMostK) return std::nullopt;
+  if (shape.n < Tuning::kScreenedLeastN || shape.k > Tuning::kScreenedMostK) return std::nullopt;
   const int64_t lanes =
       clamped<int64_t>(greater<int64_t>(idle_lanes_per_row(shape, device), shape.k / 2), 8, 32);
   return plan_screened(shape, power_of_two_within(ceil_div<int64_t>(shape.n, lanes), 8, 32));
@@ -103,10 +66,15 @@ std::optional<TopKPlan> choose_network(const TopKShape& shape, const DeviceLimit
 }
 
 bool suits_network(const TopKShape& shape, const DeviceLimits& device) {
-  if (shape.n <= Tuning::kNetworkMostN) return shape.sorted || shape.k <= 64;
-  if (shape.sorted && shape.n <= int64_t{4} * shape.k && shape.n <= 4 * Tuning::kNetworkMostN)
-    return true;
+  if (shape.n <= Tuning::kNetworkMostN) {
+    return shape.sorted || shape.k <= Tuning::kNetworkMostKByIndex;
+  }
   const bool is_busy = idle_lanes_per_row(shape, device) < 32;
+  if (shape.sorted && shape.n <= int64_t{Tuning::kNetworkEntriesPerWinner} * shape.k) {
+    // One warp's network of 64-bit words is slower than a block, though it is less work.
+    const int most_n = Tuning::kNetworkMostN * (is_busy || shape.element_bytes == 2 ? 4 : 2);
+    if (shape.n <= most_n) return true;
+  }
   return shape.element_bytes == 2 && shape.k <= Tuning::kNetworkMostKOf16Bits &&
          shape.n <= Tuning::kNetworkMostNOf16Bits / (is_busy && shape.k <= 16 ? 1 : 4);
 }
@@ -115,7 +83,7 @@ std::optional<TopKPlan> choose_resident(const TopKShape& shape, const DeviceLimi
   const int64_t per_multiprocessor = shape.rows * shape.n / device.multiprocessors;
   const bool is_small = per_multiprocessor <= Tuning::kResidentEntriesPerMultiprocessor;
   const bool is_short =
-      shape.n <= Tuning::kResidentMostRowBytes / (shape.element_bytes == 2 ? 8 : 4);
+      shape.n <= (shape.element_bytes == 2 ? Tuning::kResidentMostNOf16Bits : Tuning::kResidentMostN);
   if (!is_small && !is_short && shape.n / Tuning::kResidentEntriesPerWinner >= shape.k) {
     return std::nullopt;
   }
@@ -124,22 +92,23 @@ std::optional<TopKPlan> choose_resident(const TopKShape& shape, const DeviceLimi
   const int64_t shares = is_alone ? 1 : ceil_div<int64_t>(shape.n, Tuning::kResidentClusterShare);
   int cluster = power_of_two_within(shares, 1, floor_power_of_two(device.cluster_blocks));
   if (is_small && cluster > 2 && shape.rows * cluster > device.multiprocessors) cluster /= 2;
-  // Wide digits save a round, if the block is large enough to clear and sum their bins quickly.
-  return plan_resident(shape, device, cluster, shape.element_bytes == 4 && shape.n > 4096 ? 11 : 8);
+  const bool is_wide = shape.element_bytes == 4 && shape.n > Tuning::kMostNOfNarrowDigits;
+  return plan_resident(shape, device, cluster, is_wide ? Tuning::kWideDigitBits : Tuning::kNarrowDigitBits);
 }
 
 int choose_threads(const TopKShape& shape, const DeviceLimits& device, int cluster) {
   const int64_t share = row_bytes(shape) / cluster;
   const int64_t spare =
       int64_t{device.multiprocessors} * Tuning::kThreadsPerMultiprocessor / shape.rows / cluster;
-  int64_t for_reading = lesser<int64_t>(share / Tuning::kBytesPerThread, 256);
-  if (spare >= 128) {  // All blocks can run at once, and none should be left to run alone.
-    const int64_t useful = greater(clamped<int64_t>(share / 128, 128, 512), share / 1024);
+  int64_t for_reading = lesser<int64_t>(share / Tuning::kBytesPerThread, Tuning::kMostThreadsWhenBusy);
+  // All blocks can run at once, and none should be left to run alone.
+  if (spare >= Tuning::kLeastIdleThreads) {
+    const int64_t useful = greater(clamped<int64_t>(share / Tuning::kLeastBytesPerThread, Tuning::kLeastIdleThreads, Tuning::kUsualIdleThreads), share / Tuning::kBytesPerThreadOfLargestBlock);
     for_reading = lesser(floor_power_of_two(spare), useful);
   }
   // Many winners take much shared memory, which leaves room for few blocks. More threads make up
   // for that if each still has enough to read, and a ragged row is taken to be half full.
-  const bool doubles = share / (shape.ragged ? 2 : 1) >= int64_t{64} * shape.k || spare >= 512;
+  const bool doubles = share / (shape.ragged ? 2 : 1) >= int64_t{Tuning::kBytesPerWinnerToDouble} * shape.k || spare >= Tuning::kUsualIdleThreads;
   const int64_t for_winners = shape.k / Tuning::kWinnersPerThread * (doubles ? 2 : 1);
   return power_of_two_within(greater(for_reading, for_winners), 32, 1024);
 }
@@ -149,7 +118,7 @@ std::optional<TopKPlan> choose_sampled(const TopKShape& shape, const DeviceLimit
   const int64_t to_fill = greater<int64_t>(1, device.multiprocessors / shape.rows);
   const int64_t blocks = to_fill >= 4 ? to_fill / 2 : to_fill;
   const int64_t shares = row_bytes(shape) / Tuning::kLeastClusterShareBytes;
-  const bool pays = shares >= 4 && shape.n >= 16 * int64_t{shape.k};
+  const bool pays = shares >= 4 && shape.n >= Tuning::kClusterEntriesPerWinner * int64_t{shape.k};
   const int cluster =
       pays ? floor_power_of_two(lesser<int64_t>(lesser(blocks, shares), device.cluster_blocks)) : 1;
   if (row_bytes(shape) / cluster > Tuning::kMostClusterShareBytes && to_fill >= 4 * cluster) {
@@ -188,7 +157,9 @@ std::optional<TopKPlan> plan_resident(const TopKShape& shape, const DeviceLimits
   const int offsets = lesser<int>(shape.k, threads * kResidentLaneEntries);
   const int shared_bytes = kBlockScratchBytes + 4 * bin_words + 2 * offsets;
   if (shared_bytes > device.shared_bytes) return std::nullopt;
-  return ResidentPlan{static_cast<int>(threads), cluster_blocks, digit_bits, bin_words,
+  const auto ties = lesser<uint32_t>(cluster_blocks > 1 ? Tuning::kMostListedTiesInCluster : Tuning::kMostListedTies,
+                                     lesser<int>(threads, 1 << (digit_bits - 1)));
+  return ResidentPlan{static_cast<int>(threads), cluster_blocks, digit_bits, bin_words, ties,
                       shared_bytes};
 }
 

@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(1024) resident_top_k(TopKProblem problem, Resi
   if (team.is_leader()) problem.pad<Bits>(row, winners + threadIdx.x, blockDim.x);
   if (winners == 0) return;
   __syncthreads();
-  const Threshold threshold = find_threshold(lane, has_keys, winners, plan.digit_bits, team, bins);
+  const Threshold threshold = find_threshold(lane, has_keys, winners, plan, team, bins);
   team.start_leaving();
   uint32_t marks = mark_winners(lane, has_keys, threshold);
 

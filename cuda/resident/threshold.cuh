@@ -20,10 +20,13 @@ struct Threshold {
 constexpr int kStretchBins = 32;
 static_assert(1024 * kResidentLaneEntries <= UINT16_MAX, "a block's counts must fit half a word");
 
+constexpr uint32_t kSettled = ~0u;
+
 struct ResidentScratch {
   uint16_t stretch_sums[kMostResidentRounds][64];
   uint32_t sums[2][32];
   Threshold threshold;
+  uint32_t listed;
 
   JAX_TOPK_DEVICE static ResidentScratch& get() {
     return *reinterpret_cast<ResidentScratch*>(shared_memory());
@@ -96,18 +99,82 @@ JAX_TOPK_DEVICE void sum_stretches(const uint32_t* bins, uint32_t stretches, uin
   }
 }
 
-// A round for each digit, from the top, until the winners end where a bin does. Each round has
-// bins of its own, all zero at first, since other blocks may still be reading the last round's.
+// Lists this block's ties, after the places of the earlier blocks' ones.
+template <typename Bits, int kEntries>
+JAX_TOPK_DEVICE void list_ties(const LaneKeys<Bits, kEntries>& lane, const Threshold& threshold,
+                               uint32_t* list) {
+  constexpr int kAtOnce = 8;
+  const uint32_t span = threshold.last - threshold.first;
+#pragma unroll
+  for (int first = 0; first < kEntries; first += kAtOnce) {
+    uint32_t nearest = ~0u;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      nearest = lesser(nearest, lane.keys[first + i] - threshold.first);
+    }
+    if (nearest > span) continue;
+    uint32_t count = 0;
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) count += lane.keys[first + i] - threshold.first <= span;
+    uint32_t* slot = list + threshold.earlier_ties + atomicAdd(&ResidentScratch::get().listed, count);
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      if (lane.keys[first + i] - threshold.first <= span) *slot++ = lane.keys[first + i];
+    }
+  }
+}
+
+// Narrows a few listed ties to one key: a thread for each counts those that are better.
+JAX_TOPK_DEVICE void settle_ties(Threshold threshold, uint32_t* list, uint32_t* spare, Team team) {
+  const bool has_tie = threadIdx.x < threshold.ties;
+  uint32_t key = 0;
+  if (has_tie) team.read_all(list + threadIdx.x, [&](uint32_t listed, bool) { key |= listed; });
+  if (team.blocks > 1) {
+    if (has_tie) spare[threadIdx.x] = key;
+    list = spare;
+    __syncthreads();
+  }
+  if (!has_tie) return;
+  uint32_t better = 0, reached = 0;
+  const auto count = [&](uint32_t first, uint32_t end) {
+#pragma unroll 4
+    for (uint32_t i = first; i < end; ++i) better += list[i] < key, reached += list[i] <= key;
+  };
+  count(0, threshold.earlier_ties);
+  const uint32_t earlier_better = better, earlier_reached = reached;
+  count(threshold.earlier_ties, threshold.ties);
+  if (better >= threshold.ties_wanted || reached < threshold.ties_wanted) return;
+  if (atomicExch(&ResidentScratch::get().listed, kSettled) == kSettled) return;  // An equal key did.
+  ResidentScratch::get().threshold = {key,
+                                      key,
+                                      reached - better,
+                                      threshold.ties_wanted - better,
+                                      threshold.earlier_sure + earlier_better,
+                                      earlier_reached - earlier_better};
+}
+
+// A round for each digit, from the top, until the winners end where a bin does, or so few keys are
+// left that they can be compared. Each round has bins of its own, all zero at first, since other
+// blocks may still be reading the last round's.
 template <typename Bits, int kEntries>
 JAX_TOPK_DEVICE Threshold find_threshold(const LaneKeys<Bits, kEntries>& lane, bool has_keys,
-                                         uint32_t winners, int digit_bits, Team team,
+                                         uint32_t winners, const ResidentPlan& plan, Team team,
                                          uint32_t* bins) {
   ResidentScratch& scratch = ResidentScratch::get();
+  const int digit_bits = plan.digit_bits;
+  if (threadIdx.x == 0) scratch.listed = 0;
   Threshold threshold{0, lane.kWorst, ~0u, winners, 0, 0};
   const uint32_t stretches = (1u << digit_bits) / kStretchBins;
   int bits_left = 8 * sizeof(Bits);
 #pragma unroll 1
   for (int round = 0; bits_left > 0 && threshold.splits_ties(); ++round) {
+    if (threshold.ties <= plan.most_listed_ties) {
+      if (has_keys) list_ties(lane, threshold, bins);
+      team.publish();
+      settle_ties(threshold, bins, bins + plan.most_listed_ties, team);
+      __syncthreads();
+      return scratch.threshold;
+    }
     const int shift = greater(0, bits_left - digit_bits);
     if (has_keys) {
       // Keys outside the range go to a bin after the last, which costs less than a branch.

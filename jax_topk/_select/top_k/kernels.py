@@ -39,7 +39,7 @@ def is_better_in_xla(rows: jax.Array, k: int, is_sorted: bool) -> bool:
         return False
     # XLA's sort fills the chip with one row or with many, but not with a few.
     if count == 1:
-        return k > n / (3 if k > 2**15 else 2)
+        return k > n / (3 if k > 2**15 else 2.25)
     return count >= 64 and k > n / 2
 
 
