@@ -84,9 +84,10 @@ std::optional<TopKPlan> choose_resident(const TopKShape& shape, const DeviceLimi
   const bool is_small = per_multiprocessor <= Tuning::kResidentEntriesPerMultiprocessor;
   const bool is_short =
       shape.n <= (shape.element_bytes == 2 ? Tuning::kResidentMostNOf16Bits : Tuning::kResidentMostN);
-  if (!is_small && !is_short && shape.n / Tuning::kResidentEntriesPerWinner >= shape.k) {
-    return std::nullopt;
-  }
+  // In a single wave of blocks, no read is there to hide a filter's finish.
+  const bool is_one_wave = per_multiprocessor <= Tuning::kThreadsPerMultiprocessor * kResidentLaneEntries;
+  const int entries_per_winner = Tuning::kResidentEntriesPerWinner * (is_one_wave ? 2 : 1);
+  if (!is_small && !is_short && shape.n / entries_per_winner >= shape.k) return std::nullopt;
   // A cluster's rounds are slower, so it is for rows that need it, or that leave the chip idle.
   const bool is_alone = shape.n <= (is_small ? 2 : 4) * Tuning::kResidentClusterShare;
   const int64_t shares = is_alone ? 1 : ceil_div<int64_t>(shape.n, Tuning::kResidentClusterShare);
@@ -110,7 +111,8 @@ int choose_threads(const TopKShape& shape, const DeviceLimits& device, int clust
   // for that if each still has enough to read, and a ragged row is taken to be half full.
   const bool doubles = share / (shape.ragged ? 2 : 1) >= int64_t{Tuning::kBytesPerWinnerToDouble} * shape.k || spare >= Tuning::kUsualIdleThreads;
   const int64_t for_winners = shape.k / Tuning::kWinnersPerThread * (doubles ? 2 : 1);
-  return power_of_two_within(greater(for_reading, for_winners), 32, 1024);
+  const int64_t for_latency = spare >= Tuning::kUsualIdleThreads ? lesser(shape.k / 2, Tuning::kUsualIdleThreads) : 0;
+  return power_of_two_within(greater(for_reading, greater(for_winners, for_latency)), 32, 1024);
 }
 
 std::optional<TopKPlan> choose_sampled(const TopKShape& shape, const DeviceLimits& device) {
@@ -153,14 +155,12 @@ std::optional<TopKPlan> plan_resident(const TopKShape& shape, const DeviceLimits
   const int64_t threads =
       round_up<int64_t>(ceil_div<int64_t>(shape.n, cluster_blocks * kResidentLaneEntries), 32);
   if (shape.sorted || threads > 1024) return std::nullopt;
-  const int bin_words = ceil_div(8 * shape.element_bytes, digit_bits) * round_bin_words(digit_bits);
+  const int round_words = round_bin_words(digit_bits) + (cluster_blocks > 1 ? kTeamTotalWords : 0);
+  const int bin_words = ceil_div(8 * shape.element_bytes, digit_bits) * round_words;
   const int offsets = lesser<int>(shape.k, threads * kResidentLaneEntries);
   const int shared_bytes = kBlockScratchBytes + 4 * bin_words + 2 * offsets;
   if (shared_bytes > device.shared_bytes) return std::nullopt;
-  const auto ties = lesser<uint32_t>(cluster_blocks > 1 ? Tuning::kMostListedTiesInCluster : Tuning::kMostListedTies,
-                                     lesser<int>(threads, 1 << (digit_bits - 1)));
-  return ResidentPlan{static_cast<int>(threads), cluster_blocks, digit_bits, bin_words, ties,
-                      shared_bytes};
+  return ResidentPlan{static_cast<int>(threads), cluster_blocks, digit_bits, round_words, bin_words, shared_bytes};
 }
 
 std::optional<TopKPlan> plan_block(const TopKShape& shape, const DeviceLimits& device, int threads,

@@ -32,8 +32,6 @@ struct Tuning {
   static constexpr int kResidentClusterShare = 8192;
   // Wide digits save a round, if the block is large enough to clear and sum their bins quickly.
   static constexpr int kNarrowDigitBits = 8, kWideDigitBits = 11, kMostNOfNarrowDigits = 4096;
-  // Comparing all pairs of this many ties beats another round, which a cluster pays more for.
-  static constexpr int kMostListedTies = 32, kMostListedTiesInCluster = 256;
 
   // Row bytes per thread when rows are plenty. More spreads a block's fixed costs further.
   static constexpr int kBytesPerThread = 256, kMostThreadsWhenBusy = 256;

@@ -13,6 +13,7 @@ constexpr int kBucketOverrun = 3;
 constexpr int kBlockScratchBytes = 2048;
 
 constexpr int kMostResidentRounds = 4;
+constexpr int kTeamTotalWords = 192;  // Where a cluster's block sums the others' counts in a round.
 
 // A spare bin follows the real ones, for whatever takes no part.
 JAX_TOPK_SHARED int round_bin_words(int digit_bits) { return (1 << digit_bits) + 4; }

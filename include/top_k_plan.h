@@ -39,8 +39,8 @@ struct ResidentPlan {
   int32_t threads;
   int32_t cluster_blocks;
   int32_t digit_bits;
-  int32_t bin_words;          // For all rounds.
-  uint32_t most_listed_ties;  // No more than the threads, or than half of a round's bins.
+  int32_t round_words;
+  int32_t bin_words;  // For all rounds.
   int32_t shared_bytes;
 };
 

@@ -24,20 +24,6 @@ struct Team {
     cluster_wait();
   }
 
-  // Calls `visit(value, is_earlier)` for what each block has at this place.
-  template <typename Visit>
-  JAX_TOPK_DEVICE void read_all(uint32_t* place, Visit visit) const {
-    if (blocks == 1) return visit(*place, false);
-    uint32_t values[kMostClusterBlocks] = {};
-#pragma unroll
-    for (uint32_t other = 0; other < kMostClusterBlocks; ++other) {
-      if (other < blocks) values[other] = read_from_block(place, other);
-    }
-#pragma unroll
-    for (uint32_t other = 0; other < kMostClusterBlocks; ++other)
-      visit(values[other], other < block);
-  }
-
   // A block's shared memory goes when it exits, so none may until all have done reading.
   JAX_TOPK_DEVICE void start_leaving() const {
     if (blocks > 1) cluster_arrive();

@@ -20,7 +20,8 @@ struct Threshold {
 constexpr int kStretchBins = 32;
 static_assert(1024 * kResidentLaneEntries <= UINT16_MAX, "a block's counts must fit half a word");
 
-constexpr uint32_t kSettled = ~0u;
+// One warp compares this many keys sooner than a round counts them.
+constexpr uint32_t kMostListedTies = 32;
 
 struct ResidentScratch {
   uint16_t stretch_sums[kMostResidentRounds][64];
@@ -36,13 +37,35 @@ static_assert(sizeof(ResidentScratch) <= kBlockScratchBytes);
 
 // A count summed over a team: all of it, and the blocks before this one.
 struct TeamCount {
-  uint32_t all = 0, earlier = 0;
-
-  JAX_TOPK_DEVICE void add(uint32_t count, bool is_earlier) {
-    all += count;
-    if (is_earlier) earlier += count;
-  }
+  uint32_t all, earlier;
 };
+static_assert(kTeamTotalWords * 4 == 3 * 32 * sizeof(TeamCount));
+
+// Sums the word that every block has at a lane's `place`, or each half of it. A warp reads a block:
+// one warp reading them all took over a third of the kernel's time. `totals` starts as zeros.
+template <int kEach>
+JAX_TOPK_DEVICE void sum_over_team(Team team, const uint32_t* place, bool has_place,
+                                   TeamCount* totals, TeamCount (&counts)[kEach]) {
+  const auto part = [](uint32_t word, int i) { return kEach == 1 ? word : word >> 16 * i & 0xFFFF; };
+  if (team.blocks == 1) {
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) counts[i] = {has_place ? part(*place, i) : 0, 0};
+    return;
+  }
+#pragma unroll 1
+  for (uint32_t other = warp_id(); has_place && other < team.blocks; other += warp_count()) {
+    const uint32_t word = read_from_block(place, other);
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) {
+      TeamCount& total = totals[32 * i + lane_id()];
+      atomicAdd(&total.all, part(word, i));
+      if (other < team.block) atomicAdd(&total.earlier, part(word, i));
+    }
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kEach; ++i) counts[i] = totals[32 * i + lane_id()];
+}
 
 // A warp's counts are in lane order. Moves those that win whole to the sure side, and returns how
 // many they are.
@@ -52,7 +75,7 @@ JAX_TOPK_DEVICE uint32_t pass_winners(const TeamCount (&counts)[kEach], Threshol
 #pragma unroll
   for (const TeamCount& count : counts) own += count.all;
   uint32_t through = warp_inclusive_sum(own) - own;
-  TeamCount sure;
+  TeamCount sure{};
 #pragma unroll
   for (const TeamCount& count : counts) {
     through += count.all;
@@ -64,20 +87,15 @@ JAX_TOPK_DEVICE uint32_t pass_winners(const TeamCount (&counts)[kEach], Threshol
   return warp_sum(passed);
 }
 
-// One warp reads every block's histogram: first the sums of its stretches, then one stretch.
-JAX_TOPK_DEVICE void narrow(Threshold threshold, uint32_t* bins, uint16_t* stretch_sums,
-                            uint32_t stretches, int shift, Team team) {
+// Searches the team's histograms: first the sums of their stretches, then one stretch.
+JAX_TOPK_DEVICE void narrow(Threshold threshold, const uint32_t* bins, const uint16_t* stretch_sums,
+                            uint32_t stretches, int shift, Team team, TeamCount* totals) {
   TeamCount sums[2], counts[1];
-  if (2 * lane_id() < stretches) {
-    team.read_all(reinterpret_cast<uint32_t*>(stretch_sums) + lane_id(),
-                  [&](uint32_t pair, bool is_earlier) {
-                    sums[0].add(pair & 0xFFFF, is_earlier);
-                    sums[1].add(pair >> 16, is_earlier);
-                  });
-  }
+  sum_over_team(team, reinterpret_cast<const uint32_t*>(stretch_sums) + lane_id(),
+                2 * lane_id() < stretches, totals, sums);
   const uint32_t digit = kStretchBins * pass_winners(sums, threshold) + lane_id();
-  team.read_all(bins + digit,
-                [&](uint32_t count, bool is_earlier) { counts[0].add(count, is_earlier); });
+  sum_over_team(team, bins + digit, true, totals + 64, counts);
+  if (warp_id() > 0) return;
   if (pass_winners(counts, threshold) != lane_id()) return;
   threshold.first += digit << shift;
   threshold.last = threshold.first + ((1u << shift) - 1);
@@ -124,33 +142,27 @@ JAX_TOPK_DEVICE void list_ties(const LaneKeys<Bits, kEntries>& lane, const Thres
   }
 }
 
-// Narrows a few listed ties to one key: a thread for each counts those that are better.
-JAX_TOPK_DEVICE void settle_ties(Threshold threshold, uint32_t* list, uint32_t* spare, Team team) {
-  const bool has_tie = threadIdx.x < threshold.ties;
-  uint32_t key = 0;
-  if (has_tie) team.read_all(list + threadIdx.x, [&](uint32_t listed, bool) { key |= listed; });
-  if (team.blocks > 1) {
-    if (has_tie) spare[threadIdx.x] = key;
-    list = spare;
-    __syncthreads();
-  }
-  if (!has_tie) return;
-  uint32_t better = 0, reached = 0;
-  const auto count = [&](uint32_t first, uint32_t end) {
-#pragma unroll 4
-    for (uint32_t i = first; i < end; ++i) better += list[i] < key, reached += list[i] <= key;
-  };
-  count(0, threshold.earlier_ties);
-  const uint32_t earlier_better = better, earlier_reached = reached;
-  count(threshold.earlier_ties, threshold.ties);
-  if (better >= threshold.ties_wanted || reached < threshold.ties_wanted) return;
-  if (atomicExch(&ResidentScratch::get().listed, kSettled) == kSettled) return;  // An equal key did.
-  ResidentScratch::get().threshold = {key,
-                                      key,
-                                      reached - better,
-                                      threshold.ties_wanted - better,
-                                      threshold.earlier_sure + earlier_better,
-                                      earlier_reached - earlier_better};
+// Narrows the listed ties to one key: a lane for each counts those that are better.
+JAX_TOPK_DEVICE void settle_ties(Threshold threshold, const uint32_t* list, Team team,
+                                 TeamCount* totals) {
+  TeamCount listed[1];  // One block has filled each place, so the sum is the key.
+  const bool has_tie = lane_id() < threshold.ties;
+  sum_over_team(team, list + lane_id(), has_tie, totals, listed);
+  if (warp_id() > 0) return;
+  const uint32_t key = listed[0].all;
+  uint32_t better = 0;
+#pragma unroll 1
+  for (uint32_t i = 0; i < threshold.ties; ++i) better += __shfl_sync(kAllLanes, key, i) < key;
+  const uint32_t last = warp_max(has_tie && better < threshold.ties_wanted ? key : 0);
+  const uint32_t sure = __ballot_sync(kAllLanes, has_tie && key < last);
+  const uint32_t ties = __ballot_sync(kAllLanes, has_tie && key == last);
+  const uint32_t earlier = __ballot_sync(kAllLanes, lane_id() < threshold.earlier_ties);
+  threshold.first = threshold.last = last;
+  threshold.ties = __popc(ties);
+  threshold.ties_wanted -= __popc(sure);
+  threshold.earlier_sure += __popc(sure & earlier);
+  threshold.earlier_ties = __popc(ties & earlier);
+  if (lane_id() == 0) ResidentScratch::get().threshold = threshold;
 }
 
 // A round for each digit, from the top, until the winners end where a bin does, or so few keys are
@@ -165,13 +177,15 @@ JAX_TOPK_DEVICE Threshold find_threshold(const LaneKeys<Bits, kEntries>& lane, b
   if (threadIdx.x == 0) scratch.listed = 0;
   Threshold threshold{0, lane.kWorst, ~0u, winners, 0, 0};
   const uint32_t stretches = (1u << digit_bits) / kStretchBins;
+  const bool searches = team.blocks > 1 || warp_id() == 0;
   int bits_left = 8 * sizeof(Bits);
 #pragma unroll 1
   for (int round = 0; bits_left > 0 && threshold.splits_ties(); ++round) {
-    if (threshold.ties <= plan.most_listed_ties) {
+    auto* totals = reinterpret_cast<TeamCount*>(bins + round_bin_words(digit_bits));
+    if (threshold.ties <= kMostListedTies) {
       if (has_keys) list_ties(lane, threshold, bins);
       team.publish();
-      settle_ties(threshold, bins, bins + plan.most_listed_ties, team);
+      if (searches) settle_ties(threshold, bins, team, totals);
       __syncthreads();
       return scratch.threshold;
     }
@@ -187,12 +201,11 @@ JAX_TOPK_DEVICE Threshold find_threshold(const LaneKeys<Bits, kEntries>& lane, b
     __syncthreads();
     sum_stretches(bins, stretches, scratch.stretch_sums[round]);
     team.publish();
-    if (warp_id() == 0)
-      narrow(threshold, bins, scratch.stretch_sums[round], stretches, shift, team);
+    if (searches) narrow(threshold, bins, scratch.stretch_sums[round], stretches, shift, team, totals);
     __syncthreads();
     threshold = scratch.threshold;
     bits_left = shift;
-    bins += round_bin_words(digit_bits);
+    bins += plan.round_words;
   }
   return threshold;
 }

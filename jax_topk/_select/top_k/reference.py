@@ -21,9 +21,9 @@ def top_k_reference(
 ) -> tuple[jax.Array, jax.Array]:
     n = rows.shape[-1]
     keys = to_keys(rows, largest)
-    indices = jnp.zeros_like(keys, jnp.int32) + lax.broadcast_to_rank(
-        jnp.arange(n, dtype=jnp.int32), keys.ndim
-    )
+    # Zeros that depend on the keys, so that XLA makes keys and indices in one kernel.
+    zeros = (lax.population_count(keys) >> 7).astype(jnp.int32)
+    indices = zeros + lax.broadcast_to_rank(jnp.arange(n, dtype=jnp.int32), keys.ndim)
     if starts is None and lengths is None:
         if k == n and not is_sorted:
             return rows, indices
