@@ -1,6 +1,7 @@
 """Every way to run top_k behind one interface, so that one test body covers them all."""
 
 import dataclasses
+import importlib.util
 
 import emulator
 import jax
@@ -9,7 +10,7 @@ import oracle
 import pytest
 
 import jax_topk
-from jax_topk._select.top_k.kernels import BITONIC_MOST_K, BITONIC_MOST_N
+from jax_topk._select.top_k.kernels import BITONIC_KERNELS, BITONIC_MOST_K, BITONIC_MOST_N
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,8 +20,12 @@ class Implementation:
 
     most_entries = 1 << 24  # In a test whose size is free.
 
+    @property
+    def is_bitonic(self):
+        return self.name in BITONIC_KERNELS
+
     def takes(self, n, k):
-        return self.name != "bitonic" or (n <= BITONIC_MOST_N and min(n, k) <= BITONIC_MOST_K)
+        return not self.is_bitonic or (n <= BITONIC_MOST_N and min(n, k) <= BITONIC_MOST_K)
 
     def put(self, x):
         return jax.device_put(x, jax.devices(self.platform)[0])
@@ -54,6 +59,10 @@ def on_gpu(value, id):
     return pytest.param(value, id=id, marks=pytest.mark.gpu)
 
 
+needs_cute = pytest.mark.skipif(
+    importlib.util.find_spec("cutlass") is None, reason="nvidia-cutlass-dsl is not installed"
+)
+
 GPU_KERNELS = [
     on_gpu(Implementation(name, "gpu"), f"gpu-{name}") for name in (None, "bitonic", "sampled")
 ]
@@ -62,6 +71,7 @@ THROUGH_JAX = [
     pytest.param(Implementation("cpu", "cpu"), id="cpu"),
     on_gpu(Implementation("xla", "gpu"), "gpu-xla"),
     *GPU_KERNELS,
+    pytest.param(Implementation("cute", "gpu"), id="gpu-cute", marks=[pytest.mark.gpu, needs_cute]),
 ]
 EMULATED = [
     pytest.param(Emulated("bitonic", "cpu", emulator.ONE_MULTIPROCESSOR), id="emulated-bitonic"),

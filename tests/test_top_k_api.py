@@ -151,6 +151,7 @@ def test_an_axis_of_2_to_the_31_is_refused():
     ("name", "platform", "n", "message"),
     [
         ("bitonic", "cpu", 8, "it is for the cuda platform"),
+        ("cute", "cpu", 8, "it is for the cuda platform"),
         ("cpu", "cuda", 8, "it is for the cpu platform"),
         ("sampled", "tpu", 8, "it is for the cuda platform"),
         ("bitonic", "cuda", 40000, "it takes n <= 32768"),

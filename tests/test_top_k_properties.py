@@ -21,7 +21,7 @@ def around_powers_of_two(most):
 
 @st.composite
 def problems(draw, implementation):
-    is_bitonic = implementation.name == "bitonic"
+    is_bitonic = implementation.is_bitonic
     n = draw(around_powers_of_two(32768 if is_bitonic else implementation.most_entries // 8))
     k = draw(around_powers_of_two(min(n, 512) if is_bitonic else n))
     most_rows = 5 if isinstance(implementation, Emulated) else 3000

@@ -56,7 +56,8 @@ def top_k(
         axis_name: Inside `shard_map`, the mesh axis that `axis` is split over. Indices, `lengths`,
             `starts` and `k` then refer to the whole row, and every device gets the same result.
         is_stable: Accepted so that existing calls run. The result is always stable.
-        implementation: "xla", "cpu", "bitonic" or "sampled". None picks the fastest.
+        implementation: "xla", "cpu", "bitonic", "sampled" or "cute". None picks the fastest, but
+            never "cute", which compiles a kernel for each shape.
 
     Returns:
         The values, and their int32 indices.

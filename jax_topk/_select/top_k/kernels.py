@@ -1,5 +1,6 @@
 """top_k through the native kernels: what each can do, and the call itself."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,11 +10,14 @@ import numpy as np
 
 from jax_topk._core.bits import bit_width
 from jax_topk._core.custom_call import partitionable_call
+from jax_topk._core.native import LIBRARIES
 from jax_topk._core.rowwise import rows_like
 from jax_topk._select.gather import take_exactly
 from jax_topk._select.keys import NATIVE_TYPES, to_keys
+from jax_topk._select.top_k.cute import call as cute
 
-PLATFORMS = {"cpu": "cpu", "bitonic": "cuda", "sampled": "cuda"}
+PLATFORMS = {"cpu": "cpu", "bitonic": "cuda", "sampled": "cuda", "cute": "cuda"}
+BITONIC_KERNELS = ("bitonic", "cute")
 BITONIC_MOST_N = 32768
 BITONIC_MOST_K = 512
 
@@ -24,8 +28,11 @@ _call = partitionable_call("jax_topk_top_k")
 def why_unsuitable(implementation: str | None, dtype: Any, n: int, k: int) -> str | None:
     if bit_width(dtype) > 32:
         return f"no kernel takes {dtype}"
-    if implementation == "bitonic" and (n > BITONIC_MOST_N or k > BITONIC_MOST_K):
-        return f"it takes n <= {BITONIC_MOST_N} and k <= {BITONIC_MOST_K}, got n={n} and k={k}"
+    if implementation in BITONIC_KERNELS and (n > BITONIC_MOST_N or k > BITONIC_MOST_K):
+        return (
+            f"it takes n <= {BITONIC_MOST_N} and k <= {BITONIC_MOST_K}, got n={n} and k={k}; "
+            "use implementation='sampled'"
+        )
     return None
 
 
@@ -52,6 +59,38 @@ def workspace_bytes(n: int, k: int) -> int:
     return (candidates + marks + 255) // 128 * 128
 
 
+def why_missing(implementation: str | None, platform: str) -> str | None:
+    return cute.why_missing() if implementation == "cute" else LIBRARIES[platform].problem
+
+
+def _top_k_ffi(
+    rows: jax.Array,
+    starts: jax.Array | None,
+    lengths: jax.Array | None,
+    *,
+    k: int,
+    largest: bool,
+    is_sorted: bool,
+    family: int,
+) -> tuple[jax.Array, jax.Array]:
+    aval = jax.typeof(rows)
+    values, indices, _ = _call(
+        [array for array in (rows, starts, lengths) if array is not None],
+        [
+            rows_like(aval, k, rows.dtype),
+            rows_like(aval, k, jnp.int32),
+            rows_like(aval, workspace_bytes(rows.shape[-1], k), jnp.uint8),
+        ],
+        rows.ndim - 1,
+        largest=largest,
+        sorted=is_sorted,
+        has_starts=starts is not None,
+        has_lengths=lengths is not None,
+        family=np.int32(family),
+    )
+    return values, indices
+
+
 def top_k_kernel(
     rows: jax.Array,
     starts: jax.Array | None,
@@ -62,21 +101,14 @@ def top_k_kernel(
     is_sorted: bool,
     implementation: str | None,
 ) -> tuple[jax.Array, jax.Array]:
+    select: Any = (
+        cute.top_k_cute
+        if implementation == "cute"
+        else functools.partial(_top_k_ffi, family=_FAMILIES.get(implementation or "", 0))
+    )
     is_native = rows.dtype in NATIVE_TYPES
     operand = rows if is_native else to_keys(rows, largest)
-    aval = jax.typeof(operand)
-    values, indices, _ = _call(
-        [array for array in (operand, starts, lengths) if array is not None],
-        [
-            rows_like(aval, k, operand.dtype),
-            rows_like(aval, k, jnp.int32),
-            rows_like(aval, workspace_bytes(rows.shape[-1], k), jnp.uint8),
-        ],
-        rows.ndim - 1,
-        largest=largest and is_native,
-        sorted=is_sorted,
-        has_starts=starts is not None,
-        has_lengths=lengths is not None,
-        family=np.int32(_FAMILIES.get(implementation or "", 0)),
+    values, indices = select(
+        operand, starts, lengths, k=k, largest=largest and is_native, is_sorted=is_sorted
     )
     return (values if is_native else take_exactly(rows, indices, largest)), indices

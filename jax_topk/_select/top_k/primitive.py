@@ -10,10 +10,15 @@ from jax.interpreters import ad
 
 from jax_topk._core.choice import use_kernel, why_not_here
 from jax_topk._core.lowering import lower_by_platform
-from jax_topk._core.native import LIBRARIES
 from jax_topk._core.rowwise import align_rows, rows_like, rowwise_primitive
 from jax_topk._select.gather import pad_to, take_or
-from jax_topk._select.top_k.kernels import PLATFORMS, is_better_in_xla, top_k_kernel, why_unsuitable
+from jax_topk._select.top_k.kernels import (
+    PLATFORMS,
+    is_better_in_xla,
+    top_k_kernel,
+    why_missing,
+    why_unsuitable,
+)
 from jax_topk._select.top_k.reference import top_k_reference
 
 IMPLEMENTATIONS = (None, "xla", *PLATFORMS)
@@ -49,7 +54,7 @@ def _lower(
     is_free = implementation is None and platform == "cuda" and not bounds
     if is_free and is_better_in_xla(rows, selection["k"], selection["is_sorted"]):
         implementation = "xla"
-    missing = LIBRARIES[platform].problem if platform else None
+    missing = why_missing(implementation, platform) if platform and not unsuitable else None
     if use_kernel(implementation, unsuitable=unsuitable, missing=missing):
         return top_k_kernel(*operands, implementation=implementation, **selection)
     return top_k_reference(*operands, **selection)

@@ -1,0 +1,195 @@
+"""Compiles and launches the kernel with CuTe DSL."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cutlass
+import jax
+import jax.numpy as jnp
+from cutlass import cute
+from cutlass._mlir import ir
+from cutlass._mlir.dialects import arith, llvm
+from cutlass.jax import cutlass_call
+
+from jax_topk._select.top_k.cute.kernel import top_k
+from jax_topk._select.top_k.cute.plan import BLOCK_THREADS, Plan
+from jax_topk._select.top_k.cute.rows import Buffers
+
+
+def _integer(itemsize: int) -> Any:
+    return ir.IntegerType.get_signless(8 * itemsize)
+
+
+def _operator(build: Callable[[Any, Any], Any]) -> Callable[[Any, Any], "Register"]:
+    def apply(a: "Register", b: "Register | int") -> "Register":
+        other = DslWarp.constant(b, a.itemsize) if isinstance(b, int) else b
+        return Register(build(a.value, other.value))
+
+    return apply
+
+
+class Register:
+    """An unsigned value. The DSL's own integers take a Python integer as signed, and promote."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    @property
+    def itemsize(self) -> int:
+        return self.value.type.width // 8
+
+    def to_dsl(self) -> Any:
+        return (cutlass.Uint64 if self.itemsize == 8 else cutlass.Uint32)(self.value)
+
+    __add__ = _operator(arith.addi)
+    __sub__ = _operator(arith.subi)
+    __mul__ = _operator(arith.muli)
+    __and__ = _operator(arith.andi)
+    __or__ = _operator(arith.ori)
+    __xor__ = _operator(arith.xori)
+    __lshift__ = _operator(arith.shli)
+    __rshift__ = _operator(arith.shrui)
+    __lt__ = _operator(functools.partial(arith.cmpi, arith.CmpIPredicate.ult))
+    __gt__ = _operator(functools.partial(arith.cmpi, arith.CmpIPredicate.ugt))
+
+
+def _from_dsl(number: Any) -> Register:
+    return Register(number.ir_value())
+
+
+def _to_dsl(registers: Sequence[Register]) -> list[Any]:
+    return [register.to_dsl() for register in registers]
+
+
+def _access(size: int, first: int) -> tuple[str, str]:
+    """PTX's type for `size` bytes, and its registers, numbered from `first`."""
+    if size <= 4:
+        return f"u{8 * size}", f"${first}"
+    return f"v{size // 4}.u32", "{" + ", ".join(f"${first + i}" for i in range(size // 4)) + "}"
+
+
+def _ptx_if(
+    wanted: Register | None, code: str, results: int, address: Register, words: Sequence[Register]
+) -> list[Register]:
+    """A predicated access. Behind branches, each load would wait for the one before."""
+    operands = [address, *words]
+    if wanted is not None:
+        zeros = "".join(f"mov.u32 ${i}, 0; " for i in range(results))
+        code = f"{{ .reg .pred p; setp.ne.u32 p, ${results + len(operands)}, 0; {zeros}@p {code} }}"
+        operands.append(DslWarp.resize(wanted, 4))
+    word = _integer(4)
+    result_type = llvm.StructType.get_literal([word] * results) if results > 1 else word
+    result = llvm.inline_asm(
+        result_type if results else None,
+        [operand.value for operand in operands],
+        code,
+        ",".join(["=r"] * results + ["l"] + ["r"] * (len(operands) - 1)),
+        has_side_effects=True,
+    )
+    if results > 1:
+        return [Register(llvm.extractvalue(word, result, [i])) for i in range(results)]
+    return [Register(result)] if results else []
+
+
+class DslWarp:
+    """A `Warp` that emits code."""
+
+    def __init__(self) -> None:
+        self.thread = _from_dsl(cute.arch.thread_idx()[0])
+        self.block = _from_dsl(cute.arch.block_idx()[0])
+
+    @staticmethod
+    def constant(number: int, itemsize: int = 4) -> Register:
+        sign = 1 << (8 * itemsize - 1)
+        return Register(arith.constant(_integer(itemsize), (number ^ sign) - sign))
+
+    @staticmethod
+    def resize(value: Register, itemsize: int) -> Register:
+        if value.itemsize == itemsize:
+            return value
+        convert = arith.extui if value.itemsize < itemsize else arith.trunci
+        return Register(convert(_integer(itemsize), value.value))
+
+    def lesser(self, a: Register, b: Register) -> Register:
+        return Register(arith.minui(a.value, b.value))
+
+    def greater(self, a: Register, b: Register) -> Register:
+        return Register(arith.maxui(a.value, b.value))
+
+    def select(self, condition: Register, a: Register, b: Register) -> Register:
+        return Register(arith.select(condition.value, a.value, b.value))
+
+    def shuffle_xor(self, value: Register, lane_mask: int) -> Register:
+        return _from_dsl(cute.arch.shuffle_sync_bfly(value.to_dsl(), lane_mask))
+
+    def from_next_lane(self, value: Register) -> Register:
+        return _from_dsl(cute.arch.shuffle_sync_down(value.to_dsl(), 1))
+
+    def load(self, address: Register, size: int, wanted: Register | None) -> list[Register]:
+        count, (kind, registers) = max(size // 4, 1), _access(size, 0)
+        return _ptx_if(wanted, f"ld.global.nc.{kind} {registers}, [${count}];", count, address, [])
+
+    def store(self, address: Register, size: int, words: list[Register], wanted: Register) -> None:
+        kind, registers = _access(size, 1)
+        _ptx_if(wanted, f"st.global.{kind} [$0], {registers};", 0, address, words)
+
+    def repeat(
+        self,
+        count: Register,
+        body: Callable[[Register, list[Register]], list[Register]],
+        state: list[Register],
+    ) -> list[Register]:
+        loop = cutlass.for_generate(
+            0, count.value, iter_args=_to_dsl(state), unroll=cutlass.LoopUnroll(count=1)
+        )
+        for step, carried, results in loop:
+            cutlass.yield_out(_to_dsl(body(Register(step), [*map(_from_dsl, carried)])))
+            state = [*map(_from_dsl, results)]
+        return state
+
+    def if_any(
+        self, condition: Register, body: Callable[[], list[Register]], otherwise: list[Register]
+    ) -> list[Register]:
+        unchanged = _to_dsl(otherwise)
+        results = cutlass.if_generate(
+            cute.arch.vote_any_sync(cutlass.Boolean(condition.value)),
+            lambda: _to_dsl(body()),
+            lambda: unchanged,
+            return_types=[type(number) for number in unchanged],
+        )
+        return [*map(_from_dsl, results if len(unchanged) > 1 else [results])]
+
+
+@cute.kernel
+def jax_topk_cute(addresses: Any, rows: cutlass.Int64, plan: cutlass.Constexpr) -> None:
+    top_k(DslWarp(), plan, Buffers(*map(_from_dsl, addresses)), _from_dsl(rows))
+
+
+def _count_rows(operand: Any) -> Any:
+    """When the call runs, so that a batch may be symbolic. Only the product needs 64 bits."""
+    return functools.reduce(lambda a, b: a * b, map(cutlass.Int64, operand.shape[:-1]))
+
+
+def _addresses(*tensors: Any) -> list[Any]:
+    return [cutlass.Int64(tensor.iterator.toint()) for tensor in tensors]
+
+
+@cute.jit
+def _launch(
+    stream: Any, operand: Any, window: Any, values: Any, indices: Any, *, plan: cutlass.Constexpr
+) -> None:
+    rows = _count_rows(operand)
+    blocks = cutlass.Int32((rows + (plan.block_rows - 1)) // plan.block_rows)
+    jax_topk_cute(_addresses(operand, values, indices, *window), rows, plan).launch(
+        grid=(blocks, 1, 1), block=(BLOCK_THREADS, 1, 1), stream=stream
+    )
+
+
+def launch(plan: Plan, rows: jax.Array, window: Sequence[jax.Array]) -> list[jax.Array]:
+    """`rows` has at least one batch axis. `window` holds each row's two ends, or nothing."""
+    shape = (*rows.shape[:-1], plan.k)
+    results = [jax.ShapeDtypeStruct(shape, dtype) for dtype in (rows.dtype, jnp.int32)]
+    # Without a key, the DSL traces the kernel a second time to make one.
+    call = cutlass_call(_launch, output_shape_dtype=results, compile_key=__name__, plan=plan)
+    return list(call(rows, tuple(window)))
