@@ -10,10 +10,6 @@ int vector_length(const TopKShape& shape) { return kVectorBytes / shape.element_
 
 int64_t row_bytes(const TopKShape& shape) { return int64_t{shape.n} * shape.element_bytes; }
 
-int power_of_two_within(int64_t value, int low, int high) {
-  return static_cast<int>(clamped<int64_t>(ceil_power_of_two(value), low, high));
-}
-
 int sort_bins_for(int winners) { return power_of_two_within(winners, 128, 4096); }
 
 // How many entries pass the cutoff, `deviations` above the usual, at one sample per `spacing`.
@@ -82,10 +78,11 @@ bool suits_network(const TopKShape& shape, const DeviceLimits& device) {
 std::optional<TopKPlan> choose_resident(const TopKShape& shape, const DeviceLimits& device) {
   const int64_t per_multiprocessor = shape.rows * shape.n / device.multiprocessors;
   const bool is_small = per_multiprocessor <= Tuning::kResidentEntriesPerMultiprocessor;
-  const bool is_short =
-      shape.n <= (shape.element_bytes == 2 ? Tuning::kResidentMostNOf16Bits : Tuning::kResidentMostN);
+  const bool is_short = shape.n <= (shape.element_bytes == 2 ? Tuning::kResidentMostNOf16Bits
+                                                             : Tuning::kResidentMostN);
   // In a single wave of blocks, no read is there to hide a filter's finish.
-  const bool is_one_wave = per_multiprocessor <= Tuning::kThreadsPerMultiprocessor * kResidentLaneEntries;
+  const bool is_one_wave =
+      per_multiprocessor <= Tuning::kThreadsPerMultiprocessor * kResidentLaneEntries;
   const int entries_per_winner = Tuning::kResidentEntriesPerWinner * (is_one_wave ? 2 : 1);
   if (!is_small && !is_short && shape.n / entries_per_winner >= shape.k) return std::nullopt;
   // A cluster's rounds are slower, so it is for rows that need it, or that leave the chip idle.
@@ -94,24 +91,32 @@ std::optional<TopKPlan> choose_resident(const TopKShape& shape, const DeviceLimi
   int cluster = power_of_two_within(shares, 1, floor_power_of_two(device.cluster_blocks));
   if (is_small && cluster > 2 && shape.rows * cluster > device.multiprocessors) cluster /= 2;
   const bool is_wide = shape.element_bytes == 4 && shape.n > Tuning::kMostNOfNarrowDigits;
-  return plan_resident(shape, device, cluster, is_wide ? Tuning::kWideDigitBits : Tuning::kNarrowDigitBits);
+  return plan_resident(shape, device, cluster,
+                       is_wide ? Tuning::kWideDigitBits : Tuning::kNarrowDigitBits);
 }
 
 int choose_threads(const TopKShape& shape, const DeviceLimits& device, int cluster) {
   const int64_t share = row_bytes(shape) / cluster;
   const int64_t spare =
       int64_t{device.multiprocessors} * Tuning::kThreadsPerMultiprocessor / shape.rows / cluster;
-  int64_t for_reading = lesser<int64_t>(share / Tuning::kBytesPerThread, Tuning::kMostThreadsWhenBusy);
+  int64_t for_reading =
+      lesser<int64_t>(share / Tuning::kBytesPerThread, Tuning::kMostThreadsWhenBusy);
   // All blocks can run at once, and none should be left to run alone.
   if (spare >= Tuning::kLeastIdleThreads) {
-    const int64_t useful = greater(clamped<int64_t>(share / Tuning::kLeastBytesPerThread, Tuning::kLeastIdleThreads, Tuning::kUsualIdleThreads), share / Tuning::kBytesPerThreadOfLargestBlock);
+    const int64_t useful =
+        greater(clamped<int64_t>(share / Tuning::kLeastBytesPerThread, Tuning::kLeastIdleThreads,
+                                 Tuning::kUsualIdleThreads),
+                share / Tuning::kBytesPerThreadOfLargestBlock);
     for_reading = lesser(floor_power_of_two(spare), useful);
   }
   // Many winners take much shared memory, which leaves room for few blocks. More threads make up
   // for that if each still has enough to read, and a ragged row is taken to be half full.
-  const bool doubles = share / (shape.ragged ? 2 : 1) >= int64_t{Tuning::kBytesPerWinnerToDouble} * shape.k || spare >= Tuning::kUsualIdleThreads;
+  const bool doubles =
+      share / (shape.ragged ? 2 : 1) >= int64_t{Tuning::kBytesPerWinnerToDouble} * shape.k ||
+      spare >= Tuning::kUsualIdleThreads;
   const int64_t for_winners = shape.k / Tuning::kWinnersPerThread * (doubles ? 2 : 1);
-  const int64_t for_latency = spare >= Tuning::kUsualIdleThreads ? lesser(shape.k / 2, Tuning::kUsualIdleThreads) : 0;
+  const int64_t for_latency =
+      spare >= Tuning::kUsualIdleThreads ? lesser(shape.k / 2, Tuning::kUsualIdleThreads) : 0;
   return power_of_two_within(greater(for_reading, greater(for_winners, for_latency)), 32, 1024);
 }
 
@@ -160,7 +165,8 @@ std::optional<TopKPlan> plan_resident(const TopKShape& shape, const DeviceLimits
   const int offsets = lesser<int>(shape.k, threads * kResidentLaneEntries);
   const int shared_bytes = kBlockScratchBytes + 4 * bin_words + 2 * offsets;
   if (shared_bytes > device.shared_bytes) return std::nullopt;
-  return ResidentPlan{static_cast<int>(threads), cluster_blocks, digit_bits, round_words, bin_words, shared_bytes};
+  return ResidentPlan{
+      static_cast<int>(threads), cluster_blocks, digit_bits, round_words, bin_words, shared_bytes};
 }
 
 std::optional<TopKPlan> plan_block(const TopKShape& shape, const DeviceLimits& device, int threads,

@@ -50,6 +50,11 @@ struct Tuning {
   // What a candidate costs, in sampled entries.
   static constexpr float kCandidateCost = 4;
   static constexpr int kMostWinnersInGridFinish = 4096;
+
+  // For the kernels that cut a row. More candidates would leave too little L1 for loads in flight.
+  static constexpr int kCutCandidatesPerThread = 16;
+  static constexpr int kCutLeastBytesPerThread = 64;
+  static constexpr int kCutEntriesPerSample = 32;
 };
 
 }  // namespace jax_topk

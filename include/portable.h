@@ -44,4 +44,8 @@ constexpr int64_t ceil_power_of_two(int64_t value) {
 
 constexpr int64_t floor_power_of_two(int64_t value) { return ceil_power_of_two(value / 2 + 1); }
 
+constexpr int power_of_two_within(int64_t value, int low, int high) {
+  return static_cast<int>(clamped<int64_t>(ceil_power_of_two(value), low, high));
+}
+
 }  // namespace jax_topk

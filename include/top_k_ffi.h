@@ -28,6 +28,19 @@ auto bind_top_k(Binding binding) {
       .template Attr<int32_t>("family");
 }
 
+// Sets the problem's starts and lengths. False unless each holds one int32 for each row.
+inline bool decode_windows(ffi::RemainingArgs bounds, bool has_starts, bool has_lengths,
+                           TopKProblem& problem) {
+  if (bounds.size() != size_t{has_starts} + has_lengths) return false;
+  for (size_t i = 0; i < bounds.size(); ++i) {
+    auto buffer = bounds.get<ffi::Buffer<ffi::S32>>(i);
+    if (!buffer.has_value() || static_cast<int64_t>(buffer->element_count()) != problem.rows)
+      return false;
+    (has_starts && i == 0 ? problem.starts : problem.lengths) = buffer->typed_data();
+  }
+  return true;
+}
+
 // Calls `run(context, problem, family)` unless there is nothing to do.
 template <typename Context, ffi::Error (*run)(Context, const TopKProblem&, int32_t)>
 ffi::Error decode_top_k(Context context, ffi::AnyBuffer operand, ffi::RemainingArgs bounds,
@@ -42,16 +55,8 @@ ffi::Error decode_top_k(Context context, ffi::AnyBuffer operand, ffi::RemainingA
   const int64_t n = last_dimension(operand), k = last_dimension(*indices);
   const size_t rows = indices->element_count() / k;
   if (k > n || n > std::numeric_limits<int32_t>::max() || operand.element_count() != rows * n ||
-      values->element_count() != rows * k || bounds.size() != size_t{has_starts} + has_lengths) {
+      values->element_count() != rows * k) {
     return ffi::Error::InvalidArgument("top_k: the operands do not match the results");
-  }
-  const int32_t* bound[2] = {};
-  for (size_t i = 0; i < bounds.size(); ++i) {
-    auto buffer = bounds.get<ffi::Buffer<ffi::S32>>(i);
-    if (!buffer.has_value() || buffer->element_count() != rows) {
-      return ffi::Error::InvalidArgument("top_k: starts and lengths need one int32 for each row");
-    }
-    bound[i] = buffer->typed_data();
   }
   const TopKShape shape{static_cast<int64_t>(rows),
                         static_cast<int32_t>(n),
@@ -60,14 +65,12 @@ ffi::Error decode_top_k(Context context, ffi::AnyBuffer operand, ffi::RemainingA
                         sorted,
                         has_starts || has_lengths,
                         static_cast<int64_t>(workspace->element_count() / rows / 16 * 16)};
-  const TopKProblem problem{shape,
-                            make_codec(*type, largest),
-                            operand.untyped_data(),
-                            has_starts ? bound[0] : nullptr,
-                            has_lengths ? bound[has_starts] : nullptr,
-                            values->untyped_data(),
-                            indices->typed_data(),
-                            workspace->typed_data()};
+  TopKProblem problem{
+      shape,   make_codec(*type, largest), operand.untyped_data(), nullptr,
+      nullptr, values->untyped_data(),     indices->typed_data(),  workspace->typed_data()};
+  if (!decode_windows(bounds, has_starts, has_lengths, problem)) {
+    return ffi::Error::InvalidArgument("top_k: starts and lengths need one int32 for each row");
+  }
   return run(context, problem, family);
 }
 

@@ -1,23 +1,34 @@
-"""Exact top-k for JAX at the speed of memory, and the reduction of a mixture-of-experts layer."""
+"""Exact top-k for JAX at the speed of memory, with routers, samplers and masks built on it."""
 
 from jax_topk import mx
 from jax_topk._core.export import export_checks
+from jax_topk._moe.dispatch.api import dispatch
+from jax_topk._moe.dispatch.reference import Dispatch
 from jax_topk._moe.reduce.api import reduce_grouped
 from jax_topk._moe.reduce.flexpoint import FlexArray, Flexpoint
 from jax_topk._moe.reduce.fused import Fused, swiglu_interleaved
+from jax_topk._moe.route.api import route
+from jax_topk._sampling.api import filter_logits, sample
+from jax_topk._select.mask.api import top_k_mask
 from jax_topk._select.merge import merge_top_k
 from jax_topk._select.ranks.api import max_over_ranks
 from jax_topk._select.top_k.api import top_k
 
 __all__ = [
+    "Dispatch",
     "FlexArray",
     "Flexpoint",
     "Fused",
+    "dispatch",
     "export_checks",
+    "filter_logits",
     "max_over_ranks",
     "merge_top_k",
     "mx",
     "reduce_grouped",
+    "route",
+    "sample",
     "swiglu_interleaved",
     "top_k",
+    "top_k_mask",
 ]

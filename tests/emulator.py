@@ -50,12 +50,13 @@ def library():
         fcntl.flock(lock, fcntl.LOCK_EX)
         subprocess.run(["make", "-s", "-j4", "-C", ROOT / "tests" / "native"], check=True)
     loaded = ctypes.CDLL(build / "libemulator.so")
-    for name in ("describe_plan", "emulate_top_k", "emulate_max_over_ranks", "emulate_group_slots"):
+    kernels = "top_k", "max_over_ranks", "group_slots", "top_k_mask", "logits", "route", "dispatch"
+    for name in ("describe_plan", *(f"emulate_{kernel}" for kernel in kernels)):
         getattr(loaded, name).restype = ctypes.c_char_p
     return loaded
 
 
-def _shape(rows, n, k, dtype, is_sorted=True, ragged=False):
+def shape_of(rows, n, k, dtype, is_sorted=True, ragged=False):
     return ctypes.byref(Shape(rows, n, k, dtype.itemsize, is_sorted, ragged, workspace_bytes(n, k)))
 
 
@@ -64,7 +65,7 @@ def pointer(array):
 
 
 def plan(rows, n, k, dtype, device, family=None, is_sorted=True):
-    shape = _shape(rows, n, k, dtype, is_sorted)
+    shape = shape_of(rows, n, k, dtype, is_sorted)
     text = library().describe_plan(shape, ctypes.byref(device), FAMILIES[family])
     return text and json.loads(text)
 
@@ -73,7 +74,7 @@ def sampled_entries(rows, n, k, dtype, device):
     """A mask of the entries that the sampled kernel looks at first, in an aligned row."""
     chosen, per_vector = plan(rows, n, k, dtype, device, "sampled"), 16 // dtype.itemsize
     flags = np.zeros(n // per_vector, bool)
-    shape = _shape(rows, n, k, dtype)
+    shape = shape_of(rows, n, k, dtype)
     library().flag_sampled_vectors(shape, chosen["threads"], chosen["sample_depth"], pointer(flags))
     return flags.repeat(per_vector)
 
@@ -96,14 +97,17 @@ class Guarded:
         return (self.bytes[:GUARD] == 0xA5).all() and (self.bytes[-GUARD:] == 0xA5).all()
 
 
+def per_row(rows, *values, dtype=np.int32):
+    return [
+        None if v is None else np.ascontiguousarray(np.broadcast_to(v, rows), dtype) for v in values
+    ]
+
+
 def top_k(x, k, *, device, family, mode="largest", sorted=True, starts=None, lengths=None):
     """Returns the values, the indices and how many bytes of `x` were loaded."""
     rows, n = x.shape
     x = np.ascontiguousarray(x)
-    starts, lengths = (
-        None if bound is None else np.ascontiguousarray(np.broadcast_to(bound, rows), np.int32)
-        for bound in (starts, lengths)
-    )
+    starts, lengths = per_row(rows, starts, lengths)
     results = [
         Guarded((rows, k), x.dtype),
         Guarded((rows, k), np.int32),
@@ -112,7 +116,7 @@ def top_k(x, k, *, device, family, mode="largest", sorted=True, starts=None, len
     buffers = [x, starts, lengths, *(result.array for result in results)]
     bytes_read = ctypes.c_int64()
     error = library().emulate_top_k(
-        _shape(rows, n, k, x.dtype, sorted, starts is not None or lengths is not None),
+        shape_of(rows, n, k, x.dtype, sorted, starts is not None or lengths is not None),
         ctypes.byref(device),
         FAMILIES[family],
         NATIVE_TYPES.index(x.dtype),

@@ -1,8 +1,9 @@
-"""Every way to run top_k behind one interface, so that one test body covers them all."""
+"""Every way to run an operation behind one interface, so that one test body covers them all."""
 
 import dataclasses
 import importlib.util
 
+import emulated_operations
 import emulator
 import jax
 import numpy as np
@@ -30,6 +31,12 @@ class Implementation:
     def put(self, x):
         return jax.device_put(x, jax.devices(self.platform)[0])
 
+    def run(self, operation, *arguments, **options):
+        """Any operation but top_k, with the results as NumPy arrays."""
+        placed = [self.put(x) if hasattr(x, "shape") else x for x in arguments]
+        result = getattr(jax_topk, operation)(*placed, implementation=self.name, **options)
+        return jax.tree.map(np.asarray, result)
+
     def top_k(self, x, k, **options):
         return jax_topk.top_k(self.put(x), k, implementation=self.name, **options)
 
@@ -50,6 +57,9 @@ class Emulated(Implementation):
     device: emulator.Device
 
     most_entries = 1 << 18
+
+    def run(self, operation, *arguments, **options):
+        return getattr(emulated_operations, operation)(*arguments, device=self.device, **options)
 
     def top_k(self, x, k, **options):
         return emulator.top_k(np.asarray(x), k, device=self.device, family=self.name, **options)[:2]
@@ -82,3 +92,18 @@ EMULATED = [
 
 through_jax = pytest.mark.parametrize("implementation", THROUGH_JAX)
 everywhere = pytest.mark.parametrize("implementation", THROUGH_JAX + EMULATED)
+
+
+# For the operations whose implementations are "xla" and "cuda". On a CPU, the default is XLA on the
+# C++ top_k.
+CUDA_THROUGH_JAX = [
+    pytest.param(Implementation("xla", "cpu"), id="xla"),
+    pytest.param(Implementation(None, "cpu"), id="cpu"),
+    on_gpu(Implementation("cuda", "gpu"), "gpu-cuda"),
+]
+CUDA_KERNELS = [CUDA_THROUGH_JAX[-1], *EMULATED[2:]]
+cuda_through_jax = pytest.mark.parametrize("implementation", CUDA_THROUGH_JAX)
+cuda_kernels = pytest.mark.parametrize("implementation", CUDA_KERNELS)
+cuda_everywhere = pytest.mark.parametrize("implementation", CUDA_THROUGH_JAX + EMULATED[2:])
+# For kernels that run alike on every GPU.
+cuda_anywhere = pytest.mark.parametrize("implementation", CUDA_THROUGH_JAX + EMULATED[3:])

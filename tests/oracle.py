@@ -87,3 +87,14 @@ def merge_top_k(a, b, k, mode="largest"):
         values[row][: len(picked)] = all_values[row][picked]
         indices[row][: len(picked)] = all_indices[row][picked]
     return values, indices
+
+
+def top_k_mask(x, k, *, axis=-1, mode="largest", lengths=None, starts=None):
+    x = np.moveaxis(np.asarray(x), axis, -1)
+    *rows, n = x.shape
+    mask = np.zeros(x.shape, bool)
+    for row in np.ndindex(*rows):
+        begin, end = window(n, rows, row, starts, lengths)
+        count = max(0, int(np.broadcast_to(k, rows)[row]))
+        mask[row][begin + best_indices(x[row][begin:end], count, mode)] = True
+    return np.moveaxis(mask, -1, axis)

@@ -87,10 +87,47 @@ def test_merging_a_sharded_pair_with_a_whole_one(mesh):
     assert_same(mapped(put(mesh, X[:, 0], "a")), oracle.top_k(X[:, 0], 5))
 
 
+BIAS = np.linspace(0, 0.1, 32, dtype="f4")
+ROW_WISE = {
+    "top_k_mask": lambda x: x * jax_topk.top_k_mask(x, x.mean(-1).astype(int), lengths=30),
+    "route": lambda x: jax_topk.route(x / 8, 4, selection_bias=BIAS, num_groups=4, top_groups=2)[0],
+    "filter_logits": lambda x: jnp.exp(
+        jax_topk.filter_logits(x, temperature=x.mean(-1), top_p=0.7)
+    ),
+    "sample": lambda x: (
+        x * jax.vmap(lambda x: jax_topk.sample(jax.random.key(0), x, top_k=9))(x)[..., None]
+    ),
+}
+
+
+@pytest.mark.parametrize("operation", ROW_WISE.values(), ids=ROW_WISE)
+def test_operations_on_rows_need_no_collective(mesh, operation):
+    def both(x):
+        result, pull_back = jax.vjp(operation, x)
+        return result, pull_back(result)
+
+    got = run_without_collectives(both, put(mesh, X, "a", "b"))
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6)
+    jax.tree.map(close, got, jax.jit(both)(put(mesh, X)))
+    close(jax.jit(operation)(put(mesh, X, "a", None, "b")), got[0])
+
+
+def test_one_key_draws_the_same_tokens_however_the_batch_is_sharded(mesh):
+    key = jax.random.key(0)
+    got = run_without_collectives(
+        lambda x: jax_topk.sample(key, x, temperature=9.0), put(mesh, X, "a", "b")
+    )
+    np.testing.assert_array_equal(got, jax.random.categorical(key, X / 9))
+
+
 OTHERS = {
+    **ROW_WISE,
     "max_over_ranks": lambda x: jax_topk.max_over_ranks(x, axis=1)[0],
     "reduce_grouped": lambda x: jax.vmap(
         lambda x: jax_topk.reduce_grouped(x, jnp.array([[0, 3], [3, -1]]), jnp.ones((2, 2)))
+    )(x),
+    "dispatch": lambda x: jax.vmap(
+        lambda x: jax_topk.dispatch(x, (x[:, :2] % 3).astype(int), 2, capacity=5).rows
     )(x),
     "mx": lambda x: x * jax_topk.mx.dequantize(jax_topk.mx.quantize(jax.lax.stop_gradient(x))),
 }

@@ -3,9 +3,13 @@
 import emulator
 import numpy as np
 import pytest
+import test_dispatch
+import test_mask
 import test_max_over_ranks
 import test_reduce_gradients
 import test_reduce_grouped
+import test_route
+import test_sampling
 from implementations import Implementation
 from inputs import BF16, F32, make_rows
 from reductions import Reduction
@@ -61,6 +65,28 @@ def test_top_k_with_a_misled_sample(n, k):
 def test_ranks(shape):
     run = test_max_over_ranks.through_jax("cuda", "gpu")
     test_max_over_ranks.check(run, make_rows("bits", shape, BF16), axis=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "n", "dtype"), [(8, 301, F32), (8, 3001, BF16), (8, 20011, F32)], ids=str
+)
+def test_cuts(rows, n, dtype):
+    for kind in ("normal", "mostly masked"):
+        x = make_rows(kind, (rows, n), dtype)
+        test_mask.check(GPU, x, np.arange(rows) ** 5, starts=np.arange(rows) - 2, lengths=n - 3)
+        test_sampling.check(GPU, x, **test_sampling.as_settings(test_sampling.REQUESTS))
+
+
+@pytest.mark.gpu
+def test_route_and_dispatch():
+    bias = test_route.bias_for(160)
+    test_route.check(GPU, make_rows("normal", (37, 31), BF16), 3, normalize=False)
+    _, experts = test_route.check(
+        GPU, make_rows("normal", (37, 160)), 6, selection_bias=bias, num_groups=8, top_groups=3
+    )
+    test_dispatch.check(GPU, make_rows("normal", (37, 24), BF16), experts - 9, 100)
+    test_dispatch.check(GPU, make_rows("normal", (37, 5), BF16), experts, 160, capacity=99)
 
 
 @pytest.mark.gpu

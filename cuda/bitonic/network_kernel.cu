@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(kBitonicThreads)
 }  // namespace
 
 void launch(Stream& stream, const TopKProblem& problem, const NetworkPlan& plan) {
-  with_element_bits(problem, [&](auto bits) {
+  with_element_bits(problem.element_bytes, [&](auto bits) {
     using Bits = decltype(bits);
     const auto kernel = plan.list_registers == 4   ? network_top_k<Bits, 4>
                         : plan.list_registers == 8 ? network_top_k<Bits, 8>

@@ -32,6 +32,13 @@ JAX_TOPK_DEVICE float float16_to_float(uint16_t bits) {
   return value;
 }
 
+// Within two units in the last place, and exactly 1 at 0. Results under 2^-126 are 0.
+JAX_TOPK_DEVICE float quick_exp2(float exponent) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
+  return power;
+}
+
 JAX_TOPK_DEVICE uint32_t warp_min(uint32_t value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_min_sync(~0u, value);

@@ -24,6 +24,12 @@ struct Team {
     cluster_wait();
   }
 
+  // What block `other` has at this place.
+  template <typename T>
+  JAX_TOPK_DEVICE T read(const T* place, uint32_t other) const {
+    return blocks == 1 ? *place : read_from_block(place, other);
+  }
+
   // A block's shared memory goes when it exits, so none may until all have done reading.
   JAX_TOPK_DEVICE void start_leaving() const {
     if (blocks > 1) cluster_arrive();

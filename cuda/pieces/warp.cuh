@@ -15,10 +15,21 @@ JAX_TOPK_DEVICE uint32_t warp_count() { return blockDim.x / 32; }
 
 JAX_TOPK_DEVICE uint32_t warp_max(uint32_t value) { return ~warp_min(~value); }
 
-JAX_TOPK_DEVICE uint32_t warp_inclusive_sum(uint32_t value) {
+// In three parts, so that no part's sum overflows.
+JAX_TOPK_DEVICE uint64_t warp_wide_sum(uint64_t value) {
+  uint64_t sum = 0;
+#pragma unroll
+  for (int shift = 0; shift < 64; shift += 22) {
+    sum += uint64_t{warp_sum(static_cast<uint32_t>(value >> shift) & 0x3FFFFF)} << shift;
+  }
+  return sum;
+}
+
+template <typename Sum>
+JAX_TOPK_DEVICE Sum warp_inclusive_sum(Sum value) {
 #pragma unroll
   for (uint32_t step = 1; step < 32; step *= 2) {
-    const uint32_t earlier = __shfl_up_sync(kAllLanes, value, step);
+    const Sum earlier = __shfl_up_sync(kAllLanes, value, step);
     if (lane_id() >= step) value += earlier;
   }
   return value;

@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(1024) resident_top_k(TopKProblem problem, Resi
 void launch(Stream& stream, const TopKProblem& problem, const ResidentPlan& plan) {
   const LaunchShape shape{dim3(static_cast<unsigned>(problem.rows * plan.cluster_blocks)),
                           plan.threads, plan.shared_bytes, plan.cluster_blocks};
-  with_element_bits(problem, [&](auto bits) {
+  with_element_bits(problem.element_bytes, [&](auto bits) {
     stream.launch(resident_top_k<decltype(bits)>, shape, problem, plan);
   });
 }

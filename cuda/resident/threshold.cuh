@@ -46,7 +46,9 @@ static_assert(kTeamTotalWords * 4 == 3 * 32 * sizeof(TeamCount));
 template <int kEach>
 JAX_TOPK_DEVICE void sum_over_team(Team team, const uint32_t* place, bool has_place,
                                    TeamCount* totals, TeamCount (&counts)[kEach]) {
-  const auto part = [](uint32_t word, int i) { return kEach == 1 ? word : word >> 16 * i & 0xFFFF; };
+  const auto part = [](uint32_t word, int i) {
+    return kEach == 1 ? word : word >> 16 * i & 0xFFFF;
+  };
   if (team.blocks == 1) {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) counts[i] = {has_place ? part(*place, i) : 0, 0};
@@ -134,7 +136,8 @@ JAX_TOPK_DEVICE void list_ties(const LaneKeys<Bits, kEntries>& lane, const Thres
     uint32_t count = 0;
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) count += lane.keys[first + i] - threshold.first <= span;
-    uint32_t* slot = list + threshold.earlier_ties + atomicAdd(&ResidentScratch::get().listed, count);
+    uint32_t* slot =
+        list + threshold.earlier_ties + atomicAdd(&ResidentScratch::get().listed, count);
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       if (lane.keys[first + i] - threshold.first <= span) *slot++ = lane.keys[first + i];
@@ -201,7 +204,8 @@ JAX_TOPK_DEVICE Threshold find_threshold(const LaneKeys<Bits, kEntries>& lane, b
     __syncthreads();
     sum_stretches(bins, stretches, scratch.stretch_sums[round]);
     team.publish();
-    if (searches) narrow(threshold, bins, scratch.stretch_sums[round], stretches, shift, team, totals);
+    if (searches)
+      narrow(threshold, bins, scratch.stretch_sums[round], stretches, shift, team, totals);
     __syncthreads();
     threshold = scratch.threshold;
     bits_left = shift;

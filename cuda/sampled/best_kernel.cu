@@ -1,15 +1,10 @@
 // Top-k for k = 1, as in greedy decoding: every thread keeps its best word, and nothing else.
-#include "pieces/team.cuh"
 #include "sampled/filter.cuh"
+#include "sampled/team_best.cuh"
 #include "top_k.h"
 
 namespace jax_topk {
 namespace {
-
-JAX_TOPK_DEVICE Word warp_best(Word word) {
-  const uint32_t key = warp_min(high_half(word));
-  return make_word(key, warp_min(high_half(word) == key ? low_half(word) : ~0u));
-}
 
 template <typename Bits>
 JAX_TOPK_DEVICE Word best_of_thread(const Row<Bits>& row, Team team) {
@@ -46,18 +41,10 @@ __global__ void __launch_bounds__(1024) best_top_k(TopKProblem problem, BestPlan
   const Team team = Team::of_block(plan.cluster_blocks);
   const Row<Bits> row(problem, team.row());
   Word* of_warp = reinterpret_cast<Word*>(shared_memory());
-  Word best = warp_best(best_of_thread(row, team));
-  if (lane_id() == 0) of_warp[warp_id()] = best;
-  team.publish();
-  if (team.is_leader() && warp_id() == 0) {
-    for (uint32_t i = lane_id(); i < team.blocks * warp_count(); i += 32) {
-      const Word* place = of_warp + (i >> (__ffs(team.blocks) - 1));
-      best = lesser(best, team.blocks > 1 ? read_from_block(place, i & (team.blocks - 1)) : *place);
-    }
-    best = warp_best(best);
+  with_team_best(best_of_thread(row, team), team, of_warp, [&](Word best) {
     if (lane_id() == 0 && row.winners) row.write(0, best);
     row.pad(lane_id(), 32);
-  }
+  });
   team.start_leaving();
   team.finish_leaving();
 }
@@ -67,8 +54,9 @@ __global__ void __launch_bounds__(1024) best_top_k(TopKProblem problem, BestPlan
 void launch(Stream& stream, const TopKProblem& problem, const BestPlan& plan) {
   const LaunchShape shape{dim3(static_cast<unsigned>(problem.rows * plan.cluster_blocks)),
                           plan.threads, 32 * sizeof(Word), plan.cluster_blocks};
-  with_element_bits(
-      problem, [&](auto bits) { stream.launch(best_top_k<decltype(bits)>, shape, problem, plan); });
+  with_element_bits(problem.element_bytes, [&](auto bits) {
+    stream.launch(best_top_k<decltype(bits)>, shape, problem, plan);
+  });
 }
 
 }  // namespace jax_topk

@@ -11,26 +11,6 @@ namespace {
 
 constexpr int kSampleAttempts = 3;
 
-// Candidates are stored as bits and position: most entries never need their word.
-template <typename Bits>
-JAX_TOPK_DEVICE void collect(const Row<Bits>& row, TileReader<Bits>& reader, Team team, Word cutoff,
-                             GrowingList list) {
-  const auto pack = [](uint32_t bits, uint32_t position) { return make_word(bits, position); };
-  const VectorTest<Bits> test(row, cutoff);
-  reader.for_each(
-      [&](const Tile<Bits>& tile) { tile.append(tile.passing(row, test), list, pack); });
-  if (team.is_leader()) append_edges(row, cutoff, list, pack);
-}
-
-// A cutoff that a few more than k entries should meet. `rank_scale` corrects a misled sample.
-template <typename Bits>
-JAX_TOPK_DEVICE Word estimate_cutoff(const Row<Bits>& row, const BlockPlan& plan,
-                                     float rank_scale) {
-  const Sample<Bits> sample(row, plan.sample_depth, BlockScratch::get());
-  const float margin = sample_margin(sample.expected(), kDeviations, row.kVectorLength);
-  return sample.cutoff(rank_scale * (sample.expected() + margin));
-}
-
 JAX_TOPK_DEVICE GrowingList candidate_list(const BlockPlan& plan) {
   return {candidate_words(plan.shared), &BlockScratch::get().count, plan.shared.capacity};
 }
@@ -88,7 +68,7 @@ JAX_TOPK_COLD void collect_again(const TopKProblem& problem, const BlockPlan& pl
   const Row<Bits> row(problem, team.row());
   const GrowingList list = candidate_list(plan);
   if (threadIdx.x == 0) *list.count = 0;
-  const Word cutoff = estimate_cutoff(row, plan, rank_scale);
+  const Word cutoff = estimate_cutoff(row, plan.sample_depth, rank_scale);
   const auto keep = [&](Word word) {
     Word* room;
     if (word <= cutoff && list.reserve(1, room)) *room = word;
@@ -143,13 +123,13 @@ __global__ void __launch_bounds__(1024) block_top_k(const __grid_constant__ TopK
   const BucketSort sorter(plan.shared);
   if (fits) __syncthreads();
 
-  const Word cutoff = fits ? kWorstWord : estimate_cutoff(row, plan, 1);
+  const Word cutoff = fits ? kWorstWord : estimate_cutoff(row, plan.sample_depth, 1);
   collect(row, reader, team, cutoff, list);
   const Candidates found = count_candidates(list, team, row.winners);
   if (!found.is_usable) return recover<Bits>(problem, plan, found, row.winners);
   if (!hand_over(list.words, team, found)) return;
   write_winners(row, sorter, found.count, cutoff,
-                [&](Word stored) { return row.word(high_half(stored), low_half(stored)); });
+                [&](Word stored) { return word_of_collected(row, stored); });
 }
 
 }  // namespace
@@ -157,7 +137,7 @@ __global__ void __launch_bounds__(1024) block_top_k(const __grid_constant__ TopK
 void launch(Stream& stream, const TopKProblem& problem, const BlockPlan& plan) {
   const LaunchShape shape{dim3(static_cast<unsigned>(problem.rows * plan.cluster_blocks)),
                           plan.threads, plan.shared.bytes(), plan.cluster_blocks};
-  with_element_bits(problem, [&](auto bits) {
+  with_element_bits(problem.element_bytes, [&](auto bits) {
     stream.launch(block_top_k<decltype(bits)>, shape, problem, plan);
   });
 }

@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(kThreads) write_marked(TopKProblem problem, Gr
 
 void launch_compaction(Stream& stream, const TopKProblem& problem, const GridPlan& plan) {
   const int band_blocks = lesser(plan.filter_blocks, ceil_div(problem.k / 2 + 1, kThreads));
-  with_element_bits(problem, [&](auto bits) {
+  with_element_bits(problem.element_bytes, [&](auto bits) {
     using Bits = decltype(bits);
     stream.launch(split_band<Bits>,
                   {blocks_for_each_row(problem, band_blocks), kThreads, kBlockScratchBytes},

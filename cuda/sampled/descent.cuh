@@ -7,13 +7,15 @@
 
 namespace jax_topk {
 
-// A range that holds `inside` words, with `before` better ones ahead of it.
-struct Bracket {
+// A range whose words weigh `inside`, with better ones that weigh `before` ahead of it.
+template <typename Sum>
+struct BracketOf {
   Word best, worst;
-  uint32_t before, inside;
+  Sum before, inside;
 
-  JAX_TOPK_DEVICE uint32_t through() const { return before + inside; }
+  JAX_TOPK_DEVICE Sum through() const { return before + inside; }
 };
+using Bracket = BracketOf<uint32_t>;  // Each word weighs 1.
 
 JAX_TOPK_DEVICE Bracket bracket_of(Extent keys, uint32_t count) {
   return {make_word(keys.least, 0), make_word(keys.most, ~0u), 0, count};
@@ -42,29 +44,37 @@ struct BlockScratch {
 };
 static_assert(sizeof(BlockScratch) <= kBlockScratchBytes);
 
+// A warp has eight bins in each lane. Finds the one where the running sum reaches `target`.
+template <typename Sum>
+JAX_TOPK_DEVICE void search_bins(const Sum (&bins)[8], const Binning& binning, Sum before,
+                                 Sum target, BracketOf<Sum>& result) {
+  static_assert(kDescentBins == 32 * 8);
+  Sum sum = 0;
+#pragma unroll
+  for (const Sum weight : bins) sum += weight;
+  Sum through = before + warp_inclusive_sum(sum) - sum;
+  if (through >= target || target > through + sum) return;
+  BracketOf<Sum> found;
+  uint32_t bin = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (through < target) bin = i, found.before = through, found.inside = bins[i];
+    through += bins[i];
+  }
+  binning.ends(8 * lane_id() + bin, found.best, found.worst);
+  result = found;
+}
+
 // Finds the bin that holds the word of `rank`, counting from 1, and empties the bins.
 JAX_TOPK_DEVICE Bracket find_bin(const Binning& binning, uint32_t before, uint32_t rank,
                                  BlockScratch& scratch) {
-  static_assert(kDescentBins == 32 * 8);
   __syncthreads();
   if (warp_id() == 0) {
     uint4* own = reinterpret_cast<uint4*>(scratch.bins) + 2 * lane_id();
     const uint4 a = own[0], b = own[1];
     own[0] = own[1] = uint4{};
     const uint32_t counts[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-    const uint32_t sum = a.x + a.y + a.z + a.w + b.x + b.y + b.z + b.w;
-    uint32_t through = before + warp_inclusive_sum(sum) - sum;
-    if (through < rank && rank <= through + sum) {
-      Bracket found;
-      uint32_t bin = 0;
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        if (through < rank) bin = i, found.before = through, found.inside = counts[i];
-        through += counts[i];
-      }
-      binning.ends(8 * lane_id() + bin, found.best, found.worst);
-      scratch.found = found;
-    }
+    search_bins(counts, binning, before, rank, scratch.found);
   }
   __syncthreads();
   return scratch.found;

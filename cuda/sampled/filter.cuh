@@ -1,6 +1,7 @@
 // The one read of a row: warps test tiles against a cutoff and keep what passes.
 #pragma once
 
+#include "pieces/team.cuh"
 #include "sampled/row.cuh"
 
 namespace jax_topk {
@@ -177,5 +178,21 @@ class TileReader {
   uint32_t stride_;
   Tile<Bits> next_{};
 };
+
+// Candidates are stored as bits and position: most entries never need their word.
+template <typename Bits>
+JAX_TOPK_DEVICE void collect(const Row<Bits>& row, TileReader<Bits>& reader, Team team, Word cutoff,
+                             GrowingList list) {
+  const auto pack = [](uint32_t bits, uint32_t position) { return make_word(bits, position); };
+  const VectorTest<Bits> test(row, cutoff);
+  reader.for_each(
+      [&](const Tile<Bits>& tile) { tile.append(tile.passing(row, test), list, pack); });
+  if (team.is_leader()) append_edges(row, cutoff, list, pack);
+}
+
+template <typename Bits>
+JAX_TOPK_DEVICE Word word_of_collected(const Row<Bits>& row, Word stored) {
+  return row.word(high_half(stored), low_half(stored));
+}
 
 }  // namespace jax_topk

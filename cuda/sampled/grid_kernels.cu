@@ -143,7 +143,7 @@ void launch(Stream& stream, const TopKProblem& problem, const GridPlan& plan) {
   const dim3 one_each = blocks_for_each_row(problem, 1);
   const LaunchShape filter{blocks_for_each_row(problem, plan.filter_blocks), kFilterThreads,
                            StagedList::kSharedBytes};
-  with_element_bits(problem, [&](auto bits) {
+  with_element_bits(problem.element_bytes, [&](auto bits) {
     using Bits = decltype(bits);
     stream.launch(choose_cutoffs<Bits>, {one_each, 1024, kBlockScratchBytes}, problem, plan);
     if (plan.marks) {

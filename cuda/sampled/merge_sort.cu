@@ -114,7 +114,7 @@ void launch_merge_sort(Stream& stream, const TopKProblem& problem, const GridPla
   const dim3 tiles = blocks_for_each_row(problem, ceil_div<int64_t>(problem.k, kTile));
   const SharedLayout layout{kTile, kTile, kTile};
   stream.launch(sort_tiles, {tiles, kTileThreads, layout.bytes()}, problem, plan, layout);
-  with_element_bits(problem, [&](auto bits) {
+  with_element_bits(problem.element_bytes, [&](auto bits) {
     bool is_last = false;
     for (int pass = 1, run_bits = kTileBits; !is_last; ++pass, ++run_bits) {
       is_last = int64_t{2} << run_bits >= problem.k;

@@ -96,4 +96,12 @@ class Sample {
   Bracket all_;
 };
 
+// A cutoff that a few more than k entries should meet. `rank_scale` corrects a misled sample.
+template <typename Bits>
+JAX_TOPK_DEVICE Word estimate_cutoff(const Row<Bits>& row, uint32_t depth, float rank_scale) {
+  const Sample<Bits> sample(row, depth, BlockScratch::get());
+  const float margin = sample_margin(sample.expected(), kDeviations, row.kVectorLength);
+  return sample.cutoff(rank_scale * (sample.expected() + margin));
+}
+
 }  // namespace jax_topk

@@ -3,6 +3,10 @@
 import functools
 import warnings
 
+from jax_topk._core.native import LIBRARIES
+
+CUDA_IMPLEMENTATIONS = (None, "xla", "cuda")
+
 
 @functools.cache
 def _warn_once(problem: str) -> None:
@@ -13,6 +17,11 @@ def why_not_here(needed: str, platform: str | None) -> str | None:
     if platform == needed:
         return None
     return f"it is for the {needed} platform, and this call is for {platform or 'another'}"
+
+
+def use_cuda(implementation: str | None, platform: str | None, unsuitable: str | None) -> bool:
+    unsuitable = why_not_here("cuda", platform) or unsuitable
+    return use_kernel(implementation, unsuitable=unsuitable, missing=LIBRARIES["cuda"].problem)
 
 
 def use_kernel(
@@ -29,3 +38,8 @@ def use_kernel(
     if missing and not unsuitable:
         _warn_once(missing)
     return not (unsuitable or missing)
+
+
+def inner_implementation(implementation: str | None) -> str | None:
+    """For an operation that another is built on: only "xla" asks for XLA throughout."""
+    return "xla" if implementation == "xla" else None

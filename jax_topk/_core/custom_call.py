@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
@@ -31,14 +32,37 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_rank: 
     return f"#sdy.op_sharding_rule<{mapping} {{{listed}}} need_replication={{{whole}}}, custom>"
 
 
+def _may_be_split(ctx: mlir.LoweringRuleContext) -> bool:
+    devices = ctx.module_context.axis_context
+    if isinstance(devices, mlir.SPMDAxisContext):
+        return any(
+            size > 1 and name not in devices.manual_axes
+            for name, size in devices.mesh.shape.items()
+        )
+    return not isinstance(devices, mlir.ShardingContext) or devices.num_devices > 1
+
+
 def _lower(
     ctx: mlir.LoweringRuleContext,
     *operands: Any,
     target: str,
     results: Any,
     batch_rank: int,
+    shared: int,
     attributes: Any,
 ) -> Any:
+    if shared:
+        # XLA splits every operand of the call, so one that the rows share is repeated for each.
+        # Where nothing is split, the call declares no batch axes instead.
+        if _may_be_split(ctx):
+
+            def repeated(*arrays: jax.Array) -> list[jax.Array]:
+                own, batch = arrays[: len(arrays) - shared], arrays[0].shape[:batch_rank]
+                copies = [lax.broadcast(array, batch) for array in arrays[len(own) :]]
+                return _call(target, [*own, *copies], results, batch_rank, **dict(attributes))
+
+            return mlir.lower_fun(repeated, multiple_results=True)(ctx, *operands)
+        batch_rank = 0
     batch_axes: dict[str, Any] = {"num_batch_dims": ir.StringAttr.get(str(batch_rank))}
     extra: dict[str, Any] = {"mhlo.frontend_attributes": ir.DictAttr.get(batch_axes)}
     # The rule holds sizes, so a symbolic shape goes without.
@@ -57,10 +81,13 @@ def _call(
     operands: Sequence[jax.Array],
     results: Sequence[Any],
     batch_rank: int,
+    shared: Sequence[jax.Array] = (),
     **attrs: Any,
 ) -> list[jax.Array]:
     return _call_p.bind(
         *operands,
+        *shared,
+        shared=len(shared),
         target=target,
         results=tuple(results),
         batch_rank=batch_rank,
@@ -69,7 +96,10 @@ def _call(
 
 
 def partitionable_call(target: str) -> functools.partial[list[jax.Array]]:
-    """Returns `call(operands, result_types, batch_rank, **attributes)`, for use in a lowering."""
+    """Returns `call(operands, result_types, batch_rank, **attributes)`, for use in a lowering.
+
+    Its `shared=` takes more operands, which have no batch axes. The handler may get them with.
+    """
     TARGETS.append(target)
     jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return functools.partial(_call, target)

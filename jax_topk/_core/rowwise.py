@@ -61,6 +61,11 @@ def rows_like(aval: Any, width: int, dtype: Any) -> Any:
     return aval.update(shape=(*aval.shape[:-1], width), dtype=jnp.dtype(dtype), weak_type=False)
 
 
+def columns_of(rows: jax.Array) -> jax.Array:
+    """Each entry's place in its row, as int32 that broadcast against `rows`."""
+    return lax.broadcast_to_rank(jnp.arange(rows.shape[-1], dtype=jnp.int32), rows.ndim)
+
+
 def mapped_first(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:
     """Moves the axis that vmap maps to the front, and adds it where it is missing."""
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)

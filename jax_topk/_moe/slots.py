@@ -1,9 +1,14 @@
-"""The inverse of a list of indices: for each row, the slots that name it, in order."""
+"""Lists of indices, and their inverse: for each row, the slots that name it, in order."""
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jax_topk._core import arguments
+from jax_topk._core.bits import bit_width
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.native import LIBRARIES
 from jax_topk._core.rowwise import rows_like
@@ -16,9 +21,26 @@ _ROWS_THAT_FILL_A_GPU = 2**16
 _call = partitionable_call("jax_topk_group_slots")
 
 
+def checked_indices(name: str, indices: Any, m: int) -> jax.Array:
+    """`[..., K]` as int32, with those outside `[0, m)` still outside."""
+    indices = arguments.integers(name, indices)
+    if indices.ndim == 0:
+        raise ValueError(f"{name} must be [..., K], got a scalar")
+    if isinstance(indices.size, int) and indices.size >= arguments.AXIS_LIMIT:
+        raise ValueError(f"{name} has {indices.size} slots; the limit is 2**31 - 1")
+    if bit_width(indices.dtype) > 32:  # Narrowing could bring a wild index into range.
+        xp = np if isinstance(indices, np.ndarray) else jnp
+        indices = xp.where((indices >= 0) & (indices < m), indices, m)
+    return jnp.asarray(indices.astype(jnp.int32))
+
+
 def filled_or_last(indices: jax.Array, rows: int) -> jax.Array:
     """`rows` in place of every index outside `[0, rows)`."""
     return jnp.where((indices >= 0) & (indices < rows), indices, rows)
+
+
+def is_quicker_to_sort(count: int, rows: int) -> bool:
+    return count * max(rows, _ROWS_THAT_FILL_A_GPU) > _MOST_SLOTS_TIMES_ROWS
 
 
 def group_slots(indices: jax.Array, rows: int, platform: str | None) -> tuple[jax.Array, jax.Array]:
@@ -27,8 +49,7 @@ def group_slots(indices: jax.Array, rows: int, platform: str | None) -> tuple[ja
     Row m is named by `slots[starts[m]:starts[m + 1]]`. What follows the last row's is undefined.
     """
     count = indices.shape[-1]
-    is_small = count * max(rows, _ROWS_THAT_FILL_A_GPU) <= _MOST_SLOTS_TIMES_ROWS
-    if platform == "cuda" and is_small and not LIBRARIES["cuda"].problem:
+    if platform == "cuda" and not is_quicker_to_sort(count, rows) and not LIBRARIES["cuda"].problem:
         types = [rows_like(jax.typeof(indices), width, jnp.int32) for width in (rows + 1, count)]
         starts, slots = _call([indices], types, 1)
         return starts, slots

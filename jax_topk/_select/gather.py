@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_topk._core.bits import from_bits, to_bits
+from jax_topk._core.rowwise import columns_of
 from jax_topk._select.keys import worst_value
 
 
@@ -54,6 +55,5 @@ def pad_to(
     widths = [(0, 0)] * (indices.ndim - 1) + [(0, k - width)]
     indices = jnp.pad(indices, widths, constant_values=-1)
     # A gather, since XLA's own padding of 16-bit floats quietens signalling NaNs on a CPU.
-    slots = lax.broadcast_to_rank(jnp.arange(k, dtype=jnp.int32), indices.ndim)
     values = values if width else jnp.pad(values, widths)
-    return take_exactly(values, jnp.where(indices < 0, -1, slots), largest), indices
+    return take_exactly(values, jnp.where(indices < 0, -1, columns_of(indices)), largest), indices

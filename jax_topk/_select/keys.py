@@ -9,12 +9,26 @@ import numpy as np
 from jax_topk._core.arguments import one_of
 from jax_topk._core.bits import bit_width, has_infinity, to_bits
 
-NATIVE_TYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16", "int32", "uint32")))
+NATIVE_FLOATS = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16")))
+NATIVE_TYPES = (*NATIVE_FLOATS, jnp.dtype("int32"), jnp.dtype("uint32"))
 
 
 def is_largest(mode: str) -> bool:
     one_of("mode", mode, ("largest", "smallest"))
     return mode == "largest"
+
+
+def as_native_floats(values: jax.Array) -> jax.Array:
+    """Floats of up to 32 bits, in a type that kernels read, and in the same order."""
+    if values.dtype in NATIVE_FLOATS:
+        return values
+    # The keys carry over which end a NaN ranks at, which converting may not.
+    is_high = to_keys(values, True) < to_keys(jnp.ones((), values.dtype), True)
+    return jnp.where(
+        jnp.isnan(values),
+        jnp.where(is_high, np.float32("nan"), -np.float32("nan")),
+        values.astype(jnp.float32),
+    )
 
 
 def to_keys(values: jax.Array, largest: bool) -> jax.Array:

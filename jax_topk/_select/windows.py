@@ -39,6 +39,13 @@ def _magnitudes(array: Integers, on_host: bool) -> tuple[Any, Any]:
     return parts
 
 
+def as_int32_counts(counts: Integers) -> Integers:
+    """Cut to `[0, 2**31)` where they do not fit. A negative count may stay negative."""
+    narrowed = as_int32_window(None, counts)[1]
+    assert narrowed is not None
+    return narrowed
+
+
 def as_int32_window(
     starts: Integers | None, lengths: Integers | None
 ) -> tuple[Integers | None, Integers | None]:
@@ -58,6 +65,11 @@ def as_int32_window(
         None if starts is None else starts.astype(np.int32),
         None if lengths is None else lengths.astype(np.int32),
     )
+
+
+def static_most(counts: Integers | None, n: int) -> int:
+    """A bound on counts that are cut to `n`, which is tight if they are known while tracing."""
+    return min(n, int(counts.max(initial=0))) if isinstance(counts, np.ndarray) else n
 
 
 def window_ends(

@@ -1,8 +1,11 @@
 // What tests/emulator.py calls.
 #include <string>
 
-#include "group_slots.h"
+#include "cut/cut.h"
 #include "max_over_ranks.h"
+#include "moe/dispatch.h"
+#include "moe/group_slots.h"
+#include "moe/route.h"
 #include "sampling.h"
 #include "top_k.h"
 
@@ -56,6 +59,15 @@ std::string describe(const GridPlan& plan) {
                {"shared_bytes", plan.marks ? 0 : plan.shared.bytes()}});
 }
 
+TopKProblem whole_rows(const TopKShape& shape, ElementType type, bool largest,
+                       const void* operand) {
+  return {shape, make_codec(type, largest), operand};
+}
+
+Stream stream_watching(const TopKProblem& input, const DeviceLimits& device) {
+  return {device.shared_bytes, input.operand, input.slice(input.rows, 0).operand};
+}
+
 }  // namespace
 
 extern "C" {
@@ -82,7 +94,7 @@ const char* emulate_top_k(const TopKShape* shape, const DeviceLimits* device, Ke
                             static_cast<unsigned char*>(buffers[5])};
   const auto plan = plan_top_k(problem, *device, family);
   if (!plan) return "no plan";
-  Stream stream(device->shared_bytes, problem.operand, problem.slice(problem.rows, 0).operand);
+  Stream stream = stream_watching(problem, *device);
   launch_top_k(stream, problem, *plan);
   *bytes_read = stream.bytes_read();
   return stream.error();
@@ -99,6 +111,42 @@ const char* emulate_group_slots(int32_t lists, uint32_t count, uint32_t rows,
                                 const uint32_t* indices, uint32_t* starts, uint32_t* slots) {
   Stream stream(48 << 10, nullptr, nullptr);
   launch_group_slots(stream, {lists, count, rows, indices, starts, slots}, {8, 48 << 10, 1});
+  return stream.error();
+}
+
+const char* emulate_top_k_mask(const TopKShape* shape, const DeviceLimits* device, ElementType type,
+                               bool largest, const void* operand, const int32_t* ks,
+                               const int32_t* starts, const int32_t* lengths, uint8_t* mask,
+                               int64_t* bytes_read) {
+  MaskProblem problem{whole_rows(*shape, type, largest, operand), ks, mask};
+  problem.input.starts = starts, problem.input.lengths = lengths;
+  Stream stream = stream_watching(problem.input, *device);
+  launch_top_k_mask(stream, problem, plan_cut(*shape, *device, false));
+  *bytes_read = stream.bytes_read();
+  return stream.error();
+}
+
+const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, ElementType type,
+                           const void* logits, const uint32_t* settings, float* filtered,
+                           int32_t* tokens, int64_t* bytes_read) {
+  const LogitsProblem problem{whole_rows(*shape, type, true, logits), type, settings, filtered,
+                              tokens};
+  Stream stream = stream_watching(problem.input, *device);
+  launch_logits(stream, problem, plan_cut(*shape, *device, true));
+  *bytes_read = stream.bytes_read();
+  return stream.error();
+}
+
+const char* emulate_route(const RouteSettings* settings, int32_t rows, ElementType type,
+                          const void* logits, const float* bias, float* weights, int32_t* chosen) {
+  Stream stream(64 << 10, nullptr, nullptr);
+  launch_route(stream, {*settings, rows, type, logits, bias, 0, weights, chosen});
+  return stream.error();
+}
+
+const char* emulate_dispatch(const DispatchProblem* problem) {
+  Stream stream(48 << 10, nullptr, nullptr);
+  launch_dispatch(stream, *problem, {2, 48 << 10, 1});
   return stream.error();
 }
 

@@ -70,6 +70,13 @@ inline uint32_t __float_as_uint(float value) {
   std::memcpy(&bits, &value, 4);
   return bits;
 }
+inline float __uint_as_float(uint32_t bits) {
+  float value;
+  std::memcpy(&value, &bits, 4);
+  return value;
+}
+inline float __fdiv_rn(float a, float b) { return a / b; }
+inline uint64_t __float2ull_rn(float value) { return std::llrint(value); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
@@ -97,6 +104,9 @@ T replace(T* address, T value) {
 inline uint32_t atomicAdd(uint32_t* at, uint32_t value) { return replace(at, *at + value); }
 inline uint32_t atomicExch(uint32_t* at, uint32_t value) { return replace(at, value); }
 inline uint32_t atomicOr(uint32_t* at, uint32_t value) { return replace(at, *at | value); }
+inline uint32_t atomicMax(uint32_t* at, uint32_t value) {
+  return replace(at, std::max(*at, value));
+}
 inline uint32_t atomicMin(uint32_t* at, uint32_t value) {
   return replace(at, std::min(*at, value));
 }
@@ -120,6 +130,7 @@ inline float float16_to_float(uint16_t bits) {
                      : std::ldexp(mantissa + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
   return bits >> 15 ? -magnitude : magnitude;
 }
+inline float quick_exp2(float exponent) { return std::exp2(exponent); }
 inline uint32_t warp_min(uint32_t value) {
   return reduce_warp(value, [](uint32_t a, uint32_t b) { return std::min(a, b); });
 }

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_topk._core import arguments
@@ -18,6 +17,7 @@ from jax_topk._moe.reduce.fused import Fused
 from jax_topk._moe.reduce.gradients import reduce_to_floats
 from jax_topk._moe.reduce.primitive import forward_p
 from jax_topk._moe.reduce.problem import Operands, Options
+from jax_topk._moe.slots import checked_indices
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._format import Format, check_width
 from jax_topk.mx._storage import WIDE_TYPES
@@ -72,7 +72,7 @@ def reduce_grouped(
         raise ValueError(f"epilogue must have reduction=1, got {epilogue.reduction}")
     _checked_fused("epilogue", epilogue, width)
     arguments.one_of("implementation", implementation, IMPLEMENTATIONS)
-    slots = None if indices is None else _checked_indices(indices, m)
+    slots = None if indices is None else checked_indices("indices", indices, m)
     if slots is None and weights is not None:
         raise ValueError("weights needs indices, got indices=None")
     rows = (m,) if slots is None else slots.shape[:-1]
@@ -122,18 +122,6 @@ def _checked_fused(name: str, fused: Any, n: int) -> int:
             f"{block.shape} into {made}"
         )
     return n // fused.reduction
-
-
-def _checked_indices(indices: Any, m: int) -> jax.Array:
-    indices = arguments.integers("indices", indices)
-    if indices.ndim == 0:
-        raise ValueError("indices must be [..., K], got a scalar")
-    if isinstance(indices.size, int) and indices.size >= arguments.AXIS_LIMIT:
-        raise ValueError(f"indices has {indices.size} slots; the limit is 2**31 - 1")
-    if bit_width(indices.dtype) > 32:  # Narrowing could bring a wild index into range.
-        xp = np if isinstance(indices, np.ndarray) else jnp
-        indices = xp.where((indices >= 0) & (indices < m), indices, m)
-    return jnp.asarray(indices.astype(jnp.int32))
 
 
 def _shaped_floats(name: str, value: Any, shape: tuple[int, ...], like: str) -> jax.Array | None:

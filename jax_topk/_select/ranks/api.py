@@ -7,8 +7,9 @@ import jax
 from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
+from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
 from jax_topk._core.mesh_axis import device_count, gather_exactly
-from jax_topk._select.ranks.primitive import IMPLEMENTATIONS, bind
+from jax_topk._select.ranks.primitive import bind
 
 # float32 holds every integer up to here.
 _MOST_STACKED_RANKS = 2**24 + 1
@@ -53,6 +54,6 @@ def max_over_ranks(
         raise ValueError(f"x needs at least one rank along axis {axis}, got shape {x.shape}")
     if stacked and x.shape[position] > _MOST_STACKED_RANKS:
         raise ValueError(f"stacked=True cannot hold {x.shape[position]} ranks exactly in float32")
-    arguments.one_of("implementation", implementation, IMPLEMENTATIONS)
+    arguments.one_of("implementation", implementation, CUDA_IMPLEMENTATIONS)
     results = _max_over_ranks(x, axis=position, stacked=stacked, implementation=implementation)
     return results[0] if stacked else tuple(results)

@@ -9,15 +9,12 @@ import numpy as np
 from jax.interpreters import ad, batching
 from jax.sharding import PartitionSpec
 
-from jax_topk._core.choice import use_kernel, why_not_here
+from jax_topk._core.choice import use_cuda
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.lowering import lower_by_platform
-from jax_topk._core.native import LIBRARIES
 from jax_topk._core.rowwise import new_primitive, spec_of, with_spec
 from jax_topk._select.keys import NATIVE_TYPES
 from jax_topk._select.ranks.reference import max_over_ranks_reference, take_rank
-
-IMPLEMENTATIONS = (None, "xla", "cuda")
 
 _call = partitionable_call("jax_topk_max_over_ranks")
 
@@ -58,10 +55,8 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -
 def _lower(
     x: jax.Array, *, axis: int, stacked: bool, implementation: str | None, platform: str | None
 ) -> list[jax.Array]:
-    unsuitable = why_not_here("cuda", platform)
-    if x.dtype not in NATIVE_TYPES:
-        unsuitable = unsuitable or f"no kernel takes {x.dtype}"
-    if not use_kernel(implementation, unsuitable=unsuitable, missing=LIBRARIES["cuda"].problem):
+    unsuitable = None if x.dtype in NATIVE_TYPES else f"no kernel takes {x.dtype}"
+    if not use_cuda(implementation, platform, unsuitable):
         return max_over_ranks_reference(x, axis, stacked)
     results = _abstract_eval(jax.typeof(x), axis=axis, stacked=stacked)
     return _call([x], results, axis, axis=np.int32(axis))

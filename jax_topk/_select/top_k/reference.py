@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_topk._core.bits import bit_width, from_bits
+from jax_topk._core.rowwise import columns_of
 from jax_topk._select.gather import take_exactly
 from jax_topk._select.keys import NATIVE_TYPES, from_keys, to_keys
 from jax_topk._select.windows import window_ends
@@ -23,7 +24,7 @@ def top_k_reference(
     keys = to_keys(rows, largest)
     # Zeros that depend on the keys, so that XLA makes keys and indices in one kernel.
     zeros = (lax.population_count(keys) >> 7).astype(jnp.int32)
-    indices = zeros + lax.broadcast_to_rank(jnp.arange(n, dtype=jnp.int32), keys.ndim)
+    indices = zeros + columns_of(rows)
     if starts is None and lengths is None:
         if k == n and not is_sorted:
             return rows, indices

@@ -1,6 +1,6 @@
 // Each block owns a range of rows and reads the whole list, which the L2 cache holds. So no block
 // needs anything from another, and one launch does what a radix sort needs six for.
-#include "group_slots.h"
+#include "moe/group_slots.h"
 
 #include "pieces/block.cuh"
 
@@ -36,6 +36,9 @@ __global__ void __launch_bounds__(1024)
   const uint32_t own_rows = lesser(block_rows, problem.rows - first_row);
   const uint32_t* indices = problem.indices + list * problem.count;
   uint32_t* slots = problem.slots + list * problem.count;
+  const auto record = [&](uint32_t place, uint32_t slot) {
+    slots[problem.gives_places ? slot : place] = problem.gives_places ? place : slot;
+  };
   auto& sums = *reinterpret_cast<uint32_t (*)[2][32]>(shared_memory());
   uint32_t* some_slot = reinterpret_cast<uint32_t*>(&sums + 1);  // For each row.
   uint32_t* cursors = some_slot + block_rows;                    // For each warp and row.
@@ -63,7 +66,7 @@ __global__ void __launch_bounds__(1024)
   uint32_t place = earlier + block_prefix_sum(size, sums[1]).before;
   if (has_row) problem.starts[list * (problem.rows + int64_t{1}) + first_row + threadIdx.x] = place;
   if (!__syncthreads_or(size > 1)) {  // As after dispatching to experts: no row needs ordering.
-    if (size) slots[place] = some_slot[threadIdx.x];
+    if (size) record(place, some_slot[threadIdx.x]);
     return;
   }
   for (uint32_t warp = 0; has_row && warp < warp_count(); ++warp) {
@@ -80,7 +83,7 @@ __global__ void __launch_bounds__(1024)
     const uint32_t ahead = __popc(peers & ((1u << lane_id()) - 1));
     const uint32_t cursor = is_own ? own_cursors[row - first_row] : 0;
     __syncwarp();
-    if (is_own) slots[cursor + ahead] = slot;
+    if (is_own) record(cursor + ahead, slot);
     if (is_own && ahead == 0) own_cursors[row - first_row] = cursor + __popc(peers);
     __syncwarp();
   });
@@ -94,7 +97,7 @@ void launch_group_slots(Stream& stream, const SlotsProblem& problem, const Devic
   // One block for each multiprocessor, if their rows fit. The end of the last row is a start too.
   const int64_t starts = problem.rows + int64_t{1};
   const int64_t block_rows =
-      clamped<int64_t>(ceil_div<int64_t>(problem.lists * starts, device.multiprocessors), 32,
+      clamped<int64_t>(ceil_div<int64_t>(problem.lists * starts, device.multiprocessors), 1,
                        lesser(threads, (device.shared_bytes - fixed_bytes) / row_bytes));
   const int64_t blocks = ceil_div(starts, block_rows);
   const LaunchShape shape{dim3(static_cast<unsigned>(problem.lists * blocks)), threads,

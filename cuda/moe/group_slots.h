@@ -14,6 +14,7 @@ struct SlotsProblem {
   const uint32_t* indices;  // [lists, count]; a negative one is a large one here.
   uint32_t* starts;         // [lists, rows + 1]
   uint32_t* slots;          // [lists, count]
+  bool gives_places;  // `slots` gets the inverse: for each filled slot, its place in the order.
 };
 
 void launch_group_slots(Stream& stream, const SlotsProblem& problem, const DeviceLimits& device);

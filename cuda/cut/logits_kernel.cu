@@ -1,0 +1,62 @@
+// filter_logits and sample: finds a row's survivors, then writes them out or draws one.
+#include "cut/gumbel.cuh"
+#include "cut/survivors.cuh"
+#include "sampled/team_best.cuh"
+#include "top_k.h"
+
+namespace jax_topk {
+namespace {
+
+// The best of this thread's survivors once noise is added, as a key above a token.
+template <typename Bits>
+JAX_TOPK_DEVICE Word draw(const Row<Bits>& row, const Pool<Bits>& pool, const Survivors<Bits>& kept,
+                          const NoiseSource noise) {
+  Word best = make_word(~0u, 0);  // With no survivor, every logit is -inf, and the first wins.
+  pool.for_each([&](Word word) {
+    if (!kept.holds(word)) return;
+    const uint32_t token = row.position(word) + row.index_of_origin;
+    const float score = kept.divided(word) + gumbel(noise, row.problem.n, token);
+    best = lesser(best, make_word(key_of_float(score), token));
+  });
+  return best;
+}
+
+template <typename Bits, bool kDraws>
+__global__ void __launch_bounds__(1024) cut_logits(const __grid_constant__ LogitsProblem problem,
+                                                   const __grid_constant__ CutPlan plan) {
+  const Team team = Team::of_block(plan.cluster_blocks);
+  Row<Bits> row(problem.input, team.row());
+  const uint32_t* settings = problem.settings + row.number * (kDraws ? kSampleWords : kFilterWords);
+  const Request request = *reinterpret_cast<const Request*>(settings);
+  row.winners = candidates_wanted(request, row.length(), plan);
+  Pool<Bits> pool(row, team, drawable_words<Bits>(problem.input.codec));
+  const Survivors<Bits> kept = find_survivors(problem, row, team, request, plan, pool);
+
+  if constexpr (kDraws) {
+    const Word own =
+        draw(row, pool, kept, *reinterpret_cast<const NoiseSource*>(settings + kFilterWords));
+    with_team_best(own, team, Tally::word_of_each_warp(), [&](Word best) {
+      if (lane_id() == 0) problem.tokens[row.number] = low_half(best);
+    });
+    team.start_leaving();
+  } else {
+    team.start_leaving();
+    rewrite(row, team, problem.filtered, [&](uint32_t bits, uint32_t position) {
+      const Word word = row.word(bits, position);
+      return kept.holds(word) ? kept.divided(word) : -INFINITY;
+    });
+  }
+  team.finish_leaving();
+}
+
+}  // namespace
+
+void launch_logits(Stream& stream, const LogitsProblem& problem, const CutPlan& plan) {
+  with_element_bits(problem.input.element_bytes, [&](auto bits) {
+    using Bits = decltype(bits);
+    const auto kernel = problem.tokens ? cut_logits<Bits, true> : cut_logits<Bits, false>;
+    stream.launch(kernel, cut_launch(problem.input, plan), problem, plan);
+  });
+}
+
+}  // namespace jax_topk

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <stream.h>
+
+#include "top_k_plan.h"
+
+namespace jax_topk {
+
+// `batches` separate dispatches. Every array starts with that axis.
+struct DispatchProblem {
+  int64_t batches;
+  uint32_t tokens, choices, experts, capacity;
+  int64_t row_bytes;
+  const void* x;           // [tokens, row_bytes]
+  const uint32_t* chosen;  // [tokens, choices]; a negative expert is a large one here.
+  void* rows;              // [capacity, row_bytes]
+  int32_t* group_sizes;    // [experts]
+  int32_t* slots;          // [tokens, choices]
+  int32_t* row_experts;    // [capacity]
+  int32_t* row_sources;    // [capacity]
+  uint32_t* starts;        // [experts + 1], workspace
+  uint32_t* places;        // [tokens, choices], workspace
+};
+
+void launch_dispatch(Stream& stream, const DispatchProblem& problem, const DeviceLimits& device);
+
+}  // namespace jax_topk

@@ -1,0 +1,1 @@
+"""dispatch: the public function, its primitive and its XLA reference."""

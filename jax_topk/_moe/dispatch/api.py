@@ -1,0 +1,72 @@
+"""The public dispatch."""
+
+import dataclasses
+import functools
+import math
+from typing import Any
+
+import jax
+from jax.typing import ArrayLike
+
+from jax_topk._core import arguments
+from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
+from jax_topk._core.stacked import whole_on_each_device
+from jax_topk._moe.dispatch.primitive import dispatch_tokens
+from jax_topk._moe.dispatch.reference import Dispatch, Options
+from jax_topk._moe.slots import checked_indices
+
+
+def dispatch(
+    x: ArrayLike,
+    experts: ArrayLike,
+    num_experts: int,
+    *,
+    capacity: int | None = None,
+    implementation: str | None = None,
+) -> Dispatch:
+    """Copies each token once for each of its choices, ordered by expert, then token, then slot.
+
+    >>> sent = dispatch(jnp.array([[1.0], [2.0]]), jnp.array([[2, 0], [0, 1]]), 3)
+    >>> sent.rows.ravel().tolist(), sent.group_sizes.tolist(), sent.slots.tolist()
+    ([1.0, 2.0, 2.0, 1.0], [2, 1, 1], [[3, 0], [1, 2]])
+
+    Args:
+        x: Tokens `[..., D]`. The leading axes are pooled.
+        experts: Integers `[..., K]`, with the same leading axes. A choice outside
+            `[0, num_experts)`, as when another device owns that expert, is dropped.
+        num_experts: A static integer.
+        capacity: How many rows the result has in all, by default one for each choice. Choices that
+            fall past it are dropped, so the last experts lose theirs first.
+        implementation: "xla" or "cuda". None picks the fastest.
+
+    Returns:
+        A `Dispatch`. Gradients of its `rows` reach `x`.
+    """
+    x = arguments.real_array("x", x)
+    num_experts = _checked_size("num_experts", num_experts)
+    experts = checked_indices("experts", experts, num_experts)
+    if x.ndim == 0 or x.shape[:-1] != experts.shape[:-1]:
+        raise ValueError(
+            f"x must be [..., D] and experts [..., K] with the same leading axes, got {x.shape} "
+            f"and {experts.shape}"
+        )
+    arguments.one_of("implementation", implementation, CUDA_IMPLEMENTATIONS)
+    capacity = None if capacity is None else _checked_size("capacity", capacity)
+    return _dispatch(x, experts, Options(num_experts, capacity, implementation))
+
+
+def _checked_size(name: str, value: Any) -> int:
+    size = arguments.static_int(name, value)
+    if not 0 <= size < arguments.AXIS_LIMIT - 1:
+        raise ValueError(f"{name} must be from 0 to 2**31 - 2, got {size}")
+    return size
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _dispatch(x: jax.Array, experts: jax.Array, options: Options) -> Dispatch:
+    tokens = math.prod(x.shape[:-1])
+    pooled = (
+        array.reshape(tokens, array.shape[-1]) for array in whole_on_each_device((x, experts))
+    )
+    sent = dispatch_tokens(*pooled, options)
+    return dataclasses.replace(sent, slots=sent.slots.reshape(experts.shape))

@@ -1,0 +1,74 @@
+"""The dispatch primitive, and its gradient."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jax_topk._core.bits import bit_width
+from jax_topk._core.choice import inner_implementation, use_cuda
+from jax_topk._core.custom_call import partitionable_call
+from jax_topk._core.stacked import StackedPrimitive, stack_size
+from jax_topk._moe.dispatch.reference import Dispatch, Options, dispatch_reference, take_or_zero
+from jax_topk._moe.reduce.api import reduce_grouped
+from jax_topk._moe.slots import is_quicker_to_sort
+
+_call = partitionable_call("jax_topk_dispatch")
+
+
+def _lower(
+    operands: tuple[jax.Array, jax.Array], options: Options, platform: str | None
+) -> Dispatch:
+    batches, dtype = stack_size(operands), operands[0].dtype
+    _, tokens, choices = operands[1].shape
+    count = tokens * choices
+    unsuitable = f"no kernel takes {dtype}" if bit_width(dtype) < 8 else None
+    if (
+        options.implementation is None
+        and isinstance(count, int)
+        and is_quicker_to_sort(count, options.experts)
+    ):
+        unsuitable = "a sort is quicker"
+    if not use_cuda(options.implementation, platform, unsuitable):
+        return dispatch_p.reference(operands, options)
+    x, experts = (jnp.broadcast_to(array, (batches, *array.shape[1:])) for array in operands)
+    capacity = count if options.capacity is None else options.capacity
+    shapes = (
+        (options.experts,),
+        (tokens, choices),
+        (capacity,),
+        (capacity,),
+        (options.experts + 1 + count,),
+    )
+    types = [
+        jax.typeof(x).update(shape=(batches, capacity, x.shape[-1]), weak_type=False),
+        *(jax.core.ShapedArray((batches, *shape), jnp.int32) for shape in shapes),
+    ]
+    return Dispatch(*_call([x, experts], types, 1)[:-1])
+
+
+dispatch_p = StackedPrimitive("jax_topk_dispatch", dispatch_reference, _lower)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def dispatch_tokens(x: jax.Array, experts: jax.Array, options: Options) -> Dispatch:
+    return dispatch_p((x, experts), options)
+
+
+def _forward(x: jax.Array, experts: jax.Array, options: Options) -> tuple[Dispatch, jax.Array]:
+    sent = dispatch_tokens(x, experts, options)
+    return sent, sent.slots
+
+
+def _backward(options: Options, slots: jax.Array, cotangent: Dispatch) -> tuple[Any, None]:
+    rows = cotangent.rows
+    if not jnp.issubdtype(rows.dtype, jnp.floating):
+        return None, None
+    if bit_width(rows.dtype) > 32:  # reduce_grouped sums in float32.
+        return take_or_zero(rows, slots).sum(1), None
+    implementation = inner_implementation(options.implementation)
+    return reduce_grouped(rows, slots, out_type=rows.dtype, implementation=implementation), None
+
+
+dispatch_tokens.defvjp(_forward, _backward)

@@ -1,0 +1,72 @@
+"""What dispatch returns, and dispatch in plain XLA."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_topk._core.bits import from_bits, to_bits
+from jax_topk._moe.slots import group_slots
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Dispatch:
+    """Tokens in the order of their experts. Read it by attribute; its integers are int32.
+
+    >>> sent = dispatch(jnp.array([[1.0], [2.0]]), jnp.array([[1], [-1]]), 2)
+    >>> sent.slots.tolist(), sent.row_experts.tolist(), sent.row_sources.tolist()
+    ([[0], [-1]], [1, -1], [0, -1])
+
+    Attributes:
+        rows: `[capacity, D]`. Unused rows come last, and are zero.
+        group_sizes: `[num_experts]`, for `jax.lax.ragged_dot`.
+        slots: Shaped like `experts`: the row that each choice went to, or -1 if it was dropped. It
+            is `reduce_grouped`'s `indices`.
+        row_experts: `[capacity]`: each row's expert, or -1.
+        row_sources: `[capacity]`: the place of each row's choice in `experts.ravel()`, or -1.
+    """
+
+    rows: jax.Array
+    group_sizes: jax.Array
+    slots: jax.Array
+    row_experts: jax.Array
+    row_sources: jax.Array
+
+
+class Options(NamedTuple):
+    experts: int
+    capacity: int | None  # None for a row for each choice, which may be a symbolic number.
+    implementation: str | None
+
+
+def take_or_zero(rows: jax.Array, indices: jax.Array) -> jax.Array:
+    """Whole rows, or zeros for an index of -1."""
+    if rows.shape[0] == 0:
+        return jnp.zeros((*indices.shape, *rows.shape[1:]), rows.dtype)
+    return rows.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def dispatch_reference(operands: tuple[jax.Array, jax.Array], options: Options) -> Dispatch:
+    """For `x [T, D]` and `experts [T, K]`."""
+    x, experts = operands
+    count = experts.size
+    capacity = count if options.capacity is None else options.capacity
+    starts, order = (
+        part[0] for part in group_slots(experts.reshape(1, count), options.experts, None)
+    )
+    starts = jnp.minimum(starts, capacity)
+    _, places = lax.sort((order, lax.iota(jnp.int32, count)), num_keys=1)
+    rows = lax.iota(jnp.int32, capacity)
+    is_used = rows < starts[-1]
+    sources = jnp.where(is_used, take_or_zero(order, rows), -1)
+    tokens = jnp.where(is_used, sources // jnp.maximum(experts.shape[1], 1), -1)
+    return Dispatch(
+        from_bits(take_or_zero(to_bits(x), tokens), x.dtype),
+        starts[1:] - starts[:-1],
+        jnp.where(places < starts[-1], places, -1).reshape(experts.shape),
+        jnp.where(is_used, take_or_zero(experts.reshape(count), sources), -1),
+        sources,
+    )

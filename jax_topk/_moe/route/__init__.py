@@ -1,0 +1,1 @@
+"""route: the public function, its primitive and its XLA reference."""

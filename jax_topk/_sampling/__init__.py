@@ -1,0 +1,1 @@
+"""filter_logits and sample."""

@@ -1,0 +1,158 @@
+"""The public filter_logits and sample."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from jax_topk._core import arguments
+from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
+from jax_topk._core.rowwise import align_rows
+from jax_topk._sampling.noise import is_reproducible, noise_source
+from jax_topk._sampling.primitive import filter_logits_p, sample_p
+from jax_topk._sampling.reference import Request
+from jax_topk._select.windows import as_int32_counts, static_most
+
+
+def filter_logits(
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Applies temperature, top-k, top-p and min-p, in that order, along the last axis.
+
+    Each setting is a scalar or one value for each row, traced or not. Rank is by the undivided
+    logits, the lower index wins a tie, and the best entry is always kept.
+
+    >>> filter_logits(jnp.array([1.0, 4.0, 2.0, 2.0]), temperature=2.0, top_k=2)
+    Array([-inf,   2.,   1., -inf], dtype=float32)
+
+    Args:
+        logits: Floats `[..., n]`. A NaN counts as -inf.
+        temperature: Divides the logits. If it is 0 or below, or NaN, or the best entry comes out
+            infinite, only the best entry is kept, undivided.
+        top_k: Keeps this many. 0 or below means all.
+        top_p: Of those, renormalised, keeps the fewest best whose probability reaches this. 1 or
+            above, or NaN, means all.
+        min_p: Drops entries whose probability is under this many times the best one's.
+        implementation: "xla" or "cuda". None picks the fastest.
+
+    Returns:
+        The divided logits as float32, with -inf for those that were dropped.
+    """
+    logits, request, most = _checked(logits, temperature, top_k, top_p, min_p, implementation)
+    return _filter_logits(logits, request, most=most, implementation=implementation)
+
+
+def sample(
+    key: ArrayLike,
+    logits: ArrayLike,
+    *,
+    temperature: ArrayLike = 1.0,
+    top_k: ArrayLike | None = None,
+    top_p: ArrayLike | None = None,
+    min_p: ArrayLike | None = None,
+    implementation: str | None = None,
+) -> jax.Array:
+    """Draws the token that `jax.random.categorical(key, filter_logits(logits, ...))` would.
+
+    >>> logits = jnp.array([[1.0, 4.0, 2.0], [9.0, 0.0, 1.0]])
+    >>> sample(jax.random.key(0), logits, temperature=jnp.array([0.0, 1.0]), top_p=0.9)
+    Array([1, 0], dtype=int32)
+
+    Args:
+        key: One PRNG key, or one for each row. With one for each, a row's token does not depend
+            on the rest of the batch.
+        logits: Floats `[..., n]`. This and the other arguments are as in `filter_logits`.
+        temperature: 0 takes the best token.
+        top_k: 0 or below means all.
+        top_p: 1 or above means all.
+        min_p: 0 or below means all.
+        implementation: "xla" or "cuda". None picks the fastest.
+
+    Returns:
+        int32 tokens, shaped like `logits` without the last axis.
+    """
+    logits, request, most = _checked(logits, temperature, top_k, top_p, min_p, implementation)
+    if logits.shape[-1] == 0:
+        raise ValueError(f"logits has shape {logits.shape}, with no token to draw")
+    keys = _checked_keys(key, logits.shape[:-1])
+    logits, request = lax.stop_gradient((logits, request))
+    count = math.prod(logits.shape[:-1])
+    fits = not isinstance(count, int) or count < 2**32
+    if implementation != "xla" and fits and is_reproducible(keys):
+        return _sample(keys, logits, request, most=most, implementation=implementation)
+    draw: Any = jax.random.categorical
+    for _ in range(keys.ndim):
+        draw = jax.vmap(draw)
+    filtered = _filter_logits(logits, request, most=most, implementation=implementation)
+    return draw(keys, filtered).astype(jnp.int32)
+
+
+def _checked(
+    logits: Any, temperature: Any, top_k: Any, top_p: Any, min_p: Any, implementation: str | None
+) -> tuple[jax.Array, Request, int]:
+    """Also returns how many entries a row keeps at most, as far as is known while tracing."""
+    logits = arguments.float_array("logits", logits)
+    if logits.ndim == 0:
+        raise ValueError("logits must be [..., n], got a scalar")
+    n, rows = logits.shape[arguments.axis_of("logits", logits, -1)], logits.shape[:-1]
+    arguments.one_of("implementation", implementation, CUDA_IMPLEMENTATIONS)
+
+    def per_row(name: str, array: Any) -> Any:
+        if array.ndim == logits.ndim and array.shape[-1] == 1:
+            array = array[..., 0]
+        arguments.check_broadcasts(name, array.shape, rows)
+        return array
+
+    def floats(name: str, value: Any) -> jax.Array:
+        return per_row(name, arguments.real_array(name, value).astype(jnp.float32))
+
+    counts = per_row("top_k", arguments.integers("top_k", 0 if top_k is None else top_k))
+    request = Request(
+        floats("temperature", temperature),
+        jnp.asarray(as_int32_counts(counts)),
+        floats("top_p", 1.0 if top_p is None else top_p),
+        floats("min_p", 0.0 if min_p is None else min_p),
+    )
+    is_bounded = isinstance(counts, np.ndarray) and counts.size and counts.min() > 0
+    return logits, request, static_most(counts, n) if is_bounded else n
+
+
+def _checked_keys(key: Any, rows: tuple[int, ...]) -> jax.Array:
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise TypeError(f"key must be a PRNG key, got {key!r}")
+    if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        try:
+            key = jax.random.wrap_key_data(jnp.asarray(key))
+        except TypeError as error:
+            raise TypeError(f"key must be a PRNG key, got {key.dtype}{list(key.shape)}") from error
+    if key.shape == (*rows, 1):
+        key = key.reshape(rows)
+    if key.shape not in ((), rows):
+        raise ValueError(
+            f"key must be one key, or one for each of the rows {rows}, got shape {key.shape}"
+        )
+    return key
+
+
+@functools.partial(jax.jit, static_argnames=("most", "implementation"))
+def _filter_logits(logits: jax.Array, request: Request, **options: Any) -> jax.Array:
+    if logits.shape[-1] == 0:
+        return logits.astype(jnp.float32)
+    return filter_logits_p.bind(*align_rows(logits, *request), **options)[0]
+
+
+@functools.partial(jax.jit, static_argnames=("most", "implementation"))
+def _sample(keys: jax.Array, logits: jax.Array, request: Request, **options: Any) -> jax.Array:
+    noise = noise_source(keys, logits.shape[:-1])
+    return sample_p.bind(*align_rows(logits, *request, *noise), **options)[0][..., 0]

@@ -1,0 +1,81 @@
+"""The primitives of filter_logits and sample. Both take a Request, and sample a NoiseSource too."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.interpreters import ad
+
+from jax_topk._core.bits import bit_width, to_bits
+from jax_topk._core.choice import inner_implementation, use_cuda
+from jax_topk._core.custom_call import partitionable_call
+from jax_topk._core.lowering import lower_by_platform
+from jax_topk._core.rowwise import rows_like, rowwise_primitive
+from jax_topk._sampling.noise import NoiseSource, gumbel
+from jax_topk._sampling.reference import Request, filter_reference, is_greedy, without_nans
+from jax_topk._select.keys import as_native_floats
+
+
+def _filtered_type(logits: Any, *_: Any, **__: Any) -> list[Any]:
+    return [rows_like(logits, logits.shape[-1], jnp.float32)]
+
+
+def _token_type(logits: Any, *_: Any, **__: Any) -> list[Any]:
+    return [rows_like(logits, 1, jnp.int32)]
+
+
+def _filter_in_xla(logits: jax.Array, settings: Sequence[jax.Array], *options: Any) -> jax.Array:
+    return filter_reference(logits, Request(*settings), *options)
+
+
+def _sample_in_xla(logits: jax.Array, settings: Sequence[jax.Array], *options: Any) -> jax.Array:
+    filtered = filter_reference(logits, Request(*settings[:4]), *options)
+    noisy = filtered + gumbel(NoiseSource(*settings[4:]), logits)
+    return lax.argmax(noisy, logits.ndim - 1, jnp.int32)[..., None]
+
+
+def _define(name: str, result_type: Callable[..., Any], in_xla: Callable[..., jax.Array]) -> Any:
+    call = partitionable_call(name)
+
+    def lower(
+        logits: jax.Array,
+        *settings: jax.Array,
+        most: int,
+        implementation: str | None,
+        platform: str | None,
+    ) -> list[jax.Array]:
+        unsuitable = f"no kernel takes {logits.dtype}" if bit_width(logits.dtype) > 32 else None
+        if not use_cuda(implementation, platform, unsuitable):
+            return [in_xla(logits, settings, most, inner_implementation(implementation))]
+        # As one array, settings that have to be broadcast cost one launch between them.
+        words = jnp.stack([to_bits(setting) for setting in settings], -1)
+        return call(
+            [as_native_floats(logits), words], result_type(jax.typeof(logits)), logits.ndim - 1
+        )
+
+    primitive = rowwise_primitive(name, result_type)
+    lower_by_platform(primitive, lower)
+    return primitive
+
+
+def _filter_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
+    (filtered,) = filter_logits_p.bind(*primals, **params)
+    is_kept = filtered > -jnp.inf
+    greedy = is_greedy(without_nans(lax.stop_gradient(primals[0])).max(-1), primals[1])
+
+    def divided(logits: jax.Array, temperature: jax.Array) -> jax.Array:
+        kept = jnp.where(is_kept, logits.astype(jnp.float32), 0)
+        quotient = (
+            jnp.where(greedy[..., None], 0, kept) / jnp.where(greedy, 1, temperature)[..., None]
+        )
+        return jnp.where(greedy[..., None], kept, quotient)
+
+    moved = tuple(map(ad.instantiate_zeros, tangents[:2]))
+    return [filtered], [jax.jvp(divided, tuple(primals[:2]), moved)[1]]
+
+
+filter_logits_p = _define("jax_topk_filter_logits", _filtered_type, _filter_in_xla)
+ad.primitive_jvps[filter_logits_p] = _filter_jvp
+sample_p = _define("jax_topk_sample", _token_type, _sample_in_xla)

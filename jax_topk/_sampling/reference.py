@@ -1,0 +1,58 @@
+"""filter_logits in plain XLA, on a ranking of the row."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jax_topk._core.rowwise import columns_of
+from jax_topk._select.mask.reference import up_to_place
+from jax_topk._select.top_k.primitive import select_rows
+
+
+class Request(NamedTuple):
+    """One value for each row. `top_k` is int32, and the others float32."""
+
+    temperature: jax.Array
+    top_k: jax.Array
+    top_p: jax.Array
+    min_p: jax.Array
+
+
+def without_nans(logits: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isnan(logits), -jnp.inf, logits)
+
+
+def is_greedy(best: jax.Array, temperature: jax.Array) -> jax.Array:
+    """Whether only the best entry stays, undivided. Not every device keeps subnormal numbers."""
+    is_positive = temperature >= jnp.finfo(jnp.float32).tiny
+    return ~(is_positive & jnp.isfinite(best.astype(jnp.float32) / temperature))
+
+
+def _prefix_length(ranked: jax.Array, request: Request) -> jax.Array:
+    """How many of the best-first logits survive, if the row is not greedy."""
+    temperature, top_k, top_p, min_p = (setting[..., None] for setting in request)
+    is_kept = ((columns_of(ranked) < top_k) | (top_k <= 0)) & (ranked > -jnp.inf)
+    # Halves cannot overflow when they are subtracted.
+    ratios = jnp.exp((ranked / 2 - ranked[..., :1] / 2) / temperature * 2)
+    masses = jnp.where(is_kept, ratios, 0)
+    # Summing from the worst entry up keeps a long tail from being rounded away.
+    from_here = jax.lax.cumsum(masses, masses.ndim - 1, reverse=True)
+    is_kept &= ~(top_p < 1) | (from_here[..., :1] - from_here < top_p * from_here[..., :1])
+    is_kept &= ~(ratios < min_p)
+    return is_kept.sum(-1, dtype=jnp.int32)
+
+
+def filter_reference(
+    logits: jax.Array, request: Request, most: int, implementation: str | None
+) -> jax.Array:
+    """No row keeps more than `most`. `implementation` is top_k's."""
+    logits = without_nans(logits)
+    ranked, ranking = select_rows(logits, most, largest=True, implementation=implementation)
+    greedy = is_greedy(ranked[..., 0], request.temperature)
+    count = jnp.where(
+        greedy, 1, jnp.maximum(_prefix_length(ranked.astype(jnp.float32), request), 1)
+    )
+    divisor = jnp.where(greedy, 1, request.temperature)[..., None]
+    is_kept = up_to_place(logits, ranking, count, True)
+    return jnp.where(is_kept, logits.astype(jnp.float32) / divisor, -jnp.inf)
