@@ -1,15 +1,16 @@
 """Loads the compiled modules and registers their handlers. Neither starts a backend."""
 
 import dataclasses
-import importlib
+import importlib.util
+from pathlib import Path
 
 import jax
 
-_REINSTALL = "reinstall jax-topk with `pip install --force-reinstall --no-cache-dir --no-deps`"
-_FIXES = {
-    "cpu": f"{_REINSTALL}, and import it from outside its source folder",
-    "cuda": f"put nvcc from CUDA 12 or later on PATH and {_REINSTALL}",
-}
+# Without these options, pip would keep what is installed or reuse the wheel it built last time.
+_REBUILD = (
+    "run `pip install --force-reinstall --no-cache-dir --no-deps SOURCE`, "
+    "where SOURCE is jax-topk's folder, sdist or git URL"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,12 +21,24 @@ class Library:
     problem: str | None = None
 
 
+def _fix(platform: str) -> str:
+    # Every build has the CPU module, so without it these are bare sources.
+    if importlib.util.find_spec("jax_topk._core._cpu") is None:
+        return (
+            f"jax_topk was imported from its sources in {Path(__file__).parents[2]}, so start "
+            "Python in another folder, or run `pip install --editable .` in that one"
+        )
+    if platform == "cuda":
+        return f"put nvcc from CUDA 12 or later on PATH and {_REBUILD}"
+    return _REBUILD
+
+
 def _load(platform: str, xla_platform: str) -> Library:
     try:
         module = importlib.import_module(f"jax_topk._core._{platform}")
     except ImportError as error:
         cause = "not built" if isinstance(error, ModuleNotFoundError) else f"unusable ({error})"
-        return Library(problem=f"the {platform.upper()} kernels are {cause}; {_FIXES[platform]}")
+        return Library(problem=f"the {platform.upper()} kernels are {cause}; {_fix(platform)}")
     for target, handler in module.handlers().items():
         jax.ffi.register_ffi_target(target, handler, platform=xla_platform)
     return Library(description=module.description)
