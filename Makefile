@@ -1,6 +1,8 @@
 # Every target installs what it needs into .venv. PYTHON must be 3.11 or later.
 PYTHON ?= python3
 VENV ?= .venv
+# A release, such as 0.10.2, replaces the jax in VENV. The kernels are not built again.
+JAX ?= newest
 BIN := $(abspath $(VENV))/bin
 
 NATIVE := $(shell find cpu cuda include tests/native -name '*.h' -o -name '*.cc' -o -name '*.cu*')
@@ -11,28 +13,32 @@ DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9
 GPU_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 11 12,$(DRIVER_CUDA)),cuda12,cuda13))
 comma := ,
 EXTRAS := test,lint$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
+CUTE_EXTRA := $(if $(filter cuda12,$(GPU_EXTRA)),cute-cuda12,cute)
 
 # With a GPU but no toolkit, CUDA 13's compiler comes from NVIDIA's wheels.
 ifeq ($(GPU_EXTRA)$(CUDACXX)$(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc),cuda13)
 TOOLKIT := $(abspath $(VENV))/toolkit/nvidia/cu13
 endif
 
-# Without a GPU, the tests still compile the Triton kernels and run them in the interpreter.
-TRITON := $(if $(GPU_EXTRA)$(filter-out Linux,$(shell uname)),,$(VENV)/triton)
+# The tests compile the Triton and CuTe kernels even without a GPU. Both compilers need Linux.
+COMPILERS := $(if $(filter Linux,$(shell uname)),$(VENV)/compilers)
 
-.PHONY: demo test test-gpu sanitize lint format
+.PHONY: demo test test-gpu test-installs sanitize lint format
 
 demo: $(VENV)/installed
 	$(BIN)/python -m jax_topk
 	$(BIN)/python -m benchmarks.top_k --quick
 
-test: $(VENV)/installed $(TRITON)
+test: $(VENV)/installed $(COMPILERS)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8
 
-test-gpu: $(VENV)/installed
+test-gpu: $(VENV)/installed $(COMPILERS)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m gpu --require-gpu
 
-sanitize: $(VENV)/installed
+test-installs:
+	$(PYTHON) tests/installs.py
+
+sanitize: $(VENV)/installed $(COMPILERS)
 	$(BIN)/python tests/sanitize.py
 
 lint: $(VENV)/installed
@@ -54,15 +60,25 @@ $(BIN)/pip:
 	ln -s lib $@/lib64
 	ln -s libcudart.so.13 $@/lib/libcudart.so
 
-$(VENV)/installed: $(BUILD_INPUTS) | $(BIN)/pip $(TOOLKIT)
-	@echo "Installing JAX and compiling the kernels. This takes a few minutes."
-	$(if $(TOOLKIT),CUDACXX=$(TOOLKIT)/bin/nvcc) \
-	  $(BIN)/pip install --quiet $(PIP_FLAGS) --editable '.[$(EXTRAS)]'
+$(VENV)/jax-$(JAX): | $(BIN)/pip
+	rm -f $(VENV)/jax-*
+	$(BIN)/pip install --quiet --upgrade 'jax[$(GPU_EXTRA)]$(filter-out ==newest,==$(JAX))'
 	touch $@
 
+$(VENV)/installed: $(BUILD_INPUTS) | $(VENV)/jax-$(JAX) $(TOOLKIT)
+	@echo "Installing JAX and compiling the kernels. This takes a few minutes."
+	$(if $(TOOLKIT),CUDACXX=$(TOOLKIT)/bin/nvcc )$(BIN)/pip install --quiet \
+	  $(PIP_FLAGS) --editable '.[$(EXTRAS)]'
+	touch $@
+
+# Naming our extras would build the kernels again, so their requirements are read out instead.
+requirements = $(BIN)/python -c 'import tomllib; \
+  print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$1"], sep="\n")'
+
 # jax-triton imports JAX's CUDA plugin, but none of the gigabytes of libraries behind it.
-$(VENV)/triton: $(VENV)/installed
-	$(BIN)/pip install --quiet jax-triton==0.3.1 'triton==3.6.*'
-	$(BIN)/pip install --quiet --no-deps \
-	  jax-cuda13-plugin==$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
+$(VENV)/compilers: pyproject.toml $(VENV)/jax-$(JAX) | $(VENV)/installed
+	{ $(call requirements,$(CUTE_EXTRA)) && $(call requirements,cuda13) | grep triton; } > $@.txt
+	$(BIN)/pip install --quiet --requirement $@.txt
+	$(BIN)/pip install --quiet --no-deps jax-$(or $(GPU_EXTRA),cuda13)-plugin==$$( \
+	  $(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
 	touch $@
