@@ -23,7 +23,7 @@ endif
 # The tests compile the Triton and CuTe kernels even without a GPU. Both compilers need Linux.
 COMPILERS := $(if $(filter Linux,$(shell uname)),$(VENV)/compilers)
 
-.PHONY: demo test test-gpu test-installs sanitize lint format
+.PHONY: demo test test-gpu test-installs sanitize soak lint format
 
 demo: $(VENV)/installed
 	$(BIN)/python -m jax_topk
@@ -40,6 +40,9 @@ test-installs:
 
 sanitize: $(VENV)/installed $(COMPILERS)
 	$(BIN)/python tests/sanitize.py
+
+soak: $(VENV)/installed
+	$(BIN)/python tests/soak.py
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

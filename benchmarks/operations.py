@@ -58,6 +58,40 @@ def backward(case: Case) -> Case:
     return pull_back, (*arguments, normal(jax.eval_shape(function, *arguments).shape))
 
 
+def router(tokens: int, experts: int, **options: Any) -> Case:
+    def route(logits: jax.Array, bias: jax.Array, **choice: Any) -> Any:
+        biased: Any = {"selection_bias": bias} if options else {}
+        return jax_topk.route(logits, 8, **biased, **options, **choice)
+
+    return route, (normal((tokens, experts), "float32"), normal((experts,), "float32") / 10)
+
+
+def deepseek_router(tokens: int) -> Case:
+    return router(tokens, 256, score="sigmoid", num_groups=8, top_groups=4)
+
+
+def dispatch(tokens: int) -> Case:
+    experts = jax_topk.top_k(normal((tokens, 256), "float32"), 8)[1]
+    return functools.partial(jax_topk.dispatch, num_experts=256), (normal((tokens, 7168)), experts)
+
+
+def mask(rows: int, n: int, most: int) -> Case:
+    k = jax.random.randint(jax.random.key(0), (rows,), 1, most)
+    return jax_topk.top_k_mask, (normal((rows, n), "float32"), k)
+
+
+def sampler(rows: int, *, temperature: float = 1, top_k: int = 0, draws: bool = True) -> Case:
+    def run(key: jax.Array, logits: jax.Array, top_k: jax.Array, **choice: Any) -> jax.Array:
+        function: Any = functools.partial(jax_topk.sample, key) if draws else jax_topk.filter_logits
+        return function(logits, temperature=temperature, top_k=top_k, top_p=0.9, **choice)
+
+    return run, (
+        jax.random.PRNGKey(0),
+        3 * normal((rows, 151936), "float32"),
+        jnp.full(rows, top_k),
+    )
+
+
 CASES: dict[str, Callable[[], Case]] = {
     "combine-decode": lambda: combine(32, 8, 7168),
     "combine-deepseek-v3": lambda: combine(8192, 8, 7168),
@@ -81,6 +115,22 @@ CASES: dict[str, Callable[[], Case]] = {
     ),
     "max-over-8-ranks": lambda: (jax_topk.max_over_ranks, (normal((8, 4096, 4096)),)),
     "max-over-64-ranks": lambda: (jax_topk.max_over_ranks, (normal((64, 2**20), "float32"),)),
+    "route-qwen3-decode": lambda: router(128, 128),
+    "route-qwen3": lambda: router(65536, 128),
+    "route-deepseek-v3-decode": lambda: deepseek_router(128),
+    "route-deepseek-v3": lambda: deepseek_router(65536),
+    "dispatch-decode": lambda: dispatch(32),
+    "dispatch-deepseek-v3": lambda: dispatch(8192),
+    "mask-vocabulary": lambda: mask(64, 151936, 1000),
+    "mask-autoencoder": lambda: mask(4096, 16384, 128),
+    "mask-router": lambda: mask(65536, 256, 16),
+    "mask-any-k": lambda: mask(64, 151936, 151936),
+    "sample-1-top-k": lambda: sampler(1, top_k=50),
+    "sample-256-top-k": lambda: sampler(256, top_k=50),
+    "sample-1-top-p": lambda: sampler(1),
+    "sample-256-top-p": lambda: sampler(256),
+    "sample-256-flat": lambda: sampler(256, temperature=3),
+    "filter-256-top-p": lambda: sampler(256, draws=False),
 }
 
 

@@ -5,41 +5,16 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-import oracle
 import pytest
 from implementations import on_gpu
-from inputs import make_rows
+from programs import SELECTIONS_N, N, check_selections, check_uses, selections, uses
 
 import jax_topk
 
-# `selections` as the first release exported it, for both platforms. Never make it again: it stands
-# for the programs that users have saved.
-SAVED = Path(__file__).with_name("saved") / "selections-0.1.0.jaxexport"
+# The programs as they were first exported, for both platforms. Never make them again: they stand
+# for those that users have saved.
+SAVED = Path(__file__).with_name("saved")
 platforms = pytest.mark.parametrize("platform", ["cpu", on_gpu("gpu", "gpu")])
-N = 70000
-
-
-def selections(x, lengths):
-    return (
-        jax_topk.top_k(x[:, :100], 8, mode="smallest"),
-        jax_topk.top_k(x, 50, starts=3, lengths=lengths),
-        jax_topk.top_k(x, 20000, sorted=False),
-        jax_topk.top_k(x, 20000),
-        jax_topk.max_over_ranks(x, axis=1),
-    )
-
-
-def check_selections(function, rows, platform, seed=0):
-    x, lengths = make_rows("normal", (rows, N), seed=seed), 30 * np.arange(rows, dtype="i4") ** 9
-    want = (
-        oracle.top_k(x[:, :100], 8, mode="smallest"),
-        oracle.top_k(x, 50, starts=3, lengths=lengths),
-        oracle.top_k(x, 20000, sorted=False),
-        oracle.top_k(x, 20000),
-        (x.max(1), x.argmax(1).astype("i4")),
-    )
-    got = function(*jax.device_put((x, lengths), jax.devices(platform)[0]))
-    jax.tree.map(oracle.assert_same_bits, got, want)
 
 
 def serialised(function, *types, **options):
@@ -49,24 +24,31 @@ def serialised(function, *types, **options):
     return export(*types).serialize()
 
 
-def serialised_selections(platforms):
+def serialised_program(name, platforms):
     (rows,) = jax.export.symbolic_shape("rows")
-    types = jax.ShapeDtypeStruct((rows, N), "f4"), jax.ShapeDtypeStruct((rows,), "i4")
-    return serialised(selections, *types, platforms=platforms)
+    n = SELECTIONS_N if name == "selections" else N
+    types = [jax.ShapeDtypeStruct((rows, n), "f4"), jax.ShapeDtypeStruct((rows,), "i4")]
+    if name == "selections":
+        return serialised(selections, *types, platforms=platforms)
+    return serialised(uses, *types, jax.ShapeDtypeStruct((2,), "u4"), platforms=platforms)
+
+
+CHECKS = {"selections": check_selections, "uses": check_uses}
 
 
 @platforms
-def test_a_symbolic_batch_round_trips(platform):
-    program = jax.export.deserialize(
-        serialised_selections(["cuda" if platform == "gpu" else "cpu"])
-    )
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_symbolic_batch_round_trips(name, platform):
+    saved = serialised_program(name, ["cuda" if platform == "gpu" else "cpu"])
     for rows in (1, 4):
-        check_selections(program.call, rows, platform)
+        CHECKS[name](jax.export.deserialize(saved).call, rows, platform)
 
 
 @platforms
-def test_a_program_from_the_first_release_still_runs(platform):
-    check_selections(jax.export.deserialize(bytearray(SAVED.read_bytes())).call, 3, platform)
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_program_that_was_saved_still_runs(name, platform):
+    saved = bytearray((SAVED / f"{name}-0.1.0.jaxexport").read_bytes())
+    CHECKS[name](jax.export.deserialize(saved).call, 3, platform)
 
 
 def layer_end(x, indices):

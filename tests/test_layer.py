@@ -11,7 +11,7 @@ from inputs import make_rows
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from benchmarks.layer import Weights, layer, make_weights, plain_layer
+from benchmarks.layer import Weights, layer, main, make_weights, plain_layer
 
 K, EXPERTS = 3, 16
 X, PULL = make_rows("normal", (2, 40, 24))
@@ -69,3 +69,8 @@ def test_with_the_experts_spread_over_eight_devices():
             tree, jax.tree.map(lambda s: jax.NamedSharding(mesh, s), specs)
         ),
     )
+
+
+def test_the_benchmark(capsys):
+    main(["--tokens", "8", "--width", "16", "--hidden", "8", "--experts", "4", "--k", "2"])
+    assert capsys.readouterr().out.count("forward and backward") == 2

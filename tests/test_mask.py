@@ -84,7 +84,8 @@ def test_under_vmap_and_grad(implementation):
     np.testing.assert_array_equal(gradient, oracle.top_k_mask(x, k))
 
 
-@pytest.mark.parametrize("device", [emulator.H100, emulator.T4], ids=["h100", "t4"])
+# Not for a cluster, whose blocks each read the same sample.
+@pytest.mark.parametrize("device", [emulator.A100, emulator.T4], ids=["a100", "t4"])
 def test_a_window_is_read_about_twice_and_the_rest_never(device):
     emulated_operations.top_k_mask(
         make_rows("normal", (1, 200000)), 100, device=device, starts=9, lengths=60000

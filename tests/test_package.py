@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import soak
 
 import jax_topk
 from benchmarks import operations, sweep
@@ -136,3 +137,19 @@ def test_the_benchmarks_run_their_named_cases(capsys):
     assert re.search(
         r"router-decode .*x  same.*combine-decode +\d", capsys.readouterr().out, re.DOTALL
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads its memory from /proc")
+def test_a_short_soak():
+    arguments = "--cases", "20", "--threads", "2", "--repeats", "2"
+    report = python(ROOT / "tests" / "soak.py", *arguments, JAX_PLATFORMS="cpu").stdout
+    assert "20 cases from 2 threads are right" in report
+
+
+def test_the_soak_notices_a_wrong_answer(monkeypatch):
+    exact = jax_topk.top_k
+    monkeypatch.setattr(
+        jax_topk, "top_k", lambda operand, **options: exact(operand[::-1, ::-1], **options)
+    )
+    with pytest.raises(AssertionError, match="seed 1 gives a wrong answer"):
+        soak.main(["--cases", "1", "--first-seed", "1"])

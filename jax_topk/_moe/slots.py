@@ -40,7 +40,9 @@ def filled_or_last(indices: jax.Array, rows: int) -> jax.Array:
 
 
 def is_quicker_to_sort(count: int, rows: int) -> bool:
-    return count * max(rows, _ROWS_THAT_FILL_A_GPU) > _MOST_SLOTS_TIMES_ROWS
+    return (
+        isinstance(count, int) and count * max(rows, _ROWS_THAT_FILL_A_GPU) > _MOST_SLOTS_TIMES_ROWS
+    )
 
 
 def group_slots(indices: jax.Array, rows: int, platform: str | None) -> tuple[jax.Array, jax.Array]:
@@ -55,5 +57,8 @@ def group_slots(indices: jax.Array, rows: int, platform: str | None) -> tuple[ja
         return starts, slots
     numbers = lax.broadcasted_iota(jnp.int32, indices.shape, 1)
     named, slots = lax.sort((filled_or_last(indices, rows), numbers), num_keys=1)
+    if jax.export.is_symbolic_dim(count):  # A search needs a fixed length.
+        sizes = jax.vmap(lambda row: jnp.bincount(row + 1, length=rows + 1))(named)
+        return sizes.cumsum(-1, dtype=jnp.int32), slots
     wanted = jnp.arange(rows + 1, dtype=jnp.int32)
     return jax.vmap(lambda row: jnp.searchsorted(row, wanted, method="scan_unrolled"))(named), slots

@@ -24,11 +24,7 @@ def _lower(
     _, tokens, choices = operands[1].shape
     count = tokens * choices
     unsuitable = f"no kernel takes {dtype}" if bit_width(dtype) < 8 else None
-    if (
-        options.implementation is None
-        and isinstance(count, int)
-        and is_quicker_to_sort(count, options.experts)
-    ):
+    if options.implementation is None and is_quicker_to_sort(count, options.experts):
         unsuitable = "a sort is quicker"
     if not use_cuda(options.implementation, platform, unsuitable):
         return dispatch_p.reference(operands, options)

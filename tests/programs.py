@@ -1,0 +1,76 @@
+"""Two programs that between them call the CUDA kernels, and what checks their results."""
+
+import jax
+import numpy as np
+import oracle
+from inputs import make_rows
+from moe_oracle import check_dispatch, check_route
+from sampling_oracle import check_filtered
+
+import jax_topk
+
+SELECTIONS_N, N = 70000, 20000
+BIAS = np.linspace(0, 0.1, 64, dtype="f4")
+ROUTER = {
+    "score": "sigmoid",
+    "selection_bias": BIAS,
+    "num_groups": 8,
+    "top_groups": 4,
+    "scale": 2.5,
+}
+
+
+def selections(x, lengths):
+    return (
+        jax_topk.top_k(x[:, :100], 8, mode="smallest"),
+        jax_topk.top_k(x, 50, starts=3, lengths=lengths),
+        jax_topk.top_k(x, 20000, sorted=False),
+        jax_topk.top_k(x, 20000),
+        jax_topk.max_over_ranks(x, axis=1),
+    )
+
+
+def check_selections(function, rows, platform, seed=0):
+    x, lengths = (
+        make_rows("normal", (rows, SELECTIONS_N), seed=seed),
+        30 * np.arange(rows, dtype="i4") ** 9,
+    )
+    want = (
+        oracle.top_k(x[:, :100], 8, mode="smallest"),
+        oracle.top_k(x, 50, starts=3, lengths=lengths),
+        oracle.top_k(x, 20000, sorted=False),
+        oracle.top_k(x, 20000),
+        (x.max(1), x.argmax(1).astype("i4")),
+    )
+    got = function(*jax.device_put((x, lengths), jax.devices(platform)[0]))
+    jax.tree.map(oracle.assert_same_bits, got, want)
+
+
+def uses_operands(rows, seed=0):
+    counts = np.arange(1, rows + 1, dtype="i4") * 70
+    return 3 * make_rows("normal", (rows, N), seed=seed), counts, np.array([0, seed], "u4")
+
+
+def row_wise_uses(x, counts, key):
+    return (
+        jax_topk.top_k_mask(x, counts, starts=3, lengths=N - 9),
+        jax_topk.filter_logits(x, top_k=counts, top_p=0.9),
+        jax_topk.sample(key, x, top_k=counts, top_p=0.9),
+        jax_topk.route(x[:, :64], 4, **ROUTER),
+    )
+
+
+def uses(x, counts, key):
+    *results, (weights, experts) = row_wise_uses(x, counts, key)
+    return *results, (weights, experts), vars(jax_topk.dispatch(x[:, :8], experts, 64))
+
+
+def check_uses(function, rows, platform, seed=0):
+    x, counts, key = operands = uses_operands(rows, seed)
+    results = function(*jax.device_put(operands, jax.devices(platform)[0]))
+    mask, filtered, tokens, routed, sent = jax.tree.map(np.asarray, results)
+    oracle.assert_same_bits(mask, oracle.top_k_mask(x, counts, starts=3, lengths=N - 9))
+    check_filtered(filtered, x, top_k=counts, top_p=0.9)
+    np.testing.assert_array_equal(tokens, jax.random.categorical(key, filtered))
+    check_route(routed, x[:, :64], 4, **ROUTER)
+    check_dispatch(jax_topk.Dispatch(**sent), x[:, :8], routed[1], 64)
