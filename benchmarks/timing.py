@@ -13,7 +13,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,48 +59,31 @@ def _wall_time(call: Call) -> float:
     return 1e6 * (time.perf_counter() - start)
 
 
-class GpuEvent(NamedTuple):
-    start_ns: float
-    microseconds: float
-    name: str
-    stream: str
-    stats: dict[str, Any]
-
-
-def gpu_events(work: Call) -> list[GpuEvent]:
-    """The kernels and copies that `work` runs, in order."""
+def kernel_times(calls: Sequence[Call]) -> list[list[float]]:
+    """The durations of each call's kernels, on a GPU."""
+    flush = _flush_call()
     options = jax.profiler.ProfileOptions()
     options.python_tracer_level = options.host_tracer_level = 0
     with tempfile.TemporaryDirectory() as folder:
         with jax.profiler.trace(folder, profiler_options=options):
-            work()
+            for call in calls:
+                jax.block_until_ready(flush())
+                jax.block_until_ready(call())
         profile = jax.profiler.ProfileData.from_file(str(next(Path(folder).rglob("*.xplane.pb"))))
     events = [
-        GpuEvent(event.start_ns, event.duration_ns / 1000, event.name, line.name, dict(event.stats))
+        event
         for plane in profile.planes
         if plane.name.startswith("/device:GPU")
         for line in plane.lines
         if line.name.startswith("Stream")
         for event in line.events
     ]
-    return sorted(events, key=lambda event: event.start_ns)
-
-
-def kernel_times(calls: Sequence[Call]) -> list[list[float]]:
-    """The durations of each call's kernels, on a GPU."""
-    flush = _flush_call()
-
-    def run_all() -> None:
-        for call in calls:
-            jax.block_until_ready(flush())
-            jax.block_until_ready(call())
-
     runs: list[list[float]] = []
-    for event in gpu_events(run_all):
-        if "flush_cache" in str(event.stats.get("hlo_module")):
+    for event in sorted(events, key=lambda event: event.start_ns):
+        if "flush_cache" in str(dict(event.stats).get("hlo_module")):
             runs.append([])
         elif runs:
-            runs[-1].append(event.microseconds)
+            runs[-1].append(event.duration_ns / 1000)
     runs = [run for run in runs if run]
     if len(runs) != len(calls):
         raise RuntimeError(f"the profiler saw {len(runs)} of {len(calls)} calls")

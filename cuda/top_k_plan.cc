@@ -44,9 +44,7 @@ int64_t idle_lanes_per_row(const TopKShape& shape, const DeviceLimits& device) {
 
 std::optional<TopKPlan> choose_screened(const TopKShape& shape, const DeviceLimits& device) {
   if (shape.n < Tuning::kScreenedLeastN || shape.k > Tuning::kScreenedMostK) return std::nullopt;
-  const int64_t lanes =
-      clamped<int64_t>(greater<int64_t>(idle_lanes_per_row(shape, device), shape.k / 2), 8, 32);
-  return plan_screened(shape, power_of_two_within(ceil_div<int64_t>(shape.n, lanes), 8, 32));
+  return plan_screened(shape, device);
 }
 
 std::optional<TopKPlan> choose_network(const TopKShape& shape, const DeviceLimits& device) {
@@ -153,6 +151,12 @@ std::optional<TopKPlan> plan_screened(const TopKShape& shape, int lane_entries) 
   if (2 * shape.k > lane_groups * row_lanes) return std::nullopt;
   return ScreenedPlan{lane_entries, power_of_two_within(ceil_div(shape.k, lane_groups), 1, 32),
                       row_lanes};
+}
+
+std::optional<TopKPlan> plan_screened(const TopKShape& shape, const DeviceLimits& device) {
+  const int64_t lanes =
+      clamped<int64_t>(greater<int64_t>(idle_lanes_per_row(shape, device), shape.k / 2), 8, 32);
+  return plan_screened(shape, power_of_two_within(ceil_div<int64_t>(shape.n, lanes), 8, 32));
 }
 
 std::optional<TopKPlan> plan_resident(const TopKShape& shape, const DeviceLimits& device,

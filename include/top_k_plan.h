@@ -74,6 +74,7 @@ std::optional<TopKPlan> plan_top_k(const TopKShape& shape, const DeviceLimits& d
 // The plans that `plan_top_k` chooses among, each empty where it cannot run.
 std::optional<TopKPlan> plan_network(const TopKShape& shape, int list_registers, int row_lanes);
 std::optional<TopKPlan> plan_screened(const TopKShape& shape, int lane_entries);
+std::optional<TopKPlan> plan_screened(const TopKShape& shape, const DeviceLimits& device);
 std::optional<TopKPlan> plan_resident(const TopKShape& shape, const DeviceLimits& device,
                                       int cluster_blocks, int digit_bits);
 std::optional<TopKPlan> plan_block(const TopKShape& shape, const DeviceLimits& device, int threads,

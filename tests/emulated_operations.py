@@ -85,7 +85,7 @@ def route(
     results = [Guarded((len(x), k), dtype) for dtype in (np.float32, np.int32)]
     buffers = [np.ascontiguousarray(x), selection_bias, *(result.array for result in results)]
     error = library().emulate_route(
-        settings, len(x), NATIVE_TYPES.index(x.dtype), *map(pointer, buffers)
+        settings, ctypes.byref(device), len(x), NATIVE_TYPES.index(x.dtype), *map(pointer, buffers)
     )
     return finished(error, results)
 

@@ -1,6 +1,8 @@
 """The CUDA handlers under XLA's runtime: command buffers, streams and the partitioner."""
 
+import gzip
 import inspect
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -17,10 +19,22 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_topk
-from benchmarks import timing
 from jax_topk._core.native import LIBRARIES
+from jax_topk._select.top_k.primitive import select_rows
 
 GRAPHS = {"xla_gpu_graph_min_graph_size": 1, "xla_enable_command_buffers_during_profiling": True}
+
+
+def our_launches(work, folder):
+    """The profiler's events for our kernels. Its Python reader aborts on those from a graph."""
+    with jax.profiler.trace(folder):
+        jax.block_until_ready(work())
+    trace = json.loads(gzip.decompress(next(folder.rglob("*.trace.json.gz")).read_bytes()))
+    return [
+        event
+        for event in trace["traceEvents"]
+        if "kernel_details" in event.get("args", {}) and "jax_topk" in event["name"]
+    ]
 
 
 @pytest.mark.gpu
@@ -36,13 +50,12 @@ GRAPHS = {"xla_gpu_graph_min_graph_size": 1, "xla_enable_command_buffers_during_
     ],
     ids=["selections", "uses"],
 )
-def test_kernels_are_captured_in_command_buffers_and_replayed(program, check, kernels):
+def test_kernels_are_captured_in_command_buffers_and_replayed(program, check, kernels, tmp_path):
     compiled = jax.jit(program, compiler_options=GRAPHS)
     check(compiled, 3, "gpu")
-    events = timing.gpu_events(lambda: [check(compiled, 3, "gpu", seed) for seed in (1, 2, 3)])
-    ours = [event for event in events if "jax_topk::" in event.name or "8jax_topk" in event.name]
-    assert all(any(kernel in event.name for event in ours) for kernel in kernels)
-    assert [(e.name, e.stats) for e in ours if not e.stats.get("cuda_graph_id")] == []
+    ours = our_launches(lambda: [check(compiled, 3, "gpu", seed) for seed in (1, 2, 3)], tmp_path)
+    assert all(any(kernel in event["name"] for event in ours) for kernel in kernels)
+    assert [event for event in ours if not int(event["args"].get("cuda_graph_id", 0))] == []
 
 
 def on_stream(number, function):
@@ -54,13 +67,19 @@ def on_stream(number, function):
 
 
 @pytest.mark.gpu
-def test_two_streams_select_while_a_long_kernel_holds_the_chip():
+def test_two_streams_select_while_a_long_kernel_holds_the_chip(tmp_path):
     a, b = make_rows("normal", (4, 131072)), make_rows("normal", (1, 2**23))
+
+    def select(k, is_sorted):
+        # Not top_k itself: XLA cannot give a stream to a jit within a jit.
+        return lambda x: select_rows(x, k, largest=True, is_sorted=is_sorted, implementation=None)[
+            1
+        ]
 
     def program(a, b, square):
         return (
-            on_stream(1, jax.jit(lambda x: jax_topk.top_k(x, 2048, sorted=False)[1]))(a),
-            on_stream(2, jax.jit(lambda x: jax_topk.top_k(x, 20000)[1]))(b),
+            on_stream(1, select(2048, False))(a),
+            on_stream(2, select(20000, True))(b),
             square @ square,
         )
 
@@ -69,8 +88,7 @@ def test_two_streams_select_while_a_long_kernel_holds_the_chip():
     want = oracle.top_k(a, 2048, sorted=False)[1], oracle.top_k(b, 20000)[1]
     for _ in range(10):
         jax.tree.map(oracle.assert_same_bits, compiled(*operands)[:2], want)
-    events = timing.gpu_events(lambda: jax.block_until_ready(compiled(*operands)))
-    assert len({event.stream for event in events if "jax_topk" in event.name}) >= 2
+    assert len({event["tid"] for event in our_launches(lambda: compiled(*operands), tmp_path)}) >= 2
 
 
 ON_EIGHT_MOCK_GPUS = """

@@ -86,11 +86,11 @@ def test_under_vmap_and_grad(implementation):
 
 # Not for a cluster, whose blocks each read the same sample.
 @pytest.mark.parametrize("device", [emulator.A100, emulator.T4], ids=["a100", "t4"])
-def test_a_window_is_read_about_twice_and_the_rest_never(device):
+def test_a_window_is_read_once_and_the_rest_never(device):
     emulated_operations.top_k_mask(
         make_rows("normal", (1, 200000)), 100, device=device, starts=9, lengths=60000
     )
-    assert emulated_operations.bytes_read.value < 2.7 * 4 * 60000
+    assert emulated_operations.bytes_read.value < 1.2 * 4 * 60000
 
 
 @pytest.mark.parametrize(

@@ -89,6 +89,8 @@ def test_bad_arguments_are_named(arguments, error, message):
 @pytest.mark.parametrize("dtype", NATIVE_TYPES[1:3], ids=str)
 @pytest.mark.parametrize(("width", "k"), [(30, 62), (40, 90), (300, 500)])
 def test_signalling_nans_survive_padding(implementation, dtype, width, k):
+    if not implementation.takes(2 * width, 2 * width):  # Merging sorts all the indices.
+        pytest.skip("outside the bitonic kernel's range")
     x = (oracle.raw(np.full((3, width), np.inf, dtype)) + 1).view(dtype)
     pair = x, np.zeros(x.shape, np.int32)
     got = jax_topk.merge_top_k(

@@ -5,7 +5,12 @@ import oracle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from implementations import cuda_anywhere, cuda_through_jax
+from implementations import (
+    CUDA_THROUGH_JAX,
+    EMULATED,
+    cuda_anywhere,
+    cuda_through_jax,
+)
 from inputs import F32, NATIVE_TYPES, make_rows
 from moe_oracle import check_route, scores_of
 
@@ -24,7 +29,7 @@ def bias_for(experts, size=0.1):
     return np.float32(size) * make_rows("normal", (experts,), seed=1)
 
 
-@cuda_anywhere
+@pytest.mark.parametrize("implementation", [*CUDA_THROUGH_JAX, *EMULATED[1:3]])
 @settings(max_examples=40)
 @given(
     data=st.data(),
@@ -47,6 +52,17 @@ def test_any_router(implementation, data, groups, size, dtype, kind, score, norm
     k = min(allowed, data.draw(st.sampled_from([1, 2, 8, 10, 33, 128])))
     logits = make_rows(kind, (37, experts)) / (8 if kind == "few values" else 1)
     check(implementation, logits.astype(dtype), k, **options)
+
+
+@pytest.mark.parametrize("implementation", [CUDA_THROUGH_JAX[-1], EMULATED[3]])
+@pytest.mark.parametrize("normalize", [True, False])
+def test_a_row_does_not_depend_on_its_batch(implementation, normalize):
+    """A few rows take more lanes each than many do."""
+    logits = make_rows("normal", (1400 if implementation.platform == "cpu" else 9000, 200))
+    options = {"selection_bias": bias_for(200, 0.001), "normalize": normalize}
+    many, few = (implementation.run("route", x, 12, **options) for x in (logits, logits[:9]))
+    for in_batch, alone in zip(many, few, strict=True):
+        oracle.assert_same_bits(in_batch[:9], alone)
 
 
 def softmax(x):

@@ -19,14 +19,11 @@ struct LaneGroup {
     row = int64_t{blockIdx.x} * (kBitonicThreads >> shift) + row_in_block;
   }
 
-  // Every lane gets the same result, in an order that depends on the number of lanes alone.
-  template <typename Combine>
-  JAX_TOPK_DEVICE float reduce(float value, Combine combine) const {
+  template <typename T, typename Combine>
+  JAX_TOPK_DEVICE T reduce(T value, Combine combine) const {
 #pragma unroll 1
-    for (int step = 1; step < lanes; step *= 2) {
-      const uint32_t other = __shfl_xor_sync(kAllLanes, __float_as_uint(value), step);
-      value = combine(value, __uint_as_float(other));
-    }
+    for (int step = 1; step < lanes; step *= 2)
+      value = combine(value, __shfl_xor_sync(kAllLanes, value, step));
     return value;
   }
 

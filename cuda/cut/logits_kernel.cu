@@ -12,7 +12,7 @@ template <typename Bits>
 JAX_TOPK_DEVICE Word draw(const Row<Bits>& row, const Pool<Bits>& pool, const Survivors<Bits>& kept,
                           const NoiseSource noise) {
   Word best = make_word(~0u, 0);  // With no survivor, every logit is -inf, and the first wins.
-  pool.for_each([&](Word word) {
+  pool.for_each_own([&](Word word) {
     if (!kept.holds(word)) return;
     const uint32_t token = row.position(word) + row.index_of_origin;
     const float score = kept.divided(word) + gumbel(noise, row.problem.n, token);
@@ -39,14 +39,12 @@ __global__ void __launch_bounds__(1024) cut_logits(const __grid_constant__ Logit
       if (lane_id() == 0) problem.tokens[row.number] = low_half(best);
     });
     team.start_leaving();
+    team.finish_leaving();
   } else {
-    team.start_leaving();
-    rewrite(row, team, problem.filtered, [&](uint32_t bits, uint32_t position) {
-      const Word word = row.word(bits, position);
-      return kept.holds(word) ? kept.divided(word) : -INFINITY;
-    });
+    write_kept<float>(
+        row, team, pool, problem.filtered, -INFINITY, [&](Word word) { return kept.holds(word); },
+        [&](Word word) { return kept.divided(word); });
   }
-  team.finish_leaving();
 }
 
 }  // namespace

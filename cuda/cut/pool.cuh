@@ -36,30 +36,57 @@ class Pool {
     return bracket(tally.census(count_own()));
   }
 
+  // If the list is short, every block takes a copy, and spares itself the cluster's barriers. The
+  // pool must not be widened after this.
+  JAX_TOPK_DEVICE void gather_if_short(const CutPlan& plan, Tally& tally) {
+    if (team_.blocks == 1 || !is_listed_) return;
+    const uint32_t* count = &BlockScratch::get().count;
+    const uint32_t of_lane =
+        lane_id() < team_.blocks ? read_from_block(count, team_.after(lane_id())) : 0;
+    const uint32_t total = warp_sum(of_lane);
+    if (total > lesser(plan.capacity, kGatheredPerThread * blockDim.x)) return;
+    fetch_from_team(words(), team_, of_lane);
+    __syncthreads();
+    gathered_ = total;
+    tally.go_alone();
+  }
+
+  JAX_TOPK_DEVICE bool is_listed() const { return is_listed_; }
   JAX_TOPK_DEVICE void widen() { is_listed_ = false, cutoff_ = allowed_.last; }
 
   JAX_TOPK_DEVICE bool holds_all() const { return cutoff_ == allowed_.last; }
   // The pool has every allowed word up to this one.
   JAX_TOPK_DEVICE Word cutoff() const { return cutoff_; }
 
-  // Shows this block's share. Some of it may not be allowed.
+  // Shows the words that this block tallies. Some may not be allowed.
   template <typename Visit>
   JAX_TOPK_DEVICE void for_each(Visit visit) const {
-    if (is_listed_) return SharedList{words(), listed_}.for_each(visit);
-    row_.for_each(visit, team_.block, team_.blocks);
+    show(greater(listed_, gathered_), visit);
+  }
+
+  // The same, but no word is shown to two blocks.
+  template <typename Visit>
+  JAX_TOPK_DEVICE void for_each_own(Visit visit) const {
+    show(listed_, visit);
   }
 
  private:
-  static constexpr uint32_t kUnsampledPerThread = 8;
+  static constexpr uint32_t kUnsampledPerThread = 8, kGatheredPerThread = 4;
   static constexpr Mass kOverflow = Mass{1} << 32;  // More than any count.
 
   JAX_TOPK_DEVICE static Word* words() {
     return reinterpret_cast<Word*>(shared_memory() + kCutScratchBytes);
   }
 
+  template <typename Visit>
+  JAX_TOPK_DEVICE void show(uint32_t count, Visit visit) const {
+    if (is_listed_) return SharedList{words(), count}.for_each(visit);
+    row_.for_each(visit, team_.block, team_.blocks);
+  }
+
   JAX_TOPK_DEVICE Census list_best(bool takes_all, const CutPlan& plan, Tally& tally) {
-    TileReader<Bits> reader(row_, team_.block,
-                            team_.blocks);  // Its first loads overlap the sampling.
+    // Its first loads overlap the sampling.
+    TileReader<Bits> reader(row_, team_.block, team_.blocks);
     const GrowingList list{words(), &BlockScratch::cleared().count, plan.capacity};
     if (takes_all) {
       __syncthreads();
@@ -101,7 +128,7 @@ class Pool {
   WordRange allowed_;
   Word cutoff_;
   bool is_listed_ = false;
-  uint32_t listed_ = 0;
+  uint32_t listed_ = 0, gathered_ = 0;
 };
 
 }  // namespace jax_topk

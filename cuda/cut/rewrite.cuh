@@ -1,7 +1,7 @@
-// Passes over a team's share of a row that need each entry's bits, a vector at a time.
+// Results that are shaped like the operand, and the pass by vectors that writes them.
 #pragma once
 
-#include "sampled/filter.cuh"
+#include "cut/pool.cuh"
 
 namespace jax_topk {
 
@@ -20,14 +20,33 @@ JAX_TOPK_DEVICE void for_each_vector(const Row<Bits>& row, Team team, Visit visi
   });
 }
 
-// Writes `make(bits, position)` for each entry of the row's window, into an array like the operand.
+// Shared among a team.
+template <typename Out>
+JAX_TOPK_DEVICE void fill(Out* elements, uint32_t count, Out value, Team team) {
+  constexpr uint32_t kLength = kVectorBytes / sizeof(Out);
+  struct alignas(kVectorBytes) Run {
+    Out entries[kLength];
+  } run;
+#pragma unroll
+  for (Out& entry : run.entries) entry = value;
+  const uint32_t head =
+      lesser<uint32_t>(count, -reinterpret_cast<uintptr_t>(elements) % kVectorBytes / sizeof(Out));
+  const uint32_t runs = (count - head) / kLength, tail = head + runs * kLength;
+  const uint32_t thread = team.block * blockDim.x + threadIdx.x;
+  if (thread < head) elements[thread] = value;
+  if (thread < count - tail) elements[tail + thread] = value;
+#pragma unroll 1
+  for (uint32_t i = thread; i < runs; i += team.blocks * blockDim.x)
+    reinterpret_cast<Run*>(elements + head)[i] = run;
+}
+
+// Writes `make(bits, position)` at `origin[position]`, for each entry of the row's window.
 template <typename Out, typename Bits, typename Make>
-JAX_TOPK_DEVICE void rewrite(const Row<Bits>& row, Team team, Out* result, Make make) {
+JAX_TOPK_DEVICE void rewrite(const Row<Bits>& row, Team team, Out* origin, Make make) {
   constexpr int kLength = Vector<Bits>::kLength;
   struct alignas(lesser<size_t>(kVectorBytes, kLength * sizeof(Out))) Run {
     Out entries[kLength];
   };
-  Out* origin = result + row.number * row.problem.n + row.index_of_origin;
   const bool is_aligned = reinterpret_cast<uintptr_t>(origin) % alignof(Run) == 0;
   const auto write_vector = [&](const Vector<Bits>& entries, uint32_t first) {
     Run run;
@@ -44,6 +63,29 @@ JAX_TOPK_DEVICE void rewrite(const Row<Bits>& row, Team team, Out* result, Make 
   for_each_vector(row, team, write_vector, [&](uint32_t bits, uint32_t position) {
     origin[position] = make(bits, position);
   });
+}
+
+// Writes `value(word)` for the entries of the window that `is_kept(word)`, and `dropped` for the
+// rest. `pool` holds all that are kept; if it is a list, the row is not read again.
+template <typename Out, typename Bits, typename IsKept, typename Value>
+JAX_TOPK_DEVICE void write_kept(const Row<Bits>& row, Team team, const Pool<Bits>& pool,
+                                Out* result, Out dropped, IsKept is_kept, Value value) {
+  Out* origin = result + row.number * row.problem.n + row.index_of_origin;
+  if (pool.is_listed()) {
+    fill(origin + row.first, row.length(), dropped, team);
+    if (team.blocks > 1) __threadfence();  // The cluster's barrier orders only shared memory.
+    team.publish();
+    pool.for_each_own([&](Word word) {
+      if (is_kept(word)) origin[row.position(word)] = value(word);
+    });
+  } else {
+    team.start_leaving();
+    rewrite(row, team, origin, [&](uint32_t bits, uint32_t position) {
+      const Word word = row.word(bits, position);
+      return is_kept(word) ? value(word) : dropped;
+    });
+    team.finish_leaving();
+  }
 }
 
 }  // namespace jax_topk

@@ -152,7 +152,10 @@ JAX_TOPK_DEVICE Survivors<Bits> find_survivors(const LogitsProblem& problem, con
   }
   if (is_greedy(request) || !(fabsf(kept.divided(all.best)) < INFINITY)) most = 1, kept.divisor = 1;
 
-  if (most <= all.inside) kept.range.last = tally.cut(pool, ByCount{}, all, most);
+  if (most <= all.inside) {
+    pool.gather_if_short(plan, tally);
+    kept.range.last = tally.cut(pool, ByCount{}, all, most);
+  }
   if (most > 1 && request.top_p < 1) {
     kept.range.last = end_of_nucleus(row, team, pool, all.worst, kept, request.top_p, tally);
   }

@@ -38,6 +38,9 @@ class Tally {
 
   JAX_TOPK_DEVICE static Word* word_of_each_warp() { return scratch().totals; }
 
+  // From here on, each block has all the words to itself.
+  JAX_TOPK_DEVICE void go_alone() { team_ = {0, 1}; }
+
   // May be called kMostCensuses times.
   JAX_TOPK_DEVICE Census census(Census own) {
     Slot& slot = scratch().censuses[censuses_++];

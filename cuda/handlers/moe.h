@@ -71,8 +71,8 @@ inline ffi::Error run_route(cudaStream_t handle, ffi::AnyBuffer logits,
     problem.bias = bias->typed_data();
     problem.bias_stride = count == experts ? 0 : settings.experts;
   }
-  return on_device(handle, [&](Stream& stream, const DeviceLimits&) {
-    launch_route(stream, problem);
+  return on_device(handle, [&](Stream& stream, const DeviceLimits& limits) {
+    launch_route(stream, problem, limits);
     return ffi::Error::Success();
   });
 }

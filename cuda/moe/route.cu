@@ -1,8 +1,10 @@
-// A router in one kernel. A group of lanes stages a token's keys in shared memory, turns them into
-// the keys that the experts compete on, screens those as top_k does, and weighs the winners.
+// A router in one kernel. A group of lanes turns a token's logits into the keys that the experts
+// compete on, strikes out the groups that lose, screens the rest as top_k does, and weighs the
+// winners.
 #include "moe/route.h"
 
 #include "bitonic/screen.cuh"
+#include "moe/scorer.cuh"
 #include "pieces/floats.cuh"
 
 namespace jax_topk {
@@ -25,27 +27,6 @@ JAX_TOPK_DEVICE uint32_t key_of_score(float score) {
   return score == score ? key_of_float(score + 0.0f) : kNanKey;
 }
 
-JAX_TOPK_DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
-
-struct Scorer {
-  RouterScore kind;
-  float most = 0, sum = 1;  // Of a softmax.
-
-  JAX_TOPK_DEVICE float score(float logit) const {
-    if (kind == RouterScore::kSqrtSoftplus) return sqrtf(softplus(logit));
-    const bool is_softmax = kind == RouterScore::kSoftmax;
-    const float power = expf(is_softmax ? logit - most : -logit);
-    return (is_softmax ? power : 1) / (is_softmax ? sum : 1 + power);
-  }
-
-  // Up to a constant. It stays finite where the score underflows.
-  JAX_TOPK_DEVICE float log_score(float logit) const {
-    if (kind == RouterScore::kSoftmax) return logit;
-    if (kind == RouterScore::kSigmoid) return -softplus(-logit);
-    return 0.5f * (logit < -20 ? logit : logf(softplus(logit)));
-  }
-};
-
 template <typename Bits>
 struct Token {
   const RouteProblem& problem;
@@ -58,50 +39,64 @@ struct Token {
     return static_cast<const Bits*>(problem.logits) + row * problem.experts;
   }
 
+  JAX_TOPK_DEVICE float logit_of(uint32_t key) const {
+    return to_float<Bits>(codec.bits<Bits>(key), problem.type);
+  }
+
+  // The sum is in fixed point, so that it does not depend on how many lanes share the row.
   template <int kEntries>
-  JAX_TOPK_DEVICE void stage_logits() const {
-    LaneKeys<Bits, kEntries> lane;
-    lane.load(logits(), problem.experts, codec, group.member, group.lanes);
+  JAX_TOPK_DEVICE Scorer softmax_scorer(const LaneKeys<Bits, kEntries>& lane) const {
+    constexpr float kUnit = 1ull << 50;
+    const auto exists = [&](int entry) {
+      return lane.index_of(entry, group.member, group.lanes) < problem.experts;
+    };
+    uint32_t best = ~0u, worst = 0;
+#pragma unroll
+    for (int i = 0; i < kEntries; ++i) {
+      if (exists(i)) best = lesser(best, lane.keys[i]), worst = greater(worst, lane.keys[i]);
+    }
+    const float most =
+        logit_of(group.reduce(best, [](uint32_t a, uint32_t b) { return lesser(a, b); }));
+    const float least =
+        logit_of(group.reduce(worst, [](uint32_t a, uint32_t b) { return greater(a, b); }));
+    uint64_t sum = 0;
+#pragma unroll
+    for (int i = 0; i < kEntries; ++i) {
+      sum += __float2ull_rn(exists(i) ? fmaxf(expf(logit_of(lane.keys[i]) - most) * kUnit, 0) : 0);
+    }
+    sum = group.reduce(sum, [](uint64_t a, uint64_t b) { return a + b; });
+    const bool is_defined = fabsf(most) < INFINITY && least == least;
+    return {RouterScore::kSoftmax, most, is_defined ? sum / kUnit : NAN};
+  }
+
+  template <int kEntries>
+  JAX_TOPK_DEVICE void score_keys(LaneKeys<Bits, kEntries>& lane, const Scorer& scorer) const {
+    const auto* bias = reinterpret_cast<const uint32_t*>(problem.bias) + row * problem.bias_stride;
+    Vector<uint32_t> biases[kEntries / 4];
+#pragma unroll
+    for (int i = 0; i < kEntries; i += 4) {
+      biases[i / 4] = load_clipped(bias, lane.index_of(i, group.member, group.lanes),
+                                   problem.bias ? problem.experts : 0, 0);
+    }
+    scorer.with_function([&](auto score) {
+#pragma unroll
+      for (int i = 0; i < kEntries; ++i) {
+        const uint32_t key =
+            key_of_score(score(logit_of(lane.keys[i])) + __uint_as_float(biases[i / 4][i % 4]));
+        lane.keys[i] =
+            lane.index_of(i, group.member, group.lanes) < problem.experts ? key : kOutKey;
+      }
+    });
+  }
+
+  template <int kEntries>
+  JAX_TOPK_DEVICE void stage(const LaneKeys<Bits, kEntries>& lane) const {
 #pragma unroll
     for (int i = 0; i < kEntries; i += 4) {
       *reinterpret_cast<uint4*>(keys + lane.index_of(i, group.member, group.lanes)) = {
           lane.keys[i], lane.keys[i + 1], lane.keys[i + 2], lane.keys[i + 3]};
     }
     __syncwarp();
-  }
-
-  // Calls `visit(expert, logit)` for this lane's share of the staged logits.
-  template <typename Visit>
-  JAX_TOPK_DEVICE void for_each_logit(Visit visit) const {
-#pragma unroll 1
-    for (int first = 4 * group.member; first < problem.experts; first += 4 * group.lanes) {
-      const auto staged = Vector<uint32_t>::of(*reinterpret_cast<const uint4*>(keys + first));
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        if (first + i >= problem.experts) break;
-        visit(first + i, to_float<Bits>(codec.bits<Bits>(staged[i]), problem.type));
-      }
-    }
-  }
-
-  JAX_TOPK_DEVICE Scorer softmax_scorer() const {
-    float most = -INFINITY, sum = 0;
-    for_each_logit([&](int, float logit) { most = fmaxf(most, logit); });
-    most = group.reduce(most, [](float a, float b) { return fmaxf(a, b); });
-    for_each_logit([&](int, float logit) { sum += expf(logit - most); });
-    return {RouterScore::kSoftmax, most, group.reduce(sum, [](float a, float b) { return a + b; })};
-  }
-
-  JAX_TOPK_DEVICE void stage_scores(const Scorer& scorer, int places) const {
-    const float* bias = problem.bias ? problem.bias + row * problem.bias_stride : nullptr;
-    for_each_logit([&](int expert, float logit) {
-      keys[expert] = key_of_score(scorer.score(logit) + (bias ? __ldg(bias + expert) : 0));
-    });
-    __syncwarp();
-    if constexpr (sizeof(Bits) == 2) {  // Their filler is no worse than a score's key.
-      for (int i = problem.experts + group.member; i < places; i += group.lanes) keys[i] = kOutKey;
-      __syncwarp();
-    }
   }
 
   // Shows a lane the keys of one group. Lanes start at different places, to spread the banks.
@@ -167,13 +162,16 @@ struct Token {
       most = fmaxf(most, weights[place]);
     }
     if (problem.normalize) {
-      most = group.reduce(most, [](float a, float b) { return fmaxf(a, b); });
-      sum = 0;
+      most = float_of_key(
+          group.reduce(key_of_float(most), [](uint32_t a, uint32_t b) { return lesser(a, b); }));
 #pragma unroll 1
       for (int place = group.member; place < problem.k; place += group.lanes) {
-        sum += weights[place] = weights[place] == most ? 1 : expf(weights[place] - most);
+        weights[place] = weights[place] == most ? 1 : expf(weights[place] - most);
       }
-      sum = group.reduce(sum, [](float a, float b) { return a + b; });
+      __syncwarp();
+      sum = 0;  // Every lane adds them all, in one order whatever the number of lanes.
+#pragma unroll 4
+      for (int place = 0; place < problem.k; ++place) sum += weights[place];
     }
     if (group.row != row) return;
 #pragma unroll 1
@@ -201,27 +199,25 @@ __global__ void __launch_bounds__(kBitonicThreads)
   const bool needs_softmax =
       problem.score == RouterScore::kSoftmax && (competes_on_scores || !problem.normalize);
 
-  token.template stage_logits<kEntries>();
-  const Scorer scorer = needs_softmax ? token.softmax_scorer() : Scorer{problem.score};
-  if (competes_on_scores) token.stage_scores(scorer, kEntries * group.lanes);
+  LaneKeys<Bits, kEntries> lane;
+  lane.load(token.logits(), problem.experts, codec, group.member, group.lanes);
+  const Scorer scorer = needs_softmax ? token.softmax_scorer(lane) : Scorer{problem.score};
+  if (competes_on_scores) token.score_keys(lane, scorer);
+  token.stage(lane);
   if (problem.groups) token.drop_losing_groups(keys + staged_words(plan));
   token.write(token.template choose<kEntries>(plan, scratch), scorer);
 }
 
-// The number of rows has no say, so that a row's sums do not depend on the batch.
-ScreenedPlan plan_route(const RouteSettings& settings) {
-  const int places = greater(settings.experts, 2 * kScreenedGroupSize * settings.k);
-  const int lane_entries =
-      power_of_two_within(ceil_div(places, clamped(settings.k / 2, 8, 32)), 8, 32);
-  const TopKShape shape{1, places, settings.k, 4};
-  return std::get<ScreenedPlan>(*plan_screened(shape, lane_entries));
+ScreenedPlan plan_route(const RouteProblem& problem, const DeviceLimits& device) {
+  const int places = greater(problem.experts, 2 * kScreenedGroupSize * problem.k);
+  return std::get<ScreenedPlan>(*plan_screened({problem.rows, places, problem.k, 4}, device));
 }
 
 }  // namespace
 
-void launch_route(Stream& stream, const RouteProblem& problem) {
+void launch_route(Stream& stream, const RouteProblem& problem, const DeviceLimits& device) {
   static_assert(2 * kScreenedGroupSize * kRouteMostK <= 32 * 32 && kRouteMostExperts <= 32 * 32);
-  const ScreenedPlan plan = plan_route(problem);
+  const ScreenedPlan plan = plan_route(problem, device);
   const int row_bytes = shared_bytes_per_row(problem, plan) + screening_bytes(problem.k);
   with_element_bits(bytes_of(problem.type), [&](auto bits) {
     using Bits = decltype(bits);

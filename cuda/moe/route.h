@@ -2,7 +2,7 @@
 
 #include <stream.h>
 
-#include "keys.h"
+#include "top_k_plan.h"
 
 namespace jax_topk {
 
@@ -32,6 +32,6 @@ struct RouteProblem : RouteSettings {
   int32_t* chosen;
 };
 
-void launch_route(Stream& stream, const RouteProblem& problem);
+void launch_route(Stream& stream, const RouteProblem& problem, const DeviceLimits& device);
 
 }  // namespace jax_topk

@@ -16,6 +16,7 @@ struct Team {
   // Ask before `blocks` is changed.
   JAX_TOPK_DEVICE uint32_t row() const { return blockIdx.x >> (__ffs(blocks) - 1); }
   JAX_TOPK_DEVICE bool is_leader() const { return block == 0; }
+  JAX_TOPK_DEVICE uint32_t after(uint32_t steps) const { return (block + steps) & (blocks - 1); }
 
   // A barrier after which every block can read what the others have written.
   JAX_TOPK_DEVICE void publish() const {

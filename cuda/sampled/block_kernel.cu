@@ -32,29 +32,10 @@ JAX_TOPK_DEVICE Candidates count_candidates(GrowingList list, Team team, uint32_
   return {of_lane, count, count >= winners && count <= list.capacity};
 }
 
-// An equal share of the leader's threads copies from each other block.
-JAX_TOPK_DEVICE void fetch_from_team(Word* words, Team team, const Candidates& found) {
-  const uint32_t share = blockDim.x >> (__ffs(team.blocks) - 1), block = threadIdx.x / share;
-  const uint32_t count = __shfl_sync(kAllLanes, found.of_lane, block);
-  Word* to = words + __shfl_sync(kAllLanes, warp_inclusive_sum(found.of_lane), block) - count;
-  if (block == 0) return;
-#pragma unroll 1
-  for (uint32_t first = threadIdx.x - block * share; first < count; first += 4 * share) {
-    Word fetched[4];
-#pragma unroll
-    for (int i = 0; i < 4; ++i)
-      fetched[i] = read_from_block(words + lesser(first + i * share, count - 1), block);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (first + i * share < count) to[first + i * share] = fetched[i];
-    }
-  }
-}
-
 // Brings all candidates to the leader, and tells whether this is it.
 JAX_TOPK_DEVICE bool hand_over(Word* words, Team team, const Candidates& found) {
   if (team.blocks == 1) return true;
-  if (team.is_leader()) fetch_from_team(words, team, found);
+  if (team.is_leader()) fetch_from_team(words, team, found.of_lane);
   team.publish();
   return team.is_leader();
 }

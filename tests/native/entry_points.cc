@@ -137,10 +137,11 @@ const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, E
   return stream.error();
 }
 
-const char* emulate_route(const RouteSettings* settings, int32_t rows, ElementType type,
-                          const void* logits, const float* bias, float* weights, int32_t* chosen) {
-  Stream stream(64 << 10, nullptr, nullptr);
-  launch_route(stream, {*settings, rows, type, logits, bias, 0, weights, chosen});
+const char* emulate_route(const RouteSettings* settings, const DeviceLimits* device, int32_t rows,
+                          ElementType type, const void* logits, const float* bias, float* weights,
+                          int32_t* chosen) {
+  Stream stream(device->shared_bytes, nullptr, nullptr);
+  launch_route(stream, {*settings, rows, type, logits, bias, 0, weights, chosen}, *device);
   return stream.error();
 }
 

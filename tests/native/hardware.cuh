@@ -32,6 +32,7 @@ inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 const uint64_t* gather_from_warp(uint64_t value);
 bool __syncthreads_or(bool flag);
 inline void __syncthreads() { __syncthreads_or(false); }
+inline void __threadfence() {}
 inline void __syncwarp() { gather_from_warp(0); }
 
 template <typename T>

@@ -1,0 +1,41 @@
+// A router's scores.
+#pragma once
+
+#include "moe/route.h"
+#include "pieces/warp.cuh"
+
+namespace jax_topk {
+
+JAX_TOPK_DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
+
+struct Scorer {
+  RouterScore kind;
+  float most = 0, sum = 1;  // Of a softmax.
+
+  // Calls `use(score)` with the function from a logit to its score, so that loops need no branch.
+  template <typename Use>
+  JAX_TOPK_DEVICE void with_function(Use use) const {
+    if (kind == RouterScore::kSoftmax) {
+      use([&, share = 1 / sum](float logit) { return expf(logit - most) * share; });
+    } else if (kind == RouterScore::kSigmoid) {
+      use([](float logit) { return 1 / (1 + expf(-logit)); });
+    } else {
+      use([](float logit) { return sqrtf(softplus(logit)); });
+    }
+  }
+
+  JAX_TOPK_DEVICE float score(float logit) const {
+    float result;
+    with_function([&](auto function) { result = function(logit); });
+    return result;
+  }
+
+  // Up to a constant. It stays finite where the score underflows.
+  JAX_TOPK_DEVICE float log_score(float logit) const {
+    if (kind == RouterScore::kSoftmax) return logit;
+    if (kind == RouterScore::kSigmoid) return -softplus(-logit);
+    return 0.5f * (logit < -20 ? logit : logf(softplus(logit)));
+  }
+};
+
+}  // namespace jax_topk
