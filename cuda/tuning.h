@@ -54,6 +54,8 @@ struct Tuning {
   // For the kernels that cut a row. More candidates would leave too little L1 for loads in flight.
   static constexpr int kCutCandidatesPerThread = 16;
   static constexpr int kCutLeastBytesPerThread = 64;
+  // Every block of a cluster reads every other's bins, so more blocks must each have much to read.
+  static constexpr int kCutUsualClusterBlocks = 8, kCutLargeShareBytes = 128 << 10;
   static constexpr int kCutEntriesPerSample = 32;
 };
 

@@ -83,7 +83,8 @@ def test_two_streams_select_while_a_long_kernel_holds_the_chip(tmp_path):
             square @ square,
         )
 
-    compiled = jax.jit(program, compiler_options={"xla_gpu_experimental_stream_annotation": True})
+    options = {"xla_gpu_experimental_stream_annotation": True, "xla_gpu_enable_command_buffer": ""}
+    compiled = jax.jit(program, compiler_options=options)
     operands = jax.device_put((a, b, jnp.eye(8192)))
     want = oracle.top_k(a, 2048, sorted=False)[1], oracle.top_k(b, 20000)[1]
     for _ in range(10):

@@ -4,31 +4,42 @@
 
 namespace jax_topk {
 
-CutPlan plan_cut(const TopKShape& shape, const DeviceLimits& device, bool has_nuclei) {
-  constexpr int kUsualCapacity = Tuning::kUsualIdleThreads * Tuning::kCutCandidatesPerThread;
-  const int64_t row_bytes = int64_t{shape.n} * shape.element_bytes;
-  const int64_t spare =
-      int64_t{device.multiprocessors} * Tuning::kThreadsPerMultiprocessor / shape.rows;
-  const int64_t to_fill =
-      lesser(spare / Tuning::kUsualIdleThreads, row_bytes / Tuning::kLeastClusterShareBytes);
-  // A list is kept a third empty, since its length comes from a sample.
-  const int64_t for_room =
-      has_nuclei ? ceil_div<int64_t>(shape.n / kEntriesPerNucleusCandidate, kUsualCapacity * 2 / 3)
-                 : 1;
-  const int cluster = power_of_two_within(greater(floor_power_of_two(to_fill), for_room), 1,
-                                          floor_power_of_two(device.cluster_blocks));
+namespace {
 
-  const int64_t share = row_bytes / cluster;
+// A block for each multiprocessor at most: a cluster's barriers wait for the slowest.
+int blocks_to_fill(const TopKShape& shape, const DeviceLimits& device) {
+  const int64_t row_bytes = int64_t{shape.n} * shape.element_bytes;
+  const int64_t worthwhile = greater(
+      lesser<int64_t>(row_bytes / Tuning::kLeastClusterShareBytes, Tuning::kCutUsualClusterBlocks),
+      row_bytes / Tuning::kCutLargeShareBytes);
+  return floor_power_of_two(lesser<int64_t>(worthwhile, device.multiprocessors / shape.rows));
+}
+
+// A list is kept a third empty, since its length comes from a sample.
+int blocks_to_hold_nucleus(const TopKShape& shape) {
+  constexpr int kUsualCapacity = Tuning::kUsualIdleThreads * Tuning::kCutCandidatesPerThread;
+  return ceil_div(shape.n / kEntriesPerNucleusCandidate, kUsualCapacity * 2 / 3);
+}
+
+int choose_threads(const TopKShape& shape, const DeviceLimits& device, int cluster) {
+  const int64_t share = int64_t{shape.n} * shape.element_bytes / cluster;
+  const int64_t spare =
+      int64_t{device.multiprocessors} * Tuning::kThreadsPerMultiprocessor / shape.rows / cluster;
   const int64_t when_busy =
       lesser<int64_t>(share / Tuning::kBytesPerThread, Tuning::kUsualIdleThreads);
   const int64_t when_idle =
-      lesser(floor_power_of_two(spare / cluster), share / Tuning::kCutLeastBytesPerThread);
-  const int most_threads = cluster < for_room || share > Tuning::kMostClusterShareBytes / 4
-                               ? 1024
-                               : Tuning::kUsualIdleThreads;
-  const int threads = power_of_two_within(cluster < for_room ? 1024 : greater(when_busy, when_idle),
-                                          32, most_threads);
+      lesser(floor_power_of_two(spare), share / Tuning::kCutLeastBytesPerThread);
+  const int most = share > Tuning::kMostClusterShareBytes ? 1024 : Tuning::kUsualIdleThreads;
+  return power_of_two_within(greater(when_busy, when_idle), 32, most);
+}
 
+}  // namespace
+
+CutPlan plan_cut(const TopKShape& shape, const DeviceLimits& device, bool has_nuclei) {
+  const int for_room = has_nuclei ? blocks_to_hold_nucleus(shape) : 1;
+  const int cluster = power_of_two_within(greater(blocks_to_fill(shape, device), for_room), 1,
+                                          floor_power_of_two(device.cluster_blocks));
+  const int threads = cluster < for_room ? 1024 : choose_threads(shape, device, cluster);
   const int sampled = threads * kVectorBytes / shape.element_bytes;
   const int depth =
       clamped(shape.n / Tuning::kCutEntriesPerSample / sampled, 1, Tuning::kMostSampleDepth);

@@ -48,8 +48,6 @@ class ByMass {
   }
 
  private:
-  static constexpr float kLog2OfE = 1.44269504f;
-
   const LogitsProblem& problem_;
   float half_best_, steepness_, unit_;
 };

@@ -39,6 +39,13 @@ JAX_TOPK_DEVICE float quick_exp2(float exponent) {
   return power;
 }
 
+// Within one unit in the last place. Subnormal numbers count as 0.
+JAX_TOPK_DEVICE float quick_reciprocal(float value) {
+  float reciprocal;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(reciprocal) : "f"(value));
+  return reciprocal;
+}
+
 JAX_TOPK_DEVICE uint32_t warp_min(uint32_t value) {
 #if __CUDA_ARCH__ >= 800
   return __reduce_min_sync(~0u, value);

@@ -58,7 +58,7 @@ struct Batch {
         }
 #pragma unroll
         for (const int32_t row : to) {
-          if (row >= 0) column[row * width] = unit;
+          if (row >= 0) __stcs(column + row * width, unit);
         }
       }
     });

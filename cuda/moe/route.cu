@@ -4,14 +4,11 @@
 #include "moe/route.h"
 
 #include "bitonic/screen.cuh"
-#include "moe/scorer.cuh"
+#include "moe/expert_groups.cuh"
 #include "pieces/floats.cuh"
 
 namespace jax_topk {
 namespace {
-
-constexpr uint32_t kOutKey = ~0u;  // For experts of a group that lost, and places past the last.
-constexpr uint32_t kNanKey = kOutKey - 1;
 
 // The spare vector for each lane keeps neighbouring rows on different banks.
 JAX_TOPK_SHARED int staged_words(ScreenedPlan plan) {
@@ -22,71 +19,69 @@ JAX_TOPK_SHARED int shared_bytes_per_row(const RouteSettings& settings, Screened
   return 4 * (staged_words(plan) + round_up(settings.groups, 4));
 }
 
-// Adding zero makes -0 tie with +0.
-JAX_TOPK_DEVICE uint32_t key_of_score(float score) {
-  return score == score ? key_of_float(score + 0.0f) : kNanKey;
-}
-
 template <typename Bits>
 struct Token {
   const RouteProblem& problem;
   LaneGroup group;
   int64_t row;
   uint32_t* keys;  // In shared memory, by expert.
-  KeyCodec codec;
 
   JAX_TOPK_DEVICE const Bits* logits() const {
     return static_cast<const Bits*>(problem.logits) + row * problem.experts;
   }
 
-  JAX_TOPK_DEVICE float logit_of(uint32_t key) const {
-    return to_float<Bits>(codec.bits<Bits>(key), problem.type);
+  JAX_TOPK_DEVICE float logit_of(uint32_t bits) const { return to_float<Bits>(bits, problem.type); }
+
+  JAX_TOPK_DEVICE float greatest(float own) const {
+    return float_of_key(
+        group.reduce(key_of_float(own), [](uint32_t a, uint32_t b) { return lesser(a, b); }));
   }
 
   // The sum is in fixed point, so that it does not depend on how many lanes share the row.
   template <int kEntries>
   JAX_TOPK_DEVICE Scorer softmax_scorer(const LaneKeys<Bits, kEntries>& lane) const {
     constexpr float kUnit = 1ull << 50;
-    const auto exists = [&](int entry) {
-      return lane.index_of(entry, group.member, group.lanes) < problem.experts;
-    };
-    uint32_t best = ~0u, worst = 0;
+    float most = -INFINITY;
+    uint32_t has_nan = 0;
 #pragma unroll
     for (int i = 0; i < kEntries; ++i) {
-      if (exists(i)) best = lesser(best, lane.keys[i]), worst = greater(worst, lane.keys[i]);
+      const float logit = logit_of(lane.keys[i]);
+      most = fmaxf(most, logit);
+      has_nan |= logit != logit && lane.index_of(i, group.member, group.lanes) < problem.experts;
     }
-    const float most =
-        logit_of(group.reduce(best, [](uint32_t a, uint32_t b) { return lesser(a, b); }));
-    const float least =
-        logit_of(group.reduce(worst, [](uint32_t a, uint32_t b) { return greater(a, b); }));
+    most = greatest(most);
     uint64_t sum = 0;
 #pragma unroll
-    for (int i = 0; i < kEntries; ++i) {
-      sum += __float2ull_rn(exists(i) ? fmaxf(expf(logit_of(lane.keys[i]) - most) * kUnit, 0) : 0);
-    }
+    for (const uint32_t bits : lane.keys)
+      sum += __float2ull_rn(fmaxf(quick_exp(logit_of(bits) - most) * kUnit, 0));
     sum = group.reduce(sum, [](uint64_t a, uint64_t b) { return a + b; });
-    const bool is_defined = fabsf(most) < INFINITY && least == least;
-    return {RouterScore::kSoftmax, most, is_defined ? sum / kUnit : NAN};
+    has_nan = group.reduce(has_nan, [](uint32_t a, uint32_t b) { return a | b; });
+    return {RouterScore::kSoftmax, most, has_nan || fabsf(most) == INFINITY ? NAN : sum / kUnit};
   }
 
   template <int kEntries>
   JAX_TOPK_DEVICE void score_keys(LaneKeys<Bits, kEntries>& lane, const Scorer& scorer) const {
+    constexpr int kAtOnce = 8;  // More biases in flight would cost resident warps.
     const auto* bias = reinterpret_cast<const uint32_t*>(problem.bias) + row * problem.bias_stride;
-    Vector<uint32_t> biases[kEntries / 4];
+    const int biased = problem.bias ? problem.experts : 0;
+    const auto expert = [&](int entry) { return lane.index_of(entry, group.member, group.lanes); };
 #pragma unroll
-    for (int i = 0; i < kEntries; i += 4) {
-      biases[i / 4] = load_clipped(bias, lane.index_of(i, group.member, group.lanes),
-                                   problem.bias ? problem.experts : 0, 0);
+    for (int first = 0; first < kEntries; first += kAtOnce) {
+      const Vector<uint32_t> biases[] = {load_clipped(bias, expert(first), biased, 0),
+                                         load_clipped(bias, expert(first + 4), biased, 0)};
+      scorer.with_function([&](auto score) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          uint32_t& key = lane.keys[first + i];
+          key = key_of_score(score(logit_of(key)) + __uint_as_float(biases[i / 4][i % 4]));
+        }
+      });
     }
-    scorer.with_function([&](auto score) {
+    if (problem.experts == kEntries * group.lanes) return;
 #pragma unroll
-      for (int i = 0; i < kEntries; ++i) {
-        const uint32_t key =
-            key_of_score(score(logit_of(lane.keys[i])) + __uint_as_float(biases[i / 4][i % 4]));
-        lane.keys[i] =
-            lane.index_of(i, group.member, group.lanes) < problem.experts ? key : kOutKey;
-      }
-    });
+    for (int i = 0; i < kEntries; ++i) {
+      if (expert(i) >= problem.experts) lane.keys[i] = kOutKey;
+    }
   }
 
   template <int kEntries>
@@ -95,41 +90,6 @@ struct Token {
     for (int i = 0; i < kEntries; i += 4) {
       *reinterpret_cast<uint4*>(keys + lane.index_of(i, group.member, group.lanes)) = {
           lane.keys[i], lane.keys[i + 1], lane.keys[i + 2], lane.keys[i + 3]};
-    }
-    __syncwarp();
-  }
-
-  // Shows a lane the keys of one group. Lanes start at different places, to spread the banks.
-  template <typename Visit>
-  JAX_TOPK_DEVICE void for_each_in_group(int number, Visit visit) const {
-    const int size = problem.experts / problem.groups;
-    uint32_t* own = keys + number * size;
-    int place = lane_id() % size;
-#pragma unroll 4
-    for (int i = 0; i < size; ++i, place = place + 1 == size ? 0 : place + 1) visit(own[place]);
-  }
-
-  JAX_TOPK_DEVICE void drop_losing_groups(uint32_t* group_keys) const {
-#pragma unroll 1
-    for (int number = group.member; number < problem.groups; number += group.lanes) {
-      uint32_t first = kOutKey, second = kOutKey;
-      for_each_in_group(number, [&](uint32_t key) {
-        second = lesser(second, greater(first, key));
-        first = lesser(first, key);
-      });
-      group_keys[number] =
-          problem.sums_top_two ? key_of_score(float_of_key(first) + float_of_key(second)) : first;
-    }
-    __syncwarp();
-#pragma unroll 1
-    for (int number = group.member; number < problem.groups; number += group.lanes) {
-      int ahead = 0;
-#pragma unroll 4
-      for (int other = 0; other < problem.groups; ++other) {
-        ahead += group_keys[other] < group_keys[number] + (other < number);
-      }
-      if (ahead >= problem.top_groups)
-        for_each_in_group(number, [](uint32_t& key) { key = kOutKey; });
     }
     __syncwarp();
   }
@@ -156,14 +116,12 @@ struct Token {
     float most = -INFINITY, sum = 1;
 #pragma unroll 1
     for (int place = group.member; place < problem.k; place += group.lanes) {
-      const float logit =
-          to_float<Bits>(__ldg(logits() + static_cast<uint32_t>(best[place])), problem.type);
+      const float logit = logit_of(__ldg(logits() + static_cast<uint32_t>(best[place])));
       weights[place] = problem.normalize ? scorer.log_score(logit) : scorer.score(logit);
       most = fmaxf(most, weights[place]);
     }
     if (problem.normalize) {
-      most = float_of_key(
-          group.reduce(key_of_float(most), [](uint32_t a, uint32_t b) { return lesser(a, b); }));
+      most = greatest(most);
 #pragma unroll 1
       for (int place = group.member; place < problem.k; place += group.lanes) {
         weights[place] = weights[place] == most ? 1 : expf(weights[place] - most);
@@ -191,20 +149,23 @@ __global__ void __launch_bounds__(kBitonicThreads)
   auto* scratch =
       reinterpret_cast<Word*>(shared_memory() + kBitonicThreads / plan.row_lanes * staged_bytes +
                               group.row_in_block * screening_bytes(problem.k));
-  // All floats have the same codec but for their width. Spare lanes repeat the last row.
-  const KeyCodec codec =
-      make_codec(sizeof(Bits) == 2 ? ElementType::kBfloat16 : ElementType::kFloat32, true);
-  const Token<Bits> token{problem, group, lesser(group.row, problem.rows - 1), keys, codec};
+  // Spare lanes repeat the last row.
+  const Token<Bits> token{problem, group, lesser(group.row, problem.rows - 1), keys};
   const bool competes_on_scores = problem.bias || problem.groups;
   const bool needs_softmax =
       problem.score == RouterScore::kSoftmax && (competes_on_scores || !problem.normalize);
 
-  LaneKeys<Bits, kEntries> lane;
-  lane.load(token.logits(), problem.experts, codec, group.member, group.lanes);
+  LaneKeys<Bits, kEntries> lane;  // Plain bits at first, with the worst NaN past the last expert.
+  lane.load(token.logits(), problem.experts, KeyCodec{}, group.member, group.lanes);
   const Scorer scorer = needs_softmax ? token.softmax_scorer(lane) : Scorer{problem.score};
-  if (competes_on_scores) token.score_keys(lane, scorer);
+  if (competes_on_scores) {
+    token.score_keys(lane, scorer);
+  } else {
+#pragma unroll
+    for (uint32_t& key : lane.keys) key = flip_float<Bits>(key);
+  }
   token.stage(lane);
-  if (problem.groups) token.drop_losing_groups(keys + staged_words(plan));
+  if (problem.groups) strike_out_losing_groups(problem, group, keys, keys + staged_words(plan));
   token.write(token.template choose<kEntries>(plan, scratch), scorer);
 }
 

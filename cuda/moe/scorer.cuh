@@ -1,10 +1,18 @@
-// A router's scores.
+// A router's scores, and their keys.
 #pragma once
 
 #include "moe/route.h"
-#include "pieces/warp.cuh"
+#include "pieces/floats.cuh"
 
 namespace jax_topk {
+
+constexpr uint32_t kOutKey = ~0u;  // For experts of a group that lost, and places past the last.
+constexpr uint32_t kNanKey = kOutKey - 1;
+
+// No score is -0, with or without a bias, so equal scores have equal keys.
+JAX_TOPK_DEVICE uint32_t key_of_score(float score) {
+  return score == score ? key_of_float(score) : kNanKey;
+}
 
 JAX_TOPK_DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
@@ -16,9 +24,9 @@ struct Scorer {
   template <typename Use>
   JAX_TOPK_DEVICE void with_function(Use use) const {
     if (kind == RouterScore::kSoftmax) {
-      use([&, share = 1 / sum](float logit) { return expf(logit - most) * share; });
+      use([&, share = 1 / sum](float logit) { return quick_exp(logit - most) * share; });
     } else if (kind == RouterScore::kSigmoid) {
-      use([](float logit) { return 1 / (1 + expf(-logit)); });
+      use([](float logit) { return quick_reciprocal(1 + quick_exp(-logit)); });
     } else {
       use([](float logit) { return sqrtf(softplus(logit)); });
     }

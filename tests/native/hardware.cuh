@@ -120,6 +120,11 @@ T __ldg(const T* address) {
   return *address;
 }
 
+template <typename T>
+void __stcs(T* address, T value) {
+  *address = value;
+}
+
 namespace jax_topk {
 
 unsigned char* shared_memory();
@@ -132,6 +137,7 @@ inline float float16_to_float(uint16_t bits) {
   return bits >> 15 ? -magnitude : magnitude;
 }
 inline float quick_exp2(float exponent) { return std::exp2(exponent); }
+inline float quick_reciprocal(float value) { return 1 / value; }
 inline uint32_t warp_min(uint32_t value) {
   return reduce_warp(value, [](uint32_t a, uint32_t b) { return std::min(a, b); });
 }
