@@ -164,6 +164,15 @@ def test_normalising_scores_that_underflow(implementation, score):
     np.testing.assert_allclose(weights[3, 0], ratio / (ratio + 7), rtol=1e-5)
 
 
+@cuda_anywhere
+def test_square_roots_of_scores_that_underflow(implementation):
+    logits = np.array([[-150, -140, -130, -120, -115, -110, -108, -106]], F32)
+    options = {"score": "sqrt_softplus", "num_groups": 2, "top_groups": 1, "normalize": False}
+    weights, experts = implementation.run("route", logits, 2, **options)
+    assert experts.tolist() == [[7, 6]]
+    np.testing.assert_allclose(weights, np.exp([[-53, -54]]), rtol=1e-5)
+
+
 @cuda_through_jax
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("score", SCORES)

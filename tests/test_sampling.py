@@ -98,8 +98,8 @@ def test_the_cut_among_equal_logits(implementation):
 @cuda_everywhere
 def test_extreme_logits_and_temperatures(implementation):
     logits = np.array([[-NAN, -3e38, 3e38, -INF, NAN, 3e38]] * 4, F32)
-    options = {"temperature": np.array([1, 0.5, INF, 8e37], F32), "top_p": np.float32(0.9999)}
-    want = [[3e38, 3e38], [3e38, -INF], [0, 0], [3.75, 3.75]]
+    options = {"temperature": np.array([1, 0.5, INF, 1e38], F32), "top_p": np.float32(0.9999)}
+    want = [[3e38, 3e38], [3e38, -INF], [0, 0], [3, 3]]
     filtered = check(implementation, logits, **options)
     np.testing.assert_allclose(filtered[:, [2, 5]], want, rtol=1e-6)
     assert np.isfinite(filtered[:, 1]).tolist() == [False, False, True, True]
@@ -207,6 +207,26 @@ def test_gradients_reach_the_survivors_and_the_temperature(implementation):
     by_logit, by_temperature = jax.grad(total, (0, 1))(logits, np.array([2, 0], F32))
     assert by_logit.tolist() == [[0, 0, 0.5, 0.5, 0], [0, 1, 0, 0, 0]]
     assert by_temperature.tolist() == [-1.5, 0]
+
+
+def test_derivatives_at_a_tiny_temperature_and_by_the_temperature_alone():
+    cold = functools.partial(jax_topk.filter_logits, temperature=1e-20)
+    np.testing.assert_allclose(jax.jvp(cold, (jnp.ones(2),), (jnp.ones(2),))[1], 1e20, rtol=1e-6)
+    logits = jnp.array([1, NAN, 2, 4], jnp.float8_e4m3fn)
+    assert jax.grad(lambda t: jax_topk.filter_logits(logits, temperature=t)[3])(2.0) == -1
+
+
+@cuda_through_jax
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e8m0fnu"])
+def test_nan_in_types_with_no_infinity(implementation, dtype):
+    logits = np.array([[1, NAN, 2, 4], [NAN] * 4]).astype(dtype)
+    filtered = implementation.run("filter_logits", logits, temperature=2)
+    assert filtered.tolist() == [[0.5, -INF, 1, 2], [-INF] * 4]
+
+
+def test_strict_promotion_and_a_huge_integer_setting():
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax_topk.sample(KEY, jnp.array([1.0, 2.0]), temperature=2**40, top_k=1) == 1
 
 
 @pytest.mark.parametrize(

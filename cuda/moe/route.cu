@@ -52,8 +52,9 @@ struct Token {
     most = greatest(most);
     uint64_t sum = 0;
 #pragma unroll
-    for (const uint32_t bits : lane.keys)
-      sum += __float2ull_rn(fmaxf(quick_exp(logit_of(bits) - most) * kUnit, 0));
+    for (int i = 0; i < kEntries; ++i) {
+      sum += __float2ull_rn(fmaxf(quick_exp(logit_of(lane.keys[i]) - most) * kUnit, 0));
+    }
     sum = group.reduce(sum, [](uint64_t a, uint64_t b) { return a + b; });
     has_nan = group.reduce(has_nan, [](uint32_t a, uint32_t b) { return a | b; });
     return {RouterScore::kSoftmax, most, has_nan || fabsf(most) == INFINITY ? NAN : sum / kUnit};
@@ -162,7 +163,7 @@ __global__ void __launch_bounds__(kBitonicThreads)
     token.score_keys(lane, scorer);
   } else {
 #pragma unroll
-    for (uint32_t& key : lane.keys) key = flip_float<Bits>(key);
+    for (int i = 0; i < kEntries; ++i) lane.keys[i] = flip_float<Bits>(lane.keys[i]);
   }
   token.stage(lane);
   if (problem.groups) strike_out_losing_groups(problem, group, keys, keys + staged_words(plan));

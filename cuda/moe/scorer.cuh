@@ -14,6 +14,9 @@ JAX_TOPK_DEVICE uint32_t key_of_score(float score) {
   return score == score ? key_of_float(score) : kNanKey;
 }
 
+// Below this, softplus is the exponential, and soon underflows.
+constexpr float kLowLogit = -20;
+
 JAX_TOPK_DEVICE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
 struct Scorer {
@@ -28,7 +31,9 @@ struct Scorer {
     } else if (kind == RouterScore::kSigmoid) {
       use([](float logit) { return quick_reciprocal(1 + quick_exp(-logit)); });
     } else {
-      use([](float logit) { return sqrtf(softplus(logit)); });
+      use([](float logit) {
+        return logit < kLowLogit ? quick_exp(0.5f * logit) : sqrtf(softplus(logit));
+      });
     }
   }
 
@@ -42,7 +47,7 @@ struct Scorer {
   JAX_TOPK_DEVICE float log_score(float logit) const {
     if (kind == RouterScore::kSoftmax) return logit;
     if (kind == RouterScore::kSigmoid) return -softplus(-logit);
-    return 0.5f * (logit < -20 ? logit : logf(softplus(logit)));
+    return 0.5f * (logit < kLowLogit ? logit : logf(softplus(logit)));
   }
 };
 

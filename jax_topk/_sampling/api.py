@@ -115,6 +115,7 @@ def _checked(
         return array
 
     def floats(name: str, value: Any) -> jax.Array:
+        value = float(value) if isinstance(value, int) else value  # It may not fit int32.
         return per_row(name, arguments.real_array(name, value).astype(jnp.float32))
 
     counts = per_row("top_k", arguments.integers("top_k", 0 if top_k is None else top_k))

@@ -50,7 +50,7 @@ def gumbel(source: NoiseSource, like: jax.Array) -> jax.Array:
     key_high, key_low, row = (words[..., None] for words in source)
     first = row * np.uint32(like.shape[-1])
     low = first + columns_of(like).astype(jnp.uint32)
-    high = _high_word_of_product(row, like.shape[-1]) + (low < first)
+    high = _high_word_of_product(row, like.shape[-1]) + (low < first).astype(jnp.uint32)
     zeros = jnp.zeros_like(low)
     a, b = threefry2x32_p.bind(key_high + zeros, key_low + zeros, high, low)
     uniform = lax.bitcast_convert_type((a ^ b) >> 9 | np.uint32(0x3F800000), jnp.float32) - 1

@@ -14,7 +14,7 @@ from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.lowering import lower_by_platform
 from jax_topk._core.rowwise import rows_like, rowwise_primitive
 from jax_topk._sampling.noise import NoiseSource, gumbel
-from jax_topk._sampling.reference import Request, filter_reference, is_greedy, without_nans
+from jax_topk._sampling.reference import Request, divide, filter_reference, is_greedy, without_nans
 from jax_topk._select.keys import as_native_floats
 
 
@@ -65,15 +65,16 @@ def _filter_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params:
     is_kept = filtered > -jnp.inf
     greedy = is_greedy(without_nans(lax.stop_gradient(primals[0])).max(-1), primals[1])
 
-    def divided(logits: jax.Array, temperature: jax.Array) -> jax.Array:
-        kept = jnp.where(is_kept, logits.astype(jnp.float32), 0)
-        quotient = (
-            jnp.where(greedy[..., None], 0, kept) / jnp.where(greedy, 1, temperature)[..., None]
+    divisor = jnp.where(greedy, 1, primals[1])[..., None]
+    moved = jnp.zeros_like(filtered)
+    if not isinstance(tangents[0], ad.Zero):
+        moved = tangents[0].astype(jnp.float32)
+    if not isinstance(tangents[1], ad.Zero):
+        by_temperature = (
+            jnp.where(is_kept & ~greedy[..., None], -filtered, 0) * tangents[1][..., None]
         )
-        return jnp.where(greedy[..., None], kept, quotient)
-
-    moved = tuple(map(ad.instantiate_zeros, tangents[:2]))
-    return [filtered], [jax.jvp(divided, tuple(primals[:2]), moved)[1]]
+        moved = by_temperature if isinstance(tangents[0], ad.Zero) else moved + by_temperature
+    return [filtered], [divide(jnp.where(is_kept, moved, 0), divisor)]
 
 
 filter_logits_p = _define("jax_topk_filter_logits", _filtered_type, _filter_in_xla)

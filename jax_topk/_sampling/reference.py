@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from jax_topk._core.bits import bit_width
 from jax_topk._core.rowwise import columns_of
 from jax_topk._select.mask.reference import up_to_place
 from jax_topk._select.top_k.primitive import select_rows
@@ -20,13 +22,20 @@ class Request(NamedTuple):
 
 
 def without_nans(logits: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isnan(logits), -jnp.inf, logits)
+    wide = logits if bit_width(logits.dtype) >= 16 else logits.astype(jnp.float32)  # To hold -inf.
+    return jnp.where(jnp.isnan(wide), -jnp.inf, wide)
+
+
+def divide(values: jax.Array, temperature: jax.Array) -> jax.Array:
+    """XLA may multiply by a reciprocal, and on a CPU that of a huge number is flushed to 0."""
+    shrink = jnp.where(temperature > 2.0**64, np.float32(0.25), np.float32(1))
+    return values.astype(jnp.float32) * shrink / (temperature * shrink)
 
 
 def is_greedy(best: jax.Array, temperature: jax.Array) -> jax.Array:
     """Whether only the best entry stays, undivided. Not every device keeps subnormal numbers."""
     is_positive = temperature >= jnp.finfo(jnp.float32).tiny
-    return ~(is_positive & jnp.isfinite(best.astype(jnp.float32) / temperature))
+    return ~(is_positive & jnp.isfinite(divide(best, temperature)))
 
 
 def _prefix_length(ranked: jax.Array, request: Request) -> jax.Array:
@@ -34,7 +43,7 @@ def _prefix_length(ranked: jax.Array, request: Request) -> jax.Array:
     temperature, top_k, top_p, min_p = (setting[..., None] for setting in request)
     is_kept = ((columns_of(ranked) < top_k) | (top_k <= 0)) & (ranked > -jnp.inf)
     # Halves cannot overflow when they are subtracted.
-    ratios = jnp.exp((ranked / 2 - ranked[..., :1] / 2) / temperature * 2)
+    ratios = jnp.exp(divide(ranked / 2 - ranked[..., :1] / 2, temperature) * 2)
     masses = jnp.where(is_kept, ratios, 0)
     # Summing from the worst entry up keeps a long tail from being rounded away.
     from_here = jax.lax.cumsum(masses, masses.ndim - 1, reverse=True)
@@ -55,4 +64,4 @@ def filter_reference(
     )
     divisor = jnp.where(greedy, 1, request.temperature)[..., None]
     is_kept = up_to_place(logits, ranking, count, True)
-    return jnp.where(is_kept, logits.astype(jnp.float32) / divisor, -jnp.inf)
+    return jnp.where(is_kept, divide(logits, divisor), -jnp.inf)

@@ -40,7 +40,7 @@ def dispatch(
         implementation: "xla" or "cuda". None picks the fastest.
 
     Returns:
-        A `Dispatch`. Gradients of its `rows` reach `x`.
+        A `Dispatch`. Gradients of its `rows` reach `x`, in reverse mode only.
     """
     x = arguments.real_array("x", x)
     num_experts = _checked_size("num_experts", num_experts)
