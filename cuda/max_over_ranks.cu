@@ -3,6 +3,7 @@
 
 #include <type_traits>
 
+#include "pieces/floats.cuh"
 #include "pieces/vector.cuh"
 
 namespace jax_topk {
@@ -34,8 +35,7 @@ struct Element {
   JAX_TOPK_DEVICE static uint32_t as_float32(uint32_t bits) {
     if constexpr (kType == ElementType::kInt32) return __float_as_uint(static_cast<int32_t>(bits));
     if constexpr (kType == ElementType::kUint32) return __float_as_uint(bits);
-    if constexpr (kType == ElementType::kFloat16) return __float_as_uint(float16_to_float(bits));
-    return bits << (32 - 8 * sizeof(Bits));
+    return __float_as_uint(to_float<Bits>(bits, kType));
   }
 };
 

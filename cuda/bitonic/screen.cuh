@@ -7,10 +7,9 @@
 #include "bitonic/lane_group.cuh"
 #include "bitonic/network.cuh"
 #include "pieces/lane_keys.cuh"
+#include "pieces/word.cuh"
 
 namespace jax_topk {
-
-using Word = uint64_t;  // A key above an index.
 
 // Fewer than k groups beat the bound, which caps the survivors. Words are compared four at a time.
 JAX_TOPK_SHARED int survivor_slots(int k) { return kScreenedGroupSize * k + 4; }
@@ -64,7 +63,7 @@ JAX_TOPK_DEVICE uint32_t first_ties(uint32_t ties, int wanted, int lanes) {
 JAX_TOPK_DEVICE void pad_list(Word* words, int count, LaneGroup group) {
 #pragma unroll
   for (int i = 0; i < 3; ++i) {
-    if (group.member == 0 && i < (-count & 3)) words[count + i] = ~Word{0};
+    if (group.member == 0 && i < (-count & 3)) words[count + i] = kWorstWord;
   }
 }
 
@@ -95,7 +94,7 @@ JAX_TOPK_DEVICE int list_survivors(const LaneKeys<uint32_t, kEntries>& lane, uin
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      if (i < count) slot[i] = Word{codec.key<uint32_t>(bits[i])} << 32 | indices[i];
+      if (i < count) slot[i] = make_word(codec.key<uint32_t>(bits[i]), indices[i]);
     }
   }
   pad_list(survivors, slots.total, group);
@@ -116,9 +115,9 @@ JAX_TOPK_DEVICE void rank_by_counting(const Word* words, int count, LaneGroup gr
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         const uint4 pair = reinterpret_cast<const uint4*>(others)[i];
-        place = count_preceding(place, static_cast<Part>(Word{pair.y} << 32 | pair.x),
+        place = count_preceding(place, static_cast<Part>(make_word(pair.y, pair.x)),
                                 static_cast<Part>(word));
-        place = count_preceding(place, static_cast<Part>(Word{pair.w} << 32 | pair.z),
+        place = count_preceding(place, static_cast<Part>(make_word(pair.w, pair.z)),
                                 static_cast<Part>(word));
       }
     }

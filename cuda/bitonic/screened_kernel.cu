@@ -17,8 +17,8 @@ __global__ void __launch_bounds__(kBitonicThreads)
   Word* scratch =
       reinterpret_cast<Word*>(shared_memory() + group.row_in_block * screening_bytes(problem.k));
   const auto write = [&](int place, Word word) {
-    problem.write<Bits>(group.row * problem.k + place, problem.codec.bits<Bits>(word >> 32),
-                        window.begin + static_cast<int32_t>(word));
+    problem.write<Bits>(group.row * problem.k + place, problem.codec.bits<Bits>(high_half(word)),
+                        window.begin + low_half(word));
   };
 
   LaneKeys<Bits, kEntries> lane;

@@ -1,6 +1,7 @@
 // filter_logits and sample: finds a row's survivors, then writes them out or draws one.
 #include "cut/gumbel.cuh"
 #include "cut/survivors.cuh"
+#include "cut/write_kept.cuh"
 #include "sampled/team_best.cuh"
 #include "top_k.h"
 

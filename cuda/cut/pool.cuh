@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cut/tally.cuh"
-#include "sampled/filter.cuh"
 #include "sampled/sample.cuh"
+#include "sampled/team_read.cuh"
 
 namespace jax_topk {
 

@@ -147,10 +147,4 @@ class Tally {
   uint32_t censuses_ = 0, rounds_ = 0;
 };
 
-// A scale tells what a word weighs, and what any word that is no worse weighs at least.
-struct ByCount {
-  JAX_TOPK_DEVICE uint32_t weight(Word) const { return 1; }
-  JAX_TOPK_DEVICE uint32_t at_least(Word) const { return 1; }
-};
-
 }  // namespace jax_topk

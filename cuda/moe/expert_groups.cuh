@@ -3,6 +3,7 @@
 
 #include "bitonic/lane_group.cuh"
 #include "moe/scorer.cuh"
+#include "pieces/vector.cuh"
 
 namespace jax_topk {
 
@@ -33,9 +34,7 @@ class ExpertGroups {
   }
 
  private:
-  struct alignas(4 * kRun) Run {
-    uint32_t keys[kRun];
-  };
+  using Run = Pack<uint32_t, kRun>;
 
   // Lanes start at different places, to spread the banks.
   template <typename Visit>
@@ -51,7 +50,7 @@ class ExpertGroups {
     uint32_t first = kOutKey, second = kOutKey;
     for_each_run(group, [&](const Run run) {
 #pragma unroll
-      for (const uint32_t key : run.keys) {
+      for (const uint32_t key : run.elements) {
         second = lesser(second, greater(first, key));
         first = lesser(first, key);
       }
@@ -61,10 +60,7 @@ class ExpertGroups {
   }
 
   JAX_TOPK_DEVICE void strike_out(int group) const {
-    Run out;
-#pragma unroll
-    for (uint32_t& key : out.keys) key = kOutKey;
-    for_each_run(group, [&](Run& run) { run = out; });
+    for_each_run(group, [](Run& run) { run = Run::of(kOutKey); });
   }
 
   const RouteSettings& settings_;

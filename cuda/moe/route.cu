@@ -117,7 +117,7 @@ struct Token {
     float most = -INFINITY, sum = 1;
 #pragma unroll 1
     for (int place = group.member; place < problem.k; place += group.lanes) {
-      const float logit = logit_of(__ldg(logits() + static_cast<uint32_t>(best[place])));
+      const float logit = logit_of(__ldg(logits() + low_half(best[place])));
       weights[place] = problem.normalize ? scorer.log_score(logit) : scorer.score(logit);
       most = fmaxf(most, weights[place]);
     }
@@ -136,7 +136,7 @@ struct Token {
 #pragma unroll 1
     for (int place = group.member; place < problem.k; place += group.lanes) {
       problem.weights[row * problem.k + place] = weights[place] / sum * problem.scale;
-      problem.chosen[row * problem.k + place] = static_cast<int32_t>(best[place]);
+      problem.chosen[row * problem.k + place] = low_half(best[place]);
     }
   }
 };

@@ -26,6 +26,19 @@ struct Vector {
   }
 };
 
+// Neighbouring elements that move in as few loads or stores as there can be.
+template <typename T, int kLength>
+struct alignas(lesser<size_t>(kVectorBytes, kLength * sizeof(T))) Pack {
+  T elements[kLength];
+
+  JAX_TOPK_DEVICE static Pack of(T value) {
+    Pack pack;
+#pragma unroll
+    for (T& element : pack.elements) element = value;
+    return pack;
+  }
+};
+
 JAX_TOPK_DEVICE bool is_vector_aligned(const void* address) {
   return reinterpret_cast<uintptr_t>(address) % kVectorBytes == 0;
 }

@@ -1,9 +1,8 @@
 // Top-k of long rows in one launch: a block, or a cluster of blocks, for each row. The blocks of a
 // cluster draw the same sample, so they agree on a cutoff unasked.
-#include "pieces/team.cuh"
-#include "sampled/filter.cuh"
 #include "sampled/finish.cuh"
 #include "sampled/sample.cuh"
+#include "sampled/team_read.cuh"
 #include "top_k.h"
 
 namespace jax_topk {

@@ -3,17 +3,10 @@
 
 #include "pieces/vector.cuh"
 #include "pieces/warp.cuh"
+#include "pieces/word.cuh"
 #include "top_k_problem.h"
 
 namespace jax_topk {
-
-// A key above a position. The words of a row all differ, and the smaller is the better.
-using Word = uint64_t;
-constexpr Word kWorstWord = ~Word{0};  // No entry has it.
-
-JAX_TOPK_DEVICE Word make_word(uint32_t high, uint32_t low) { return Word{high} << 32 | low; }
-JAX_TOPK_DEVICE uint32_t high_half(Word word) { return static_cast<uint32_t>(word >> 32); }
-JAX_TOPK_DEVICE uint32_t low_half(Word word) { return static_cast<uint32_t>(word); }
 
 // Positions count from the 16-byte boundary at or before the window's first entry.
 template <typename Bits>

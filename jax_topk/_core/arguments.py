@@ -21,6 +21,13 @@ def static_int(name: str, value: Any) -> int:
     raise TypeError(f"{name} must be a static integer, got {value!r}{hint}")
 
 
+def static_k(k: Any) -> int:
+    k = static_int("k", k)
+    if not 0 <= k < AXIS_LIMIT:
+        raise ValueError(f"k must be from 0 to 2**31 - 1, got {k}")
+    return k
+
+
 def static_bool(name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{name} must be True or False, got {value!r}")

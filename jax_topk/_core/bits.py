@@ -30,3 +30,7 @@ def from_bits(bits: jax.Array, dtype: Any) -> jax.Array:
     if dtype == jnp.bool_:
         return bits.astype(dtype)
     return lax.bitcast_convert_type(bits.astype(f"uint{bit_width(dtype)}"), dtype)
+
+
+def ceil_power_of_two(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()

@@ -2,7 +2,9 @@
 
 import functools
 import warnings
+from typing import Any
 
+from jax_topk._core.bits import bit_width
 from jax_topk._core.native import LIBRARIES
 
 CUDA_IMPLEMENTATIONS = (None, "xla", "cuda")
@@ -17,6 +19,10 @@ def why_not_here(needed: str, platform: str | None) -> str | None:
     if platform == needed:
         return None
     return f"it is for the {needed} platform, and this call is for {platform or 'another'}"
+
+
+def why_too_wide(dtype: Any) -> str | None:
+    return f"no kernel takes {dtype}" if bit_width(dtype) > 32 else None
 
 
 def use_cuda(implementation: str | None, platform: str | None, unsuitable: str | None) -> bool:

@@ -32,6 +32,18 @@ def _sharding_rule(operands: Sequence[Any], results: Sequence[Any], batch_rank: 
     return f"#sdy.op_sharding_rule<{mapping} {{{listed}}} need_replication={{{whole}}}, custom>"
 
 
+def _partitioning(
+    operands: Sequence[Any], results: Sequence[Any], batch_rank: int
+) -> dict[str, Any]:
+    batch_axes: dict[str, Any] = {"num_batch_dims": ir.StringAttr.get(str(batch_rank))}
+    extra: dict[str, Any] = {"mhlo.frontend_attributes": ir.DictAttr.get(batch_axes)}
+    # The rule holds sizes, so a symbolic shape goes without.
+    if all(isinstance(size, int) for aval in results for size in aval.shape):
+        rule = _sharding_rule(operands, results, batch_rank)
+        extra["sdy.sharding_rule"] = ir.Attribute.parse(rule)
+    return extra
+
+
 def _may_be_split(ctx: mlir.LoweringRuleContext) -> bool:
     devices = ctx.module_context.axis_context
     if isinstance(devices, mlir.SPMDAxisContext):
@@ -51,24 +63,15 @@ def _lower(
     shared: int,
     attributes: Any,
 ) -> Any:
-    if shared:
-        # XLA splits every operand of the call, so one that the rows share is repeated for each.
-        # Where nothing is split, the call declares no batch axes instead.
-        if _may_be_split(ctx):
+    # XLA splits every operand of a call, so one that the rows share is repeated for each. Where
+    # nothing can be split, the call declares no batch axes instead.
+    def repeated(*arrays: jax.Array) -> list[jax.Array]:
+        copies = [lax.broadcast(x, arrays[0].shape[:batch_rank]) for x in arrays[-shared:]]
+        return _call(target, [*arrays[:-shared], *copies], results, batch_rank, **dict(attributes))
 
-            def repeated(*arrays: jax.Array) -> list[jax.Array]:
-                own, batch = arrays[: len(arrays) - shared], arrays[0].shape[:batch_rank]
-                copies = [lax.broadcast(array, batch) for array in arrays[len(own) :]]
-                return _call(target, [*own, *copies], results, batch_rank, **dict(attributes))
-
-            return mlir.lower_fun(repeated, multiple_results=True)(ctx, *operands)
-        batch_rank = 0
-    batch_axes: dict[str, Any] = {"num_batch_dims": ir.StringAttr.get(str(batch_rank))}
-    extra: dict[str, Any] = {"mhlo.frontend_attributes": ir.DictAttr.get(batch_axes)}
-    # The rule holds sizes, so a symbolic shape goes without.
-    if all(isinstance(size, int) for aval in results for size in aval.shape):
-        rule = _sharding_rule(ctx.avals_in, results, batch_rank)
-        extra["sdy.sharding_rule"] = ir.Attribute.parse(rule)
+    if shared and _may_be_split(ctx):
+        return mlir.lower_fun(repeated, multiple_results=True)(ctx, *operands)
+    extra = _partitioning(ctx.avals_in, results, 0 if shared else batch_rank)
     return jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *operands, **dict(attributes))
 
 
@@ -98,7 +101,7 @@ def _call(
 def partitionable_call(target: str) -> functools.partial[list[jax.Array]]:
     """Returns `call(operands, result_types, batch_rank, **attributes)`, for use in a lowering.
 
-    Its `shared=` takes more operands, which have no batch axes. The handler may get them with.
+    `shared=` adds operands that have no batch axes. The handler gets them as they are, or repeated.
     """
     TARGETS.append(target)
     jax.ffi.register_ffi_target_as_batch_partitionable(target)

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jax_topk._core.bits import ceil_power_of_two
+from jax_topk._core.capability import compute_capability
 from jax_topk._core.choice import use_kernel, why_not_here
 
 IMPLEMENTATIONS = (None, "xla", "triton")
 PLATFORM = "cuda"
 
-# For lowering on a machine that has none.
-_CAPABILITY_WITHOUT_A_GPU = 80
 _UNUSED = jax.ShapeDtypeStruct((1,), "int32")
 
 
@@ -26,10 +26,6 @@ class Tile(NamedTuple):
 
     def programs(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
-
-
-def ceil_power_of_two(number: int) -> int:
-    return 1 << max(number - 1, 0).bit_length()
 
 
 def fit_tile(rows: int, columns: int, *, entries: int, warps: int, widths: Sequence[int]) -> Tile:
@@ -71,14 +67,6 @@ def use_triton(
     missing = None if unsuitable or implementation == "xla" else why_missing()
     is_chosen = use_kernel(implementation, unsuitable=unsuitable, missing=missing)
     return is_chosen and all(array.size for array in arrays)  # An empty array needs no kernel.
-
-
-def compute_capability() -> int:
-    try:
-        devices = jax.local_devices(backend="cuda")
-    except RuntimeError:
-        return _CAPABILITY_WITHOUT_A_GPU
-    return min(int(device.compute_capability.replace(".", "")) for device in devices)
 
 
 def has_float8_instructions() -> bool:

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.interpreters import ad
 
-from jax_topk._core.bits import bit_width, to_bits
-from jax_topk._core.choice import inner_implementation, use_cuda
+from jax_topk._core.bits import to_bits
+from jax_topk._core.choice import inner_implementation, use_cuda, why_too_wide
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.lowering import lower_by_platform
 from jax_topk._core.rowwise import rows_like, rowwise_primitive
@@ -46,8 +46,7 @@ def _define(name: str, result_type: Callable[..., Any], in_xla: Callable[..., ja
         implementation: str | None,
         platform: str | None,
     ) -> list[jax.Array]:
-        unsuitable = f"no kernel takes {logits.dtype}" if bit_width(logits.dtype) > 32 else None
-        if not use_cuda(implementation, platform, unsuitable):
+        if not use_cuda(implementation, platform, why_too_wide(logits.dtype)):
             return [in_xla(logits, settings, most, inner_implementation(implementation))]
         # As one array, settings that have to be broadcast cost one launch between them.
         words = jnp.stack([to_bits(setting) for setting in settings], -1)

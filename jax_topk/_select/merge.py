@@ -13,7 +13,6 @@ from jax_topk._core.bits import from_bits, to_bits
 from jax_topk._core.rowwise import align_rows
 from jax_topk._select.keys import is_largest
 from jax_topk._select.numbered import select_numbered
-from jax_topk._select.top_k.api import checked_k
 from jax_topk._select.top_k.primitive import IMPLEMENTATIONS
 
 Selection = tuple[jax.Array, jax.Array]
@@ -55,7 +54,7 @@ def merge_top_k(
         raise TypeError(f"a and b must hold one type, got {a[0].dtype} and {b[0].dtype}")
     arguments.axis_of("b", b[0], axis)
     arguments.one_of("implementation", implementation, IMPLEMENTATIONS)
-    k = max(a[0].shape[position], b[0].shape[position]) if k is None else checked_k(k)
+    k = max(a[0].shape[position], b[0].shape[position]) if k is None else arguments.static_k(k)
     return _merge(a, b, k=k, axis=position, largest=is_largest(mode), implementation=implementation)
 
 

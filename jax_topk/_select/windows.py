@@ -39,6 +39,14 @@ def _magnitudes(array: Integers, on_host: bool) -> tuple[Any, Any]:
     return parts
 
 
+def checked_window(
+    starts: Any, lengths: Any, rows: tuple[int, ...]
+) -> tuple[Integers | None, Integers | None]:
+    return as_int32_window(
+        per_row_integers("starts", starts, rows), per_row_integers("lengths", lengths, rows)
+    )
+
+
 def as_int32_counts(counts: Integers) -> Integers:
     """Cut to `[0, 2**31)` where they do not fit. A negative count may stay negative."""
     narrowed = as_int32_window(None, counts)[1]

@@ -12,7 +12,6 @@ from jax_topk._core import arguments
 from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
 from jax_topk._moe.route.primitive import bind
 from jax_topk._moe.route.reference import SCORES, Router
-from jax_topk._select.top_k.api import checked_k
 
 
 def route(
@@ -54,7 +53,7 @@ def route(
     if logits.ndim == 0:
         raise ValueError("logits must be [..., E], got a scalar")
     count = logits.shape[arguments.axis_of("logits", logits, -1)]
-    if (k := checked_k(k)) > count:
+    if (k := arguments.static_k(k)) > count:
         raise ValueError(f"k={k} exceeds the {count} experts of logits")
     arguments.one_of("score", score, SCORES)
     arguments.one_of("group_score", group_score, ("top2_sum", "max"))

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.interpreters import ad, batching
 
-from jax_topk._core.bits import bit_width
-from jax_topk._core.choice import inner_implementation, use_cuda
+from jax_topk._core.choice import inner_implementation, use_cuda, why_too_wide
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.lowering import lower_by_platform
 from jax_topk._core.rowwise import (
@@ -63,14 +62,12 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -
 
 
 def _why_unsuitable(logits: jax.Array, k: int) -> str | None:
-    if bit_width(logits.dtype) > 32:
-        return f"no kernel takes {logits.dtype}"
     if logits.shape[-1] > MOST_EXPERTS or k > MOST_K:
         return f"it takes E <= {MOST_EXPERTS} and k <= {MOST_K}, got E={logits.shape[-1]} and k={k}"
-    return None
+    return why_too_wide(logits.dtype)
 
 
-def kernel_attributes(router: Router) -> dict[str, Any]:
+def _attributes(router: Router) -> dict[str, Any]:
     return {
         "score": np.int32(SCORES.index(router.score)),
         "groups": np.int32(router.groups),
@@ -97,7 +94,7 @@ def _lower(
         _abstract_eval(jax.typeof(logits), router=router),
         logits.ndim - 1,
         shared=[array for array in bias if array.ndim < logits.ndim],
-        **kernel_attributes(router),
+        **_attributes(router),
     )
 
 

@@ -13,7 +13,7 @@ from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
 from jax_topk._core.rowwise import align_rows
 from jax_topk._select.keys import is_largest
 from jax_topk._select.mask.primitive import top_k_mask_p
-from jax_topk._select.windows import as_int32_counts, as_int32_window, per_row_integers, static_most
+from jax_topk._select.windows import as_int32_counts, checked_window, per_row_integers, static_most
 
 
 def top_k_mask(
@@ -50,9 +50,7 @@ def top_k_mask(
     counts = per_row_integers("k", k, rows)
     if counts is None:
         raise TypeError("k must be an integer or an array of integers, got None")
-    window = as_int32_window(
-        per_row_integers("starts", starts, rows), per_row_integers("lengths", lengths, rows)
-    )
+    window = checked_window(starts, lengths, rows)
     return _top_k_mask(
         operand,
         as_int32_counts(counts),

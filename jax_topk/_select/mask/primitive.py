@@ -5,8 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_topk._core.bits import bit_width
-from jax_topk._core.choice import inner_implementation, use_cuda
+from jax_topk._core.choice import inner_implementation, use_cuda, why_too_wide
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.lowering import lower_by_platform
 from jax_topk._core.rowwise import rows_like, rowwise_primitive
@@ -31,8 +30,7 @@ def _lower(
     implementation: str | None,
     platform: str | None,
 ) -> list[jax.Array]:
-    unsuitable = f"no kernel takes {rows.dtype}" if bit_width(rows.dtype) > 32 else None
-    if not use_cuda(implementation, platform, unsuitable):
+    if not use_cuda(implementation, platform, why_too_wide(rows.dtype)):
         window = bounds[0] if has_starts else None, bounds[-1] if has_lengths else None
         return [
             top_k_mask_reference(

@@ -15,7 +15,7 @@ from jax_topk._core.rowwise import align_rows
 from jax_topk._select.keys import is_largest
 from jax_topk._select.top_k.primitive import IMPLEMENTATIONS, select_rows
 from jax_topk._select.top_k.split import select_split_rows
-from jax_topk._select.windows import as_int32_window, per_row_integers
+from jax_topk._select.windows import checked_window, per_row_integers
 
 
 def top_k(
@@ -64,7 +64,7 @@ def top_k(
     """
     operand = arguments.real_array("operand", operand)
     position = arguments.axis_of("operand", operand, axis)
-    k = checked_k(k)
+    k = arguments.static_k(k)
     n = operand.shape[position] * (1 if axis_name is None else device_count(axis_name))
     if n >= arguments.AXIS_LIMIT:
         raise ValueError(
@@ -77,9 +77,7 @@ def top_k(
     arguments.static_bool("is_stable", is_stable)
     arguments.one_of("implementation", implementation, IMPLEMENTATIONS)
     rows = operand.shape[:position] + operand.shape[position + 1 :]
-    window = as_int32_window(
-        per_row_integers("starts", starts, rows), per_row_integers("lengths", lengths, rows)
-    )
+    window = checked_window(starts, lengths, rows)
     offset = per_row_integers("index_offset", index_offset, rows)
     if (
         isinstance(offset, np.ndarray)
@@ -101,13 +99,6 @@ def top_k(
         is_sorted=arguments.static_bool("sorted", sorted),
         implementation=implementation,
     )
-
-
-def checked_k(k: Any) -> int:
-    k = arguments.static_int("k", k)
-    if not 0 <= k < arguments.AXIS_LIMIT:
-        raise ValueError(f"k must be from 0 to 2**31 - 1, got {k}")
-    return k
 
 
 @functools.partial(

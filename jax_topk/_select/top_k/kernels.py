@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_topk._core.bits import bit_width
+from jax_topk._core.choice import why_too_wide
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.native import LIBRARIES
 from jax_topk._core.rowwise import rows_like
@@ -26,14 +26,12 @@ _call = partitionable_call("jax_topk_top_k")
 
 
 def why_unsuitable(implementation: str | None, dtype: Any, n: int, k: int) -> str | None:
-    if bit_width(dtype) > 32:
-        return f"no kernel takes {dtype}"
     if implementation in BITONIC_KERNELS and (n > BITONIC_MOST_N or k > BITONIC_MOST_K):
         return (
             f"it takes n <= {BITONIC_MOST_N} and k <= {BITONIC_MOST_K}, got n={n} and k={k}; "
             "use implementation='sampled'"
         )
-    return None
+    return why_too_wide(dtype)
 
 
 def is_better_in_xla(rows: jax.Array, k: int, is_sorted: bool) -> bool:

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_topk._core.capability import compute_capability
 from jax_topk._core.rowwise import align_rows
-from jax_topk._core.triton import compute_capability
 from jax_topk._select.top_k.cute.plan import choose_plan
 from jax_topk._select.windows import window_ends
 

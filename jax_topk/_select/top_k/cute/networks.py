@@ -8,7 +8,7 @@ import functools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from jax_topk._core.triton import ceil_power_of_two
+from jax_topk._core.bits import ceil_power_of_two
 from jax_topk._select.top_k.cute.warp import Value, Values, Warp
 
 Pairs = Iterable[tuple[int, int]]

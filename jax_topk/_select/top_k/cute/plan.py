@@ -5,7 +5,7 @@ import math
 
 import numpy as np
 
-from jax_topk._core.triton import ceil_power_of_two
+from jax_topk._core.bits import ceil_power_of_two
 from jax_topk._select.top_k.cute.warp import WARP_LANES
 
 BLOCK_THREADS = 128

@@ -1,34 +1,15 @@
-// Results that are shaped like the operand, and the pass by vectors that writes them.
+// Writes a result that is shaped like the operand.
 #pragma once
 
 #include "cut/pool.cuh"
 
 namespace jax_topk {
 
-// Calls `visit(entries, first_position)` for whole vectors, and `visit_edge(bits, position)` else.
-template <typename Bits, typename Visit, typename VisitEdge>
-JAX_TOPK_DEVICE void for_each_vector(const Row<Bits>& row, Team team, Visit visit,
-                                     VisitEdge visit_edge) {
-  TileReader<Bits> reader(row, team.block, team.blocks);
-  if (team.is_leader()) row.for_each_edge(visit_edge);
-  reader.for_each([&](const Tile<Bits>& tile) {
-#pragma unroll
-    for (uint32_t depth = 0; depth < kTileDepth; ++depth) {
-      const uint32_t vector = tile.vector(depth);
-      if (row.has_vector(vector)) visit(tile.entries[depth], vector * row.kVectorLength);
-    }
-  });
-}
-
 // Shared among a team.
 template <typename Out>
 JAX_TOPK_DEVICE void fill(Out* elements, uint32_t count, Out value, Team team) {
   constexpr uint32_t kLength = kVectorBytes / sizeof(Out);
-  struct alignas(kVectorBytes) Run {
-    Out entries[kLength];
-  } run;
-#pragma unroll
-  for (Out& entry : run.entries) entry = value;
+  using Run = Pack<Out, kLength>;
   const uint32_t head =
       lesser<uint32_t>(count, -reinterpret_cast<uintptr_t>(elements) % kVectorBytes / sizeof(Out));
   const uint32_t runs = (count - head) / kLength, tail = head + runs * kLength;
@@ -37,27 +18,25 @@ JAX_TOPK_DEVICE void fill(Out* elements, uint32_t count, Out value, Team team) {
   if (thread < count - tail) elements[tail + thread] = value;
 #pragma unroll 1
   for (uint32_t i = thread; i < runs; i += team.blocks * blockDim.x)
-    reinterpret_cast<Run*>(elements + head)[i] = run;
+    reinterpret_cast<Run*>(elements + head)[i] = Run::of(value);
 }
 
 // Writes `make(bits, position)` at `origin[position]`, for each entry of the row's window.
 template <typename Out, typename Bits, typename Make>
 JAX_TOPK_DEVICE void rewrite(const Row<Bits>& row, Team team, Out* origin, Make make) {
   constexpr int kLength = Vector<Bits>::kLength;
-  struct alignas(lesser<size_t>(kVectorBytes, kLength * sizeof(Out))) Run {
-    Out entries[kLength];
-  };
+  using Run = Pack<Out, kLength>;
   const bool is_aligned = reinterpret_cast<uintptr_t>(origin) % alignof(Run) == 0;
   const auto write_vector = [&](const Vector<Bits>& entries, uint32_t first) {
     Run run;
 #pragma unroll
     for (int place = 0; place < kLength; ++place)
-      run.entries[place] = make(entries[place], first + place);
+      run.elements[place] = make(entries[place], first + place);
     if (is_aligned) {
       *reinterpret_cast<Run*>(origin + first) = run;
     } else {
 #pragma unroll
-      for (int place = 0; place < kLength; ++place) origin[first + place] = run.entries[place];
+      for (int place = 0; place < kLength; ++place) origin[first + place] = run.elements[place];
     }
   };
   for_each_vector(row, team, write_vector, [&](uint32_t bits, uint32_t position) {
