@@ -13,7 +13,7 @@ import numpy as np
 from tqdm import tqdm
 
 import jax_topk
-from benchmarks import timing
+from benchmarks import chart, timing
 from benchmarks.workloads import DATA, QUICK, WORKLOADS, Workload, make_scores
 
 Case = tuple[Callable[[], jax.Array], int]
@@ -31,8 +31,8 @@ def is_exact(scores: jax.Array, k: int, ours: Sequence[jax.Array], unsorted: jax
     return all(np.asarray(got).tobytes() == np.asarray(want).tobytes() for got, want in pairs)
 
 
-def compare(name: str, scores: jax.Array, k: int) -> tuple[float, bool]:
-    """Prints one line, and returns the speed-up and whether the answer was right."""
+def compare(name: str, scores: jax.Array, k: int) -> tuple[chart.Times, bool]:
+    """Prints one line, and returns the times and whether the answer was right."""
     rows, n = scores.shape
     calls = [
         timing.floor_call(timing.top_k_bytes(rows, n, k, scores.dtype)),
@@ -50,7 +50,7 @@ def compare(name: str, scores: jax.Array, k: int) -> tuple[float, bool]:
         f"{name:26} {f'{rows} x {n}, {k}, {scores.dtype}':34} {floor:9.1f} {theirs:10.1f}"
         f" {ours:9.1f} {unsorted:9.1f} {theirs / ours:7.1f}x  {verdict}"
     )
-    return theirs / ours, verdict != "WRONG"
+    return chart.Times(floor, theirs, ours), verdict != "WRONG"
 
 
 def own_scores(parser: argparse.ArgumentParser, path: Path, k: int, dtype: str | None) -> Case:
@@ -66,7 +66,7 @@ def own_scores(parser: argparse.ArgumentParser, path: Path, k: int, dtype: str |
     return lambda: jnp.asarray(native, dtype), k
 
 
-def parse_cases(arguments: Sequence[str] | None) -> dict[str, Case]:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.top_k", description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(WORKLOADS)}")
     parser.add_argument("--quick", action="store_true", help="four workloads; a CPU's default")
@@ -77,7 +77,11 @@ def parse_cases(arguments: Sequence[str] | None) -> dict[str, Case]:
     parser.add_argument(
         "--dtype", choices=["float32", "bfloat16", "float16"], help="for --scores or --shape"
     )
-    options = parser.parse_args(arguments)
+    parser.add_argument("--chart", type=Path, help="draw the times in this image file")
+    return parser
+
+
+def cases_of(parser: argparse.ArgumentParser, options: argparse.Namespace) -> dict[str, Case]:
     if options.scores:
         return {options.scores.name: own_scores(parser, options.scores, options.k, options.dtype)}
     if options.shape:
@@ -96,10 +100,17 @@ def parse_cases(arguments: Sequence[str] | None) -> dict[str, Case]:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    cases = parse_cases(arguments)
+    parser = make_parser()
+    options = parser.parse_args(arguments)
+    cases = cases_of(parser, options)
     print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}; times in microseconds\n{HEADER}")
     results = [compare(name, make(), k) for name, (make, k) in tqdm(cases.items(), leave=False)]
-    speedups, right = zip(*results, strict=True)
+    times, right = zip(*results, strict=True)
+    speedups = [each.lax / each.ours for each in times]
+    if options.chart:
+        chart.draw(
+            dict(zip(cases, times, strict=True)), jax.devices()[0].device_kind, options.chart
+        )
     print(f"speed-up over lax.top_k, geometric mean: {statistics.geometric_mean(speedups):.1f}x")
     return 0 if all(right) else 1
 

@@ -10,6 +10,8 @@ import jax
 import pytest
 from triton_backends import backend  # noqa: F401
 
+from jax_topk._core import triton
+
 jax.config.update("jax_num_cpu_devices", 8)
 # Some users run with this, so the package must.
 jax.config.update("jax_numpy_rank_promotion", "raise")
@@ -27,6 +29,16 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests rather than skip")
+    parser.addoption("--compute-capability", type=int, help="take this older GPU's paths in Triton")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def older_gpu(request):
+    capability = request.config.getoption("--compute-capability")
+    with pytest.MonkeyPatch.context() as patch:
+        if capability:
+            patch.setattr(triton, "has_float8_instructions", lambda: capability >= 89)
+        yield
 
 
 def pytest_runtest_setup(item):

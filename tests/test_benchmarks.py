@@ -16,6 +16,11 @@ def test_the_benchmark_on_a_users_scores(tmp_path, capsys, dtype):
     assert re.search(r"scores.npy +6 x 100, 7.*x  same", capsys.readouterr().out)
 
 
+def test_the_benchmark_draws_a_chart(tmp_path):
+    assert benchmark.main(["--shape", "9", "99", "5", "--chart", str(tmp_path / "chart.png")]) == 0
+    assert (tmp_path / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_the_benchmark_reports_a_wrong_answer(monkeypatch, capsys):
     exact = jax_topk.top_k
 
