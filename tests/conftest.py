@@ -27,6 +27,10 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "notebook: executes a notebook, which may download GPT-2")
+
+
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests rather than skip")
     parser.addoption("--compute-capability", type=int, help="take this older GPU's paths in Triton")
