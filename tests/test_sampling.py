@@ -143,8 +143,10 @@ def test_shapes_of_settings_and_kinds_of_key(implementation):
 
 
 @cuda_through_jax
-def test_a_static_top_k_narrow_floats_and_empty_batches(implementation):
+def test_static_settings_narrow_floats_and_empty_batches(implementation):
     check(implementation, LOGITS.astype(jnp.float8_e4m3fn), top_k=7, top_p=0.9)
+    check(implementation, LOGITS, temperature=0)
+    check(implementation, np.where(LOGITS > 2, NAN, LOGITS), temperature=np.array([0, 2, INF], F32))
     assert implementation.run("sample", KEY, LOGITS[:0]).shape == (0, 3)
     assert implementation.run("filter_logits", LOGITS[..., :0]).shape == (2, 3, 0)
 

@@ -100,8 +100,8 @@ def sample(
 
 def _checked(
     logits: Any, temperature: Any, top_k: Any, top_p: Any, min_p: Any, implementation: str | None
-) -> tuple[jax.Array, Request, int]:
-    """Also returns how many entries a row keeps at most, as far as is known while tracing."""
+) -> tuple[jax.Array, Request, int | None]:
+    """Also returns the reference's `most`, from what is known while tracing."""
     logits = arguments.float_array("logits", logits)
     if logits.ndim == 0:
         raise ValueError("logits must be [..., n], got a scalar")
@@ -125,6 +125,10 @@ def _checked(
         floats("top_p", 1.0 if top_p is None else top_p),
         floats("min_p", 0.0 if min_p is None else min_p),
     )
+    if isinstance(temperature, int | float) and temperature <= 0:
+        return logits, request, 1
+    if top_k is None and top_p is None and min_p is None:
+        return logits, request, None
     is_bounded = isinstance(counts, np.ndarray) and counts.size and counts.min() > 0
     return logits, request, static_most(counts, n) if is_bounded else n
 

@@ -9,8 +9,6 @@ import numpy as np
 from jax import lax
 from jax.extend.random import threefry2x32_p
 
-from jax_topk._core.rowwise import columns_of
-
 
 class NoiseSource(NamedTuple):
     """uint32 for each row: a threefry key, and the row's number among those that share it."""
@@ -45,12 +43,12 @@ def _high_word_of_product(a: jax.Array, b: int) -> jax.Array:
     return a_high * b_high + (middle >> 16) + ((middle & 0xFFFF) + a_low * b_high >> 16)
 
 
-def gumbel(source: NoiseSource, like: jax.Array) -> jax.Array:
+def gumbel(source: NoiseSource, n: int, tokens: jax.Array) -> jax.Array:
     """The twin of gumbel.cuh. An entry's counter is its place in the flattened logits."""
     key_high, key_low, row = (words[..., None] for words in source)
-    first = row * np.uint32(like.shape[-1])
-    low = first + columns_of(like).astype(jnp.uint32)
-    high = _high_word_of_product(row, like.shape[-1]) + (low < first).astype(jnp.uint32)
+    first = row * np.uint32(n)
+    low = first + tokens.astype(jnp.uint32)
+    high = _high_word_of_product(row, n) + (low < first).astype(jnp.uint32)
     zeros = jnp.zeros_like(low)
     a, b = threefry2x32_p.bind(key_high + zeros, key_low + zeros, high, low)
     uniform = lax.bitcast_convert_type((a ^ b) >> 9 | np.uint32(0x3F800000), jnp.float32) - 1

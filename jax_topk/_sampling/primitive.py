@@ -13,8 +13,15 @@ from jax_topk._core.choice import inner_implementation, use_cuda, why_too_wide
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.lowering import lower_by_platform
 from jax_topk._core.rowwise import rows_like, rowwise_primitive
-from jax_topk._sampling.noise import NoiseSource, gumbel
-from jax_topk._sampling.reference import Request, divide, filter_reference, is_greedy, without_nans
+from jax_topk._sampling.noise import NoiseSource
+from jax_topk._sampling.reference import (
+    Request,
+    divide,
+    filter_reference,
+    is_greedy,
+    sample_reference,
+    without_nans,
+)
 from jax_topk._select.keys import as_native_floats
 
 
@@ -31,9 +38,7 @@ def _filter_in_xla(logits: jax.Array, settings: Sequence[jax.Array], *options: A
 
 
 def _sample_in_xla(logits: jax.Array, settings: Sequence[jax.Array], *options: Any) -> jax.Array:
-    filtered = filter_reference(logits, Request(*settings[:4]), *options)
-    noisy = filtered + gumbel(NoiseSource(*settings[4:]), logits)
-    return lax.argmax(noisy, logits.ndim - 1, jnp.int32)[..., None]
+    return sample_reference(logits, Request(*settings[:4]), NoiseSource(*settings[4:]), *options)
 
 
 def _define(name: str, result_type: Callable[..., Any], in_xla: Callable[..., jax.Array]) -> Any:
@@ -42,7 +47,7 @@ def _define(name: str, result_type: Callable[..., Any], in_xla: Callable[..., ja
     def lower(
         logits: jax.Array,
         *settings: jax.Array,
-        most: int,
+        most: int | None,
         implementation: str | None,
         platform: str | None,
     ) -> list[jax.Array]:

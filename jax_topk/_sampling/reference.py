@@ -1,4 +1,4 @@
-"""filter_logits in plain XLA, on a ranking of the row."""
+"""filter_logits and sample in plain XLA, on a ranking of the row."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ import numpy as np
 
 from jax_topk._core.bits import bit_width
 from jax_topk._core.rowwise import columns_of
+from jax_topk._sampling.noise import NoiseSource, gumbel
+from jax_topk._select.gather import take_or
 from jax_topk._select.mask.reference import up_to_place
 from jax_topk._select.top_k.primitive import select_rows
 
@@ -52,16 +54,59 @@ def _prefix_length(ranked: jax.Array, request: Request) -> jax.Array:
     return is_kept.sum(-1, dtype=jnp.int32)
 
 
-def filter_reference(
+def _survivors(
     logits: jax.Array, request: Request, most: int, implementation: str | None
-) -> jax.Array:
-    """No row keeps more than `most`. `implementation` is top_k's."""
-    logits = without_nans(logits)
+) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The best `most` tokens, how many of them survive, and whether the row is greedy."""
     ranked, ranking = select_rows(logits, most, largest=True, implementation=implementation)
     greedy = is_greedy(ranked[..., 0], request.temperature)
-    count = jnp.where(
-        greedy, 1, jnp.maximum(_prefix_length(ranked.astype(jnp.float32), request), 1)
+    length = _prefix_length(ranked.astype(jnp.float32), request)
+    return ranking, jnp.where(greedy, 1, jnp.maximum(length, 1)), greedy
+
+
+def _divided_or_dropped(
+    logits: jax.Array, is_kept: jax.Array, greedy: jax.Array, request: Request
+) -> jax.Array:
+    is_kept &= logits > -jnp.inf
+    return jnp.where(
+        is_kept, divide(logits, jnp.where(greedy, 1, request.temperature)[..., None]), -jnp.inf
     )
-    divisor = jnp.where(greedy, 1, request.temperature)[..., None]
+
+
+def filter_reference(
+    logits: jax.Array, request: Request, most: int | None, implementation: str | None
+) -> jax.Array:
+    """No row keeps more than `most`; None promises that only the temperature applies.
+
+    `implementation` is top_k's.
+    """
+    logits = without_nans(logits)
+    ranking, count, greedy = _survivors(logits, request, most or 1, implementation)
     is_kept = up_to_place(logits, ranking, count, True)
-    return jnp.where(is_kept, divide(logits, divisor), -jnp.inf)
+    if most is None:
+        is_kept |= ~greedy[..., None]
+    return _divided_or_dropped(logits, is_kept, greedy, request)
+
+
+def sample_reference(
+    logits: jax.Array,
+    request: Request,
+    noise: NoiseSource,
+    most: int | None,
+    implementation: str | None,
+) -> jax.Array:
+    n = logits.shape[-1]
+    if most is None:
+        tokens, filtered = (
+            columns_of(logits),
+            filter_reference(logits, request, most, implementation),
+        )
+    else:
+        logits = without_nans(logits)
+        tokens, count, greedy = _survivors(logits, request, most, implementation)
+        ranked = take_or(logits, tokens, -jnp.inf)
+        filtered = _divided_or_dropped(
+            ranked, columns_of(ranked) < count[..., None], greedy, request
+        )
+    noisy = filtered + gumbel(noise, n, tokens)
+    return jnp.where(noisy == noisy.max(-1, keepdims=True), tokens, n).min(-1, keepdims=True)
