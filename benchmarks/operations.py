@@ -70,9 +70,9 @@ def deepseek_router(tokens: int) -> Case:
     return router(tokens, 256, score="sigmoid", num_groups=8, top_groups=4)
 
 
-def dispatch(tokens: int) -> Case:
+def dispatch(tokens: int, width: int = 7168) -> Case:
     experts = jax_topk.top_k(normal((tokens, 256), "float32"), 8)[1]
-    return functools.partial(jax_topk.dispatch, num_experts=256), (normal((tokens, 7168)), experts)
+    return functools.partial(jax_topk.dispatch, num_experts=256), (normal((tokens, width)), experts)
 
 
 def mask(rows: int, n: int, most: int) -> Case:
@@ -121,6 +121,7 @@ CASES: dict[str, Callable[[], Case]] = {
     "route-deepseek-v3": lambda: deepseek_router(65536),
     "dispatch-decode": lambda: dispatch(32),
     "dispatch-deepseek-v3": lambda: dispatch(8192),
+    "dispatch-narrow": lambda: dispatch(65536, 512),
     "mask-vocabulary": lambda: mask(64, 151936, 1000),
     "mask-autoencoder": lambda: mask(4096, 16384, 128),
     "mask-router": lambda: mask(65536, 256, 16),

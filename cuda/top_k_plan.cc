@@ -108,10 +108,11 @@ int choose_threads(const TopKShape& shape, const DeviceLimits& device, int clust
     for_reading = lesser(floor_power_of_two(spare), useful);
   }
   // Many winners take much shared memory, which leaves room for few blocks. More threads make up
-  // for that if each still has enough to read, and a ragged row is taken to be half full.
-  const bool doubles =
-      share / (shape.ragged ? 2 : 1) >= int64_t{Tuning::kBytesPerWinnerToDouble} * shape.k ||
-      spare >= Tuning::kUsualIdleThreads;
+  // for that if each still has enough to read: twice as much if they need not sort, and a ragged
+  // row is taken to be half full.
+  const bool doubles = share / (shape.ragged || !shape.sorted ? 2 : 1) >=
+                           int64_t{Tuning::kBytesPerWinnerToDouble} * shape.k ||
+                       spare >= Tuning::kUsualIdleThreads;
   const int64_t for_winners = shape.k / Tuning::kWinnersPerThread * (doubles ? 2 : 1);
   const int64_t for_latency =
       spare >= Tuning::kUsualIdleThreads ? lesser(shape.k / 2, Tuning::kUsualIdleThreads) : 0;

@@ -57,6 +57,9 @@ struct Tuning {
   // Every block of a cluster reads every other's bins, so more blocks must each have much to read.
   static constexpr int kCutUsualClusterBlocks = 8, kCutLargeShareBytes = 128 << 10;
   static constexpr int kCutEntriesPerSample = 32;
+
+  // Sorting a dispatch's choices in chunks costs a launch, and each chunk a row of counts.
+  static constexpr unsigned kLeastChoicesToChunk = 24 << 10, kLeastChunkChoices = 2048;
 };
 
 }  // namespace jax_topk

@@ -8,6 +8,7 @@ from emulator import Guarded, finished, library, per_row, pointer, shape_of
 from inputs import NATIVE_TYPES
 
 from jax_topk import Dispatch
+from jax_topk._moe.dispatch.primitive import most_chunks
 from jax_topk._moe.route.reference import SCORES
 
 bytes_read = ctypes.c_int64()  # By the last mask, filter or draw.
@@ -93,6 +94,7 @@ def route(
 def dispatch(x, experts, num_experts, *, device, capacity=None):
     capacity = experts.size if capacity is None else capacity
     shapes = num_experts, experts.shape, capacity, capacity, num_experts + 1, experts.shape
+    shapes += ((most_chunks(num_experts), num_experts + 1),)
     results = [Guarded((capacity, x.shape[1]), x.dtype), *(Guarded(s, np.int32) for s in shapes)]
     buffers = [*map(np.ascontiguousarray, (x, experts)), *(result.array for result in results)]
     problem = _structure(

@@ -1,4 +1,4 @@
-"""Two programs that between them call the CUDA kernels, and what checks their results."""
+"""Programs that between them call every kind of kernel, and what checks their results."""
 
 import jax
 import numpy as np
@@ -74,3 +74,16 @@ def check_uses(function, rows, platform, seed=0):
     np.testing.assert_array_equal(tokens, jax.random.categorical(key, filtered))
     check_route(routed, x[:, :64], 4, **ROUTER)
     check_dispatch(jax_topk.Dispatch(**sent), x[:, :8], routed[1], 64)
+
+
+def reductions(x, indices):
+    y, pull_back = jax.vjp(lambda x: jax_topk.reduce_grouped(x, indices), x)
+    return y, pull_back(y)[0]
+
+
+def check_reductions(function, rows, platform, seed=0):
+    x = make_rows("few values", (8, 40), seed=seed)
+    indices = np.random.default_rng(seed).integers(0, 8, (rows, 2), np.int32)
+    counts = (indices[..., None] == np.arange(8)).sum(1).astype("f4")
+    got = function(*jax.device_put((x, indices), jax.devices(platform)[0]))
+    jax.tree.map(oracle.assert_same_bits, got, (counts @ x, counts.T @ counts @ x))

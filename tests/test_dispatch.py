@@ -35,6 +35,26 @@ def test_any_choices(implementation, tokens, choices, num_experts, width, dtype,
     check(implementation, random_bits(rng, (tokens, width), dtype), experts, num_experts, capacity)
 
 
+@cuda_anywhere
+@pytest.mark.parametrize(
+    ("tokens", "num_experts"), [(8192, 3), (9001, 256), (50001, 5), (8200, 2048), (8200, 2049)]
+)
+def test_long_lists_of_choices(implementation, tokens, num_experts):
+    experts = np.random.default_rng(0).integers(-1, num_experts + 1, (tokens, 3), np.int32)
+    check(implementation, np.arange(tokens, dtype=F32)[:, None], experts, num_experts, 2 * tokens)
+
+
+@cuda_through_jax
+def test_vmap_over_long_lists(implementation):
+    experts = np.random.default_rng(0).integers(0, 9, (2, 12289, 2), np.int32)
+    x = np.arange(12289, dtype=F32)[:, None]
+    got = jax.vmap(lambda e: jax_topk.dispatch(x, e, 8, implementation=implementation.name))(
+        implementation.put(experts)
+    )
+    for i in range(2):
+        check_dispatch(jax.tree.map(lambda part, i=i: part[i], got), x, experts[i], 8)
+
+
 @cuda_through_jax
 @pytest.mark.parametrize(
     ("leading", "choices", "width", "num_experts"),

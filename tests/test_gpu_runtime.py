@@ -47,8 +47,9 @@ def our_launches(work, folder):
             programs.check_uses,
             ["top_k_mask", "cut_logits", "route", "group_slots", "dispatch_rows"],
         ),
+        (programs.reductions, programs.check_reductions, ["jax_topk_reduce_grouped", "backward"]),
     ],
-    ids=["selections", "uses"],
+    ids=["selections", "uses", "reductions"],
 )
 def test_kernels_are_captured_in_command_buffers_and_replayed(program, check, kernels, tmp_path):
     compiled = jax.jit(program, compiler_options=GRAPHS)

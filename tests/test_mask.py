@@ -7,7 +7,7 @@ import oracle
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from implementations import cuda_everywhere, cuda_through_jax
+from implementations import cuda_everywhere, cuda_kernels, cuda_through_jax
 from inputs import BF16, F32, KINDS, NATIVE_TYPES, make_rows, random_bits
 
 import jax_topk
@@ -27,9 +27,9 @@ def test_every_kind_of_row_with_every_size_of_k(implementation, n, dtype):
 
 
 @cuda_everywhere
-@settings(max_examples=20)
+@settings(max_examples=30)
 @given(
-    n=st.sampled_from([1, 7, 64, 257, 1000, 5003]),
+    n=st.sampled_from([1, 7, 64, 257, 1024, 1025, 5003]),
     dtype=st.sampled_from(NATIVE_TYPES),
     kind=st.sampled_from(KINDS),
     mode=st.sampled_from(["largest", "smallest"]),
@@ -41,6 +41,13 @@ def test_any_window_and_any_k(implementation, n, dtype, kind, mode, bounds, seed
     window = {name: rng.integers(-n // 4 - 1, n + 2, 7, np.int32) for name in sorted(bounds)}
     k = np.array([-(2**31), 0, 1, 2**31 - 1, *rng.integers(0, n + 1, 2), n // 20], np.int32)
     check(implementation, make_rows(kind, (7, n), dtype, seed), k, mode=mode, **window)
+
+
+@cuda_kernels
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_many_short_rows(implementation, dtype):
+    for kind, rows, n in (("extremes", 700, 136), ("few values", 9, 1000), ("normal", 3000, 32)):
+        check(implementation, make_rows(kind, (rows, n), dtype), np.arange(rows) * 119 % (n + 2))
 
 
 @cuda_everywhere

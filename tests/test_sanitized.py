@@ -87,6 +87,7 @@ def test_route_and_dispatch():
     )
     test_dispatch.check(GPU, make_rows("normal", (37, 24), BF16), experts - 9, 100)
     test_dispatch.check(GPU, make_rows("normal", (37, 5), BF16), experts, 160, capacity=99)
+    test_dispatch.check(GPU, np.ones((4107, 1), F32), np.tile(experts, (111, 1)), 150)
 
 
 @pytest.mark.gpu

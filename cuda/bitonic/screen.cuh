@@ -42,23 +42,6 @@ JAX_TOPK_DEVICE uint32_t find_bound(const LaneKeys<uint32_t, kEntries>& lane, in
   return __shfl_sync(kAllLanes, bound, (lane_id() & -plan.row_lanes) + place / kGroups);
 }
 
-// The `wanted` entries of `ties` that come first in the row.
-JAX_TOPK_DEVICE uint32_t first_ties(uint32_t ties, int wanted, int lanes) {
-  uint32_t kept = 0;
-#pragma unroll 1
-  for (uint32_t vector = 0xF; vector && __any_sync(kAllLanes, wanted > 0); vector <<= 4) {
-    const PrefixSum sum = group_prefix_sum(__popc(ties & vector), lanes);
-    uint32_t late = ties & vector;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      if (static_cast<int>(sum.before) + i < wanted) late &= late - 1;
-    }
-    kept |= (ties & vector) ^ late;
-    wanted -= sum.total;
-  }
-  return kept;
-}
-
 // Fills a list up to a multiple of four with words that precede nothing.
 JAX_TOPK_DEVICE void pad_list(Word* words, int count, LaneGroup group) {
 #pragma unroll
@@ -78,7 +61,7 @@ JAX_TOPK_DEVICE int list_survivors(const LaneKeys<uint32_t, kEntries>& lane, uin
   if (__any_sync(kAllLanes, bound == lane.kWorst || slots.total > 2u * winners)) {
     const uint32_t better = lane.under(bound);
     const int wanted = winners - group_prefix_sum(__popc(better), group.lanes).total;
-    kept = better | first_ties(kept & ~better, wanted, group.lanes);
+    kept = better | lane.first_ties(kept & ~better, wanted, group.lanes);
     slots = group_prefix_sum(__popc(kept), group.lanes);
   }
   // Registers cannot be indexed, so the few values needed are read again, from the cache.

@@ -59,7 +59,10 @@ struct LogitsProblem {
   int32_t* tokens;
 };
 
-void launch_top_k_mask(Stream& stream, const MaskProblem& problem, const CutPlan& plan);
-void launch_logits(Stream& stream, const LogitsProblem& problem, const CutPlan& plan);
+constexpr int kShortMaskMostN = 1024;
+
+void launch_short_mask(Stream& stream, const MaskProblem& problem, const DeviceLimits& device);
+void launch_top_k_mask(Stream& stream, const MaskProblem& problem, const DeviceLimits& device);
+void launch_logits(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
 
 }  // namespace jax_topk

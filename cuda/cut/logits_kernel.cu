@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(1024) cut_logits(const __grid_constant__ Logit
 
 }  // namespace
 
-void launch_logits(Stream& stream, const LogitsProblem& problem, const CutPlan& plan) {
+void launch_logits(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device) {
+  const CutPlan plan = plan_cut(problem.input, device, true);
   with_element_bits(problem.input.element_bytes, [&](auto bits) {
     using Bits = decltype(bits);
     const auto kernel = problem.tokens ? cut_logits<Bits, true> : cut_logits<Bits, false>;

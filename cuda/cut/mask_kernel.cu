@@ -34,7 +34,9 @@ __global__ void __launch_bounds__(1024)
 
 }  // namespace
 
-void launch_top_k_mask(Stream& stream, const MaskProblem& problem, const CutPlan& plan) {
+void launch_top_k_mask(Stream& stream, const MaskProblem& problem, const DeviceLimits& device) {
+  if (problem.input.n <= kShortMaskMostN) return launch_short_mask(stream, problem, device);
+  const CutPlan plan = plan_cut(problem.input, device, false);
   with_element_bits(problem.input.element_bytes, [&](auto bits) {
     stream.launch(top_k_mask<decltype(bits)>, cut_launch(problem.input, plan), problem, plan);
   });

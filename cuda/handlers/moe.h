@@ -77,7 +77,7 @@ inline ffi::Error run_route(cudaStream_t handle, ffi::AnyBuffer logits,
   });
 }
 
-// The shapes are in moe/dispatch.h. The workspace is int32 [batches, experts + 1 + choices].
+// The shapes are in moe/dispatch.h. The workspace is int32, and holds its last three arrays.
 inline ffi::Error run_dispatch(cudaStream_t handle, ffi::AnyBuffer x,
                                ffi::BufferR3<ffi::S32> chosen, ffi::Result<ffi::AnyBuffer> rows,
                                ffi::ResultBufferR2<ffi::S32> group_sizes,
@@ -96,7 +96,8 @@ inline ffi::Error run_dispatch(cudaStream_t handle, ffi::AnyBuffer x,
       group_sizes->element_count() != batches * experts ||
       row_experts->element_count() != batches * capacity ||
       row_sources->element_count() != batches * capacity ||
-      workspace->element_count() != batches * (experts + 1 + tokens * choices)) {
+      workspace->element_count() !=
+          batches * ((experts + 1) * (1 + most_dispatch_chunks(experts)) + tokens * choices)) {
     return mismatch("dispatch");
   }
   auto* starts = static_cast<uint32_t*>(workspace->untyped_data());
@@ -114,7 +115,8 @@ inline ffi::Error run_dispatch(cudaStream_t handle, ffi::AnyBuffer x,
                                 row_experts->typed_data(),
                                 row_sources->typed_data(),
                                 starts,
-                                starts + batches * (experts + 1)};
+                                starts + batches * (experts + 1),
+                                starts + batches * (experts + 1 + tokens * choices)};
   return on_device(handle, [&](Stream& stream, const DeviceLimits& limits) {
     launch_dispatch(stream, problem, limits);
     return ffi::Error::Success();

@@ -26,7 +26,7 @@ ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::Buffer<ff
     problem.filtered = result->typed_data();
   }
   return on_device(handle, [&](Stream& stream, const DeviceLimits& limits) {
-    launch_logits(stream, problem, plan_cut(*input, limits, true));
+    launch_logits(stream, problem, limits);
     return ffi::Error::Success();
   });
 }

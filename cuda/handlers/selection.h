@@ -65,7 +65,7 @@ inline ffi::Error run_top_k_mask(cudaStream_t handle, ffi::AnyBuffer operand,
   }
   const MaskProblem problem{*input, ks.typed_data(), static_cast<uint8_t*>(mask->untyped_data())};
   return on_device(handle, [&](Stream& stream, const DeviceLimits& limits) {
-    launch_top_k_mask(stream, problem, plan_cut(*input, limits, false));
+    launch_top_k_mask(stream, problem, limits);
     return ffi::Error::Success();
   });
 }

@@ -2,7 +2,7 @@
 // its rows: gathering row by row would read it again for each.
 #include "moe/dispatch.h"
 
-#include "moe/group_slots.h"
+#include "moe/place_choices.h"
 #include "pieces/warp.cuh"
 
 namespace jax_topk {
@@ -115,10 +115,7 @@ bool launch_if_aligned(Stream& stream, const DispatchProblem& problem, const Dev
 }  // namespace
 
 void launch_dispatch(Stream& stream, const DispatchProblem& problem, const DeviceLimits& device) {
-  launch_group_slots(stream,
-                     {problem.batches, problem.tokens * problem.choices, problem.experts,
-                      problem.chosen, problem.starts, problem.places, true},
-                     device);
+  launch_place_choices(stream, problem, device);
   launch_if_aligned<uint4>(stream, problem, device) ||
       launch_if_aligned<uint32_t>(stream, problem, device) ||
       launch_if_aligned<uint16_t>(stream, problem, device) ||

@@ -6,6 +6,9 @@
 
 namespace jax_topk {
 
+// Part of the workspace's size, so saved programs hold it.
+constexpr uint32_t most_dispatch_chunks(uint32_t experts) { return experts <= 2048 ? 64 : 0; }
+
 // `batches` separate dispatches. Every array starts with that axis.
 struct DispatchProblem {
   int64_t batches;
@@ -20,6 +23,7 @@ struct DispatchProblem {
   int32_t* row_sources;    // [capacity]
   uint32_t* starts;        // [experts + 1], workspace
   uint32_t* places;        // [tokens, choices], workspace
+  uint32_t* chunk_starts;  // [most_dispatch_chunks, experts + 1], workspace
 };
 
 void launch_dispatch(Stream& stream, const DispatchProblem& problem, const DeviceLimits& device);

@@ -31,11 +31,14 @@ JAX_TOPK_DEVICE void for_each_slot(const uint32_t* indices, uint32_t count, Visi
 // A block has at least `block_rows` threads.
 __global__ void __launch_bounds__(1024)
     group_slots(SlotsProblem problem, uint32_t blocks, uint32_t block_rows) {
-  const int64_t list = blockIdx.x / blocks;
+  const uint32_t part = blockIdx.x / blocks, chunk = part % problem.chunks;
+  const uint32_t count = problem.first_slot(chunk + 1) - problem.first_slot(chunk);
+  const int64_t first_slot =
+      int64_t{part / problem.chunks} * problem.count + problem.first_slot(chunk);
   const uint32_t first_row = blockIdx.x % blocks * block_rows;
   const uint32_t own_rows = lesser(block_rows, problem.rows - first_row);
-  const uint32_t* indices = problem.indices + list * problem.count;
-  uint32_t* slots = problem.slots + list * problem.count;
+  const uint32_t* indices = problem.indices + first_slot;
+  uint32_t* slots = problem.slots + first_slot;
   const auto record = [&](uint32_t place, uint32_t slot) {
     slots[problem.gives_places ? slot : place] = problem.gives_places ? place : slot;
   };
@@ -47,7 +50,7 @@ __global__ void __launch_bounds__(1024)
   for (uint32_t row = lane_id(); row < block_rows; row += 32) own_cursors[row] = 0;
   __syncwarp();
   uint32_t earlier = 0;
-  for_each_slot(indices, problem.count, [&](uint32_t slot, uint32_t row) {
+  for_each_slot(indices, count, [&](uint32_t slot, uint32_t row) {
     earlier += row < first_row;
     if (row - first_row >= own_rows) return;
     atomicAdd(own_cursors + (row - first_row), 1u);
@@ -64,7 +67,7 @@ __global__ void __launch_bounds__(1024)
       size += cursors[warp * block_rows + threadIdx.x];
   }
   uint32_t place = earlier + block_prefix_sum(size, sums[1]).before;
-  if (has_row) problem.starts[list * (problem.rows + int64_t{1}) + first_row + threadIdx.x] = place;
+  if (has_row) problem.starts[part * (problem.rows + int64_t{1}) + first_row + threadIdx.x] = place;
   if (!__syncthreads_or(size > 1)) {  // As after dispatching to experts: no row needs ordering.
     if (size) record(place, some_slot[threadIdx.x]);
     return;
@@ -76,7 +79,7 @@ __global__ void __launch_bounds__(1024)
   }
   __syncthreads();
 
-  for_each_slot(indices, problem.count, [&](uint32_t slot, uint32_t row) {
+  for_each_slot(indices, count, [&](uint32_t slot, uint32_t row) {
     const bool is_own = row - first_row < own_rows;
     if (!__any_sync(kAllLanes, is_own)) return;
     const uint32_t peers = __match_any_sync(kAllLanes, is_own ? row : kNoRow);
@@ -92,15 +95,16 @@ __global__ void __launch_bounds__(1024)
 }  // namespace
 
 void launch_group_slots(Stream& stream, const SlotsProblem& problem, const DeviceLimits& device) {
-  const int threads = problem.count > 2048 ? 1024 : 256;
+  const int threads = problem.chunk_slots() > 2048 ? 1024 : 256;
+  const int64_t parts = problem.lists * problem.chunks;
   const int fixed_bytes = 2 * 32 * 4, row_bytes = 4 * (1 + threads / 32);
   // One block for each multiprocessor, if their rows fit. The end of the last row is a start too.
   const int64_t starts = problem.rows + int64_t{1};
   const int64_t block_rows =
-      clamped<int64_t>(ceil_div<int64_t>(problem.lists * starts, device.multiprocessors), 1,
+      clamped<int64_t>(ceil_div<int64_t>(parts * starts, device.multiprocessors), 1,
                        lesser(threads, (device.shared_bytes - fixed_bytes) / row_bytes));
   const int64_t blocks = ceil_div(starts, block_rows);
-  const LaunchShape shape{dim3(static_cast<unsigned>(problem.lists * blocks)), threads,
+  const LaunchShape shape{dim3(static_cast<unsigned>(parts * blocks)), threads,
                           fixed_bytes + row_bytes * static_cast<int>(block_rows)};
   stream.launch(group_slots, shape, problem, static_cast<uint32_t>(blocks),
                 static_cast<uint32_t>(block_rows));

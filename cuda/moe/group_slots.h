@@ -15,6 +15,13 @@ struct SlotsProblem {
   uint32_t* starts;         // [lists, rows + 1]
   uint32_t* slots;          // [lists, count]
   bool gives_places;  // `slots` gets the inverse: for each filled slot, its place in the order.
+  // Each list may be cut into chunks that are sorted apart. `starts` then has an axis for them.
+  uint32_t chunks = 1;
+
+  JAX_TOPK_SHARED uint32_t chunk_slots() const { return ceil_div(count, chunks); }
+  JAX_TOPK_SHARED uint32_t first_slot(uint32_t chunk) const {
+    return lesser(count, chunk * chunk_slots());
+  }
 };
 
 void launch_group_slots(Stream& stream, const SlotsProblem& problem, const DeviceLimits& device);

@@ -3,6 +3,7 @@
 
 #include "keys.h"
 #include "pieces/vector.cuh"
+#include "pieces/warp.cuh"
 
 namespace jax_topk {
 
@@ -46,6 +47,24 @@ struct LaneKeys {
   }
 
   JAX_TOPK_DEVICE uint32_t under(uint32_t limit) const { return limit ? up_to(limit - 1) : 0; }
+
+  // The `wanted` entries of `ties` that come first among `lanes` lanes.
+  JAX_TOPK_DEVICE static uint32_t first_ties(uint32_t ties, int wanted, int lanes) {
+    uint32_t kept = 0;
+#pragma unroll 1
+    for (uint32_t vector = (1u << kLength) - 1; vector && __any_sync(kAllLanes, wanted > 0);
+         vector <<= kLength) {
+      const PrefixSum sum = group_prefix_sum(__popc(ties & vector), lanes);
+      uint32_t late = ties & vector;
+#pragma unroll
+      for (int i = 0; i < kLength; ++i) {
+        if (static_cast<int>(sum.before) + i < wanted) late &= late - 1;
+      }
+      kept |= (ties & vector) ^ late;
+      wanted -= sum.total;
+    }
+    return kept;
+  }
 
  private:
   template <typename Exists>

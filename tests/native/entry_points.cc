@@ -121,7 +121,7 @@ const char* emulate_top_k_mask(const TopKShape* shape, const DeviceLimits* devic
   MaskProblem problem{whole_rows(*shape, type, largest, operand), ks, mask};
   problem.input.starts = starts, problem.input.lengths = lengths;
   Stream stream = stream_watching(problem.input, *device);
-  launch_top_k_mask(stream, problem, plan_cut(*shape, *device, false));
+  launch_top_k_mask(stream, problem, *device);
   *bytes_read = stream.bytes_read();
   return stream.error();
 }
@@ -132,7 +132,7 @@ const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, E
   const LogitsProblem problem{whole_rows(*shape, type, true, logits), type, settings, filtered,
                               tokens};
   Stream stream = stream_watching(problem.input, *device);
-  launch_logits(stream, problem, plan_cut(*shape, *device, true));
+  launch_logits(stream, problem, *device);
   *bytes_read = stream.bytes_read();
   return stream.error();
 }

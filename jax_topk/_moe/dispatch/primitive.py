@@ -17,6 +17,11 @@ from jax_topk._moe.slots import is_quicker_to_sort
 _call = partitionable_call("jax_topk_dispatch")
 
 
+def most_chunks(experts: int) -> int:
+    """The twin of `most_dispatch_chunks`. It sizes the workspace, so saved programs hold it."""
+    return 64 if experts <= 2048 else 0
+
+
 def _lower(
     operands: tuple[jax.Array, jax.Array], options: Options, platform: str | None
 ) -> Dispatch:
@@ -24,7 +29,8 @@ def _lower(
     _, tokens, choices = operands[1].shape
     count = tokens * choices
     unsuitable = f"no kernel takes {dtype}" if bit_width(dtype) < 8 else None
-    if options.implementation is None and is_quicker_to_sort(count, options.experts):
+    chunks = most_chunks(options.experts)
+    if options.implementation is None and not chunks and is_quicker_to_sort(count, options.experts):
         unsuitable = "a sort is quicker"
     if not use_cuda(options.implementation, platform, unsuitable):
         return dispatch_p.reference(operands, options)
@@ -35,7 +41,7 @@ def _lower(
         (tokens, choices),
         (capacity,),
         (capacity,),
-        (options.experts + 1 + count,),
+        ((options.experts + 1) * (1 + chunks) + count,),
     )
     types = [
         jax.typeof(x).update(shape=(batches, capacity, x.shape[-1]), weak_type=False),
