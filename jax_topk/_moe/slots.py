@@ -61,4 +61,5 @@ def group_slots(indices: jax.Array, rows: int, platform: str | None) -> tuple[ja
         sizes = jax.vmap(lambda row: jnp.bincount(row + 1, length=rows + 1))(named)
         return sizes.cumsum(-1, dtype=jnp.int32), slots
     wanted = jnp.arange(rows + 1, dtype=jnp.int32)
-    return jax.vmap(lambda row: jnp.searchsorted(row, wanted, method="scan_unrolled"))(named), slots
+    # Not unrolled: XLA can then take minutes to compile it.
+    return jax.vmap(lambda row: jnp.searchsorted(row, wanted))(named), slots
