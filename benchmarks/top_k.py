@@ -103,7 +103,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = make_parser()
     options = parser.parse_args(arguments)
     cases = cases_of(parser, options)
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}; times in microseconds\n{HEADER}")
+    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}; times in microseconds")
+    print(f"The floor is the time of a plain read of as many bytes.\n{HEADER}")
     results = [compare(name, make(), k) for name, (make, k) in tqdm(cases.items(), leave=False)]
     times, right = zip(*results, strict=True)
     speedups = [each.lax / each.ours for each in times]

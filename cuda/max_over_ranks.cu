@@ -11,6 +11,8 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kInFlight = 4;
+// Up to here the time goes in fetching the code, and the kernel without vectors has less.
+constexpr int kMostEntriesOneByOne = 4096;
 
 // Unlike top-k's keys, these follow numpy.argmax: the larger wins, all NaNs tie above everything,
 // and the two zeros tie.
@@ -157,7 +159,8 @@ __global__ void __launch_bounds__(kThreads) max_over_ranks(RanksProblem problem,
 template <ElementType kType>
 void launch(Stream& stream, const RanksProblem& problem, int multiprocessors) {
   constexpr int kVectorLength = kVectorBytes / bytes_of(kType);
-  const int length = problem.inner % kVectorLength == 0 ? kVectorLength : 1;
+  const bool is_tiny = problem.outer * problem.inner * problem.ranks <= kMostEntriesOneByOne;
+  const int length = problem.inner % kVectorLength == 0 && !is_tiny ? kVectorLength : 1;
   const int64_t units = problem.outer * problem.inner / length;
   // Slices pay where units are too few to fill the chip, or too narrow for a warp to read a run.
   const int64_t wanted =

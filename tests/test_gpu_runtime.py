@@ -52,6 +52,8 @@ def our_launches(work, folder):
     ids=["selections", "uses", "reductions"],
 )
 def test_kernels_are_captured_in_command_buffers_and_replayed(program, check, kernels, tmp_path):
+    if program is programs.reductions and jax.__version_info__ < (0, 11):
+        pytest.skip("Triton kernels are captured from jax 0.11 on")
     compiled = jax.jit(program, compiler_options=GRAPHS)
     check(compiled, 3, "gpu")
     ours = our_launches(lambda: [check(compiled, 3, "gpu", seed) for seed in (1, 2, 3)], tmp_path)

@@ -81,3 +81,15 @@ def test_what_no_kernel_takes(options, message):
         lowered(
             functools.partial(reduce_grouped, **options, implementation="triton"), np.ones((2, 2))
         )
+
+
+def test_the_target_is_one_that_command_buffers_capture(architecture):
+    def both(x, indices, weights):
+        y, pull_back = jax.vjp(lambda x, w: reduce_grouped(x, indices, w), x, weights)
+        return y, pull_back(y)
+
+    operands = jnp.ones((9, 64)), jnp.zeros((600, 2), int), jnp.ones((600, 2))
+    text = lowered(both, *operands)
+    calls = [line for line in text.splitlines() if "custom_call @triton_kernel_call" in line]
+    assert ["_ffi(" in call for call in calls] == [jax.__version_info__ >= (0, 11)] * 3
+    assert sum("operand_index = 8" in call for call in calls) == 1

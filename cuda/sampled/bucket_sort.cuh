@@ -49,6 +49,7 @@ class BucketSort {
   JAX_TOPK_DEVICE uint32_t bins() const { return bin_count_; }
 
   // Calls `emit(place, word)` for the first `wanted` words. At least that many must take part.
+  // `emit` may overwrite `words()[place]`.
   template <typename Order, typename Emit>
   JAX_TOPK_DEVICE void run(const Order& order, uint32_t count, uint32_t wanted, Emit emit) const {
     BlockScratch& scratch = BlockScratch::get();

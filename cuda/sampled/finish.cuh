@@ -5,6 +5,22 @@
 
 namespace jax_topk {
 
+// Sorting this many and then comparing all their pairs beats a descent and a sort by position.
+constexpr uint32_t kMostWinnersToCount = 64;
+
+template <typename Bits>
+JAX_TOPK_DEVICE void write_few_by_position(const Row<Bits>& row, const Word* winners) {
+  __syncthreads();
+  SharedList{winners, row.winners}.for_each([&](Word word) {
+    uint32_t place = 0;
+#pragma unroll 8
+    for (uint32_t other = 0; other < row.winners; ++other) {
+      place = count_preceding(place, low_half(winners[other]), low_half(word));
+    }
+    row.write(place, word);
+  });
+}
+
 // Writes the best of the sorter's `count` candidates, none worse than `cutoff`. `to_word` turns a
 // candidate as it was stored into its word.
 template <typename Bits, typename ToWord>
@@ -22,13 +38,19 @@ JAX_TOPK_DEVICE void write_winners(const Row<Bits>& row, const BucketSort& sorte
   Bracket all = bracket_of(halves[0], count);
   all.worst = lesser(cutoff, make_word(halves[0].most, halves[1].most));
 
-  const auto write = [&](uint32_t place, Word word) { row.write(place, word); };
-  if (row.problem.sorted) {
-    sorter.run(BestFirst{Binning(all.best, all.worst, sorter.bins())}, count, row.winners, write);
+  const bool is_sorted = row.problem.sorted;
+  if (is_sorted || row.winners <= kMostWinnersToCount) {
+    const auto emit = [&](uint32_t place, Word word) {
+      if (is_sorted) return row.write(place, word);
+      sorter.words()[place] = word;
+    };
+    sorter.run(BestFirst{Binning(all.best, all.worst, sorter.bins())}, count, row.winners, emit);
+    if (!is_sorted) write_few_by_position(row, sorter.words());
   } else {
     const SharedList list{sorter.words(), count};
     const Word last_winner = descend(list, all, row.winners, row.winners, scratch).worst;
-    sorter.run(ByPosition(last_winner, halves[1], sorter.bins()), count, row.winners, write);
+    sorter.run(ByPosition(last_winner, halves[1], sorter.bins()), count, row.winners,
+               [&](uint32_t place, Word word) { row.write(place, word); });
   }
 }
 

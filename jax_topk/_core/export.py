@@ -3,8 +3,8 @@
 import jax
 
 from jax_topk._core.custom_call import TARGETS
+from jax_topk._core.triton_ffi import FFI_TARGET, PLAIN_TARGET
 
-_TRITON_TARGETS = ("triton_kernel_call", "triton_kernel_call_ffi")
 _CUTE_TARGET = "CuteDSLRT_NvJaxCutlassCall_v2"
 
 
@@ -19,5 +19,5 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
     >>> saved.call(jnp.array([1.0, 9.0, 2.0]))
     Array([1], dtype=int32)
     """
-    targets = (*TARGETS, *_TRITON_TARGETS, _CUTE_TARGET)
+    targets = (*TARGETS, PLAIN_TARGET, FFI_TARGET, _CUTE_TARGET)
     return [jax.export.DisabledSafetyCheck.custom_call(name) for name in targets]

@@ -12,6 +12,7 @@ import jax
 from jax_topk._core.bits import ceil_power_of_two
 from jax_topk._core.capability import compute_capability
 from jax_topk._core.choice import use_kernel, why_not_here
+from jax_topk._core.triton_ffi import capturable
 
 IMPLEMENTATIONS = (None, "xla", "triton")
 PLATFORM = "cuda"
@@ -99,10 +100,12 @@ def launch(
     `zeroed` lists outputs to clear first, and `in_place` maps inputs to the outputs they become.
     """
     stand_in = next(array for array in inputs if array is not None)
-    results = _jax_triton().triton_call(
-        *(stand_in if array is None else array for array in inputs),
+    operands = [stand_in if array is None else array for array in inputs]
+    shapes = [_UNUSED if shape is None else shape for shape in outputs]
+    call = functools.partial(
+        _jax_triton().triton_call,
         kernel=kernel,
-        out_shape=[_UNUSED if shape is None else shape for shape in outputs],
+        out_shape=shapes,
         grid=programs,
         name=kernel.__name__,
         num_warps=warps,
@@ -114,6 +117,7 @@ def launch(
         input_output_aliases=in_place,
         spec=_as_constants(spec).value,
     )
+    results = capturable(call, operands, shapes, in_place or {})
     return [
         None if shape is None else result for shape, result in zip(outputs, results, strict=True)
     ]
