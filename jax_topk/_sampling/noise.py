@@ -1,5 +1,6 @@
 """The noise of jax.random.categorical, addressed by row, so that rows can be split and stacked."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -18,11 +19,16 @@ class NoiseSource(NamedTuple):
     row: jax.Array
 
 
+@functools.cache
+def _threefry_type() -> Any:
+    return jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype
+
+
 def is_reproducible(key: jax.Array) -> bool:
     """Whether `gumbel` gives the noise that JAX would draw from this key, as JAX is set up now."""
     config: Any = jax.config
     return (
-        key.dtype == jax.eval_shape(lambda: jax.random.key(0, impl="threefry2x32")).dtype
+        key.dtype == _threefry_type()
         and config.jax_threefry_partitionable
         and not config.jax_high_dynamic_range_gumbel
         and getattr(config, "jax_legacy_random_uniform", True)

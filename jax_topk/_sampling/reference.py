@@ -9,7 +9,6 @@ import numpy as np
 from jax_topk._core.bits import bit_width
 from jax_topk._core.rowwise import columns_of
 from jax_topk._sampling.noise import NoiseSource, gumbel
-from jax_topk._select.gather import take_or
 from jax_topk._select.mask.reference import up_to_place
 from jax_topk._select.top_k.primitive import select_rows
 
@@ -56,12 +55,12 @@ def _prefix_length(ranked: jax.Array, request: Request) -> jax.Array:
 
 def _survivors(
     logits: jax.Array, request: Request, most: int, implementation: str | None
-) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The best `most` tokens, how many of them survive, and whether the row is greedy."""
+) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
+    """The best `most` logits, their tokens, how many survive, and whether the row is greedy."""
     ranked, ranking = select_rows(logits, most, largest=True, implementation=implementation)
     greedy = is_greedy(ranked[..., 0], request.temperature)
     length = _prefix_length(ranked.astype(jnp.float32), request)
-    return ranking, jnp.where(greedy, 1, jnp.maximum(length, 1)), greedy
+    return ranked, ranking, jnp.where(greedy, 1, jnp.maximum(length, 1)), greedy
 
 
 def _divided_or_dropped(
@@ -81,7 +80,7 @@ def filter_reference(
     `implementation` is top_k's.
     """
     logits = without_nans(logits)
-    ranking, count, greedy = _survivors(logits, request, most or 1, implementation)
+    _, ranking, count, greedy = _survivors(logits, request, most or 1, implementation)
     is_kept = up_to_place(logits, ranking, count, True)
     if most is None:
         is_kept |= ~greedy[..., None]
@@ -102,9 +101,9 @@ def sample_reference(
             filter_reference(logits, request, most, implementation),
         )
     else:
-        logits = without_nans(logits)
-        tokens, count, greedy = _survivors(logits, request, most, implementation)
-        ranked = take_or(logits, tokens, -jnp.inf)
+        ranked, tokens, count, greedy = _survivors(
+            without_nans(logits), request, most, implementation
+        )
         filtered = _divided_or_dropped(
             ranked, columns_of(ranked) < count[..., None], greedy, request
         )
