@@ -2,7 +2,6 @@
 #include "select.h"
 
 #include <algorithm>
-#include <cstring>
 
 // One copy for each width of vector, chosen when the library is loaded.
 #if defined(__x86_64__) && defined(__GLIBC__) && !defined(__clang__) && __GNUC__ >= 12
@@ -24,13 +23,19 @@ constexpr int kMostCounted = 32;
 template <int kSize>
 void sort_by_counting(Word* words, int64_t count) {
   Word padded[kSize];
-  for (int i = 0; i < kSize; ++i) padded[i] = i < count ? words[i] : ~Word{0};
+  for (int i = 0; i < kSize; ++i) padded[i] = i < count ? words[i] : kWorstWord;
   for (int64_t i = 0; i < count; ++i) {
     int64_t place = 0;
 #pragma GCC unroll 1
     for (int j = 0; j < kSize; ++j) place += padded[j] < padded[i];
     words[place] = padded[i];
   }
+}
+
+// Keeps the best k of at least as many words, and returns the worst key among them.
+uint32_t keep_best_to_bound(Word* words, int64_t count, int64_t k) {
+  keep_smallest(words, count, k);
+  return high_half(*std::max_element(words, words + k));
 }
 
 // A key that at least k entries meet: the k-th best of about 2k groups' best keys. The groups are
@@ -49,12 +54,12 @@ uint32_t find_bound(const Bits* entries, int64_t length, KeyCodec codec, int64_t
 #pragma GCC unroll 1
       for (int i = 0; i < kGroupBlock; ++i) best[i] = lesser(best[i], codec.key<Bits>(run[i]));
     }
-    for (int i = 0; i < kGroupBlock; ++i) words[first + i] = Word{best[i]} << 32 | (first + i);
+    for (int i = 0; i < kGroupBlock; ++i) words[first + i] = make_word(best[i], first + i);
   }
-  keep_smallest(words, groups, k);
-  return static_cast<uint32_t>(*std::max_element(words, words + k) >> 32);
+  return keep_best_to_bound(words, groups, k);
 }
 
+// A bit for each of 32 entries.
 template <typename Bits>
 uint32_t entries_meeting(const Bits* entries, KeyCodec codec, uint32_t bound) {
   static constexpr struct Places {
@@ -76,7 +81,7 @@ int64_t select_from(const Bits* entries, int64_t length, int64_t first_index, Ke
   uint32_t bound = lesser<uint32_t>(find_bound(entries, length, codec, k, words), Bits(~0u));
   int64_t count = 0, first = 0;
   const auto word_at = [&](int64_t i) {
-    return Word{codec.key<Bits>(entries[i])} << 32 | (first_index + i);
+    return make_word(codec.key<Bits>(entries[i]), first_index + i);
   };
   for (; first + kBlock <= length; first += kBlock) {
     uint64_t passing = entries_meeting(entries + first, codec, bound) |
@@ -85,16 +90,15 @@ int64_t select_from(const Bits* entries, int64_t length, int64_t first_index, Ke
       words[count++] = word_at(first + __builtin_ctzll(passing));
     }
     if (count + kBlock <= selection_capacity(k)) continue;
-    keep_smallest(words, count, k);
+    const uint32_t worst_kept = keep_best_to_bound(words, count, k);
     count = k;
     // Later entries lose ties, so they must now be strictly better.
-    const auto worst_kept = static_cast<uint32_t>(*std::max_element(words, words + k) >> 32);
     if (worst_kept == 0) return k;
     bound = worst_kept - 1;
   }
   for (; first < length; ++first) {
     words[count] = word_at(first);
-    count += words[count] >> 32 <= bound;
+    count += high_half(words[count]) <= bound;
   }
   keep_smallest(words, count, k);
   return lesser(count, k);
@@ -117,10 +121,10 @@ void keep_smallest(Word* words, int64_t count, int64_t k) {
 JAX_TOPK_VECTORISED int64_t select_best(const void* entries, int element_bytes, int64_t length,
                                         int64_t first_index, KeyCodec codec, int64_t k,
                                         Word* words) {
-  if (element_bytes == 2) {
-    return select_from(static_cast<const uint16_t*>(entries), length, first_index, codec, k, words);
-  }
-  return select_from(static_cast<const uint32_t*>(entries), length, first_index, codec, k, words);
+  return with_element_bits(element_bytes, [&](auto bits) {
+    using Bits = decltype(bits);
+    return select_from(static_cast<const Bits*>(entries), length, first_index, codec, k, words);
+  });
 }
 
 }  // namespace jax_topk

@@ -2,11 +2,9 @@
 #pragma once
 
 #include "keys.h"
+#include "word.h"
 
 namespace jax_topk {
-
-// A key above an index: words differ, and the smaller is the better.
-using Word = uint64_t;
 
 // How many words the buffer of `select_best` must hold.
 constexpr int64_t selection_capacity(int64_t k) { return 2 * k + 128; }

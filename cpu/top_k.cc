@@ -13,6 +13,10 @@ constexpr int kMostKOnStack = 2048;
 // Less work than this is not worth handing to another thread.
 constexpr int64_t kTaskEntries = 1 << 16;
 
+int64_t workspace_words(const TopKProblem& problem) {
+  return problem.workspace_bytes / sizeof(Word);
+}
+
 Word* workspace_of(const TopKProblem& problem, int64_t row) {
   return reinterpret_cast<Word*>(problem.workspace + row * problem.workspace_bytes);
 }
@@ -29,13 +33,13 @@ int64_t select_part(const TopKProblem& problem, int64_t row, int64_t part, int64
 
 template <typename Bits>
 void write_row(const TopKProblem& problem, int64_t row, Word* words, int64_t count) {
-  const auto swap_halves = [](Word word) { return word << 32 | word >> 32; };
+  const auto swap_halves = [](Word word) { return make_word(low_half(word), high_half(word)); };
   if (!problem.sorted) std::transform(words, words + count, words, swap_halves);
   sort_words(words, count);
   for (int64_t place = 0; place < count; ++place) {
     const Word word = problem.sorted ? words[place] : swap_halves(words[place]);
-    problem.write<Bits>(row * problem.k + place, problem.codec.bits<Bits>(word >> 32),
-                        static_cast<int32_t>(word));
+    problem.write<Bits>(row * problem.k + place, problem.codec.bits<Bits>(high_half(word)),
+                        low_half(word));
   }
   problem.pad<Bits>(row, count, 1);
 }
@@ -56,17 +60,16 @@ void select_whole_rows(const TopKProblem& problem, const Workers& workers) {
 // Each part leaves its best k in the workspace.
 template <typename Bits>
 void select_split_rows(const TopKProblem& problem, const Workers& workers, int64_t parts) {
-  constexpr Word kEmpty = ~Word{0};
   workers.for_each(problem.rows * parts, [&](int64_t task) {
     Word words[selection_capacity(kMostKOnStack)];
     const int64_t row = task / parts, part = task % parts;
     std::fill(words + select_part<Bits>(problem, row, part, parts, words), words + problem.k,
-              kEmpty);
+              kWorstWord);
     std::copy_n(words, problem.k, workspace_of(problem, row) + part * problem.k);
   });
   workers.for_each(problem.rows, [&](int64_t row) {
     Word* words = workspace_of(problem, row);
-    const int64_t count = std::remove(words, words + parts * problem.k, kEmpty) - words;
+    const int64_t count = std::remove(words, words + parts * problem.k, kWorstWord) - words;
     keep_smallest(words, count, problem.k);
     write_row<Bits>(problem, row, words, lesser<int64_t>(count, problem.k));
   });
@@ -75,7 +78,7 @@ void select_split_rows(const TopKProblem& problem, const Workers& workers, int64
 template <typename Bits>
 void select_rows(const TopKProblem& problem, const Workers& workers) {
   const int64_t parts = std::min({workers.threads / problem.rows, problem.n / (4 * kTaskEntries),
-                                  problem.workspace_bytes / 8 / problem.k});
+                                  workspace_words(problem) / problem.k});
   if (parts > 1 && problem.k <= kMostKOnStack) {
     select_split_rows<Bits>(problem, workers, parts);
   } else {
@@ -86,14 +89,11 @@ void select_rows(const TopKProblem& problem, const Workers& workers) {
 }  // namespace
 
 bool cpu_top_k(const TopKProblem& problem, const Workers& workers) {
-  if (problem.k > kMostKOnStack && problem.workspace_bytes / 8 < selection_capacity(problem.k)) {
+  if (problem.k > kMostKOnStack && workspace_words(problem) < selection_capacity(problem.k)) {
     return false;
   }
-  if (problem.element_bytes == 2) {
-    select_rows<uint16_t>(problem, workers);
-  } else {
-    select_rows<uint32_t>(problem, workers);
-  }
+  with_element_bits(problem.element_bytes,
+                    [&](auto bits) { select_rows<decltype(bits)>(problem, workers); });
   return true;
 }
 

@@ -23,14 +23,4 @@ inline void launch_top_k(Stream& stream, const TopKProblem& problem, const TopKP
   }
 }
 
-// Calls `function` with an unsigned integer as wide as an element.
-template <typename Function>
-void with_element_bits(int element_bytes, Function function) {
-  if (element_bytes == 2) {
-    function(uint16_t{});
-  } else {
-    function(uint32_t{});
-  }
-}
-
 }  // namespace jax_topk

@@ -1,29 +1,26 @@
 #include "top_k_plan.h"
 
+#include "occupancy.h"
 #include "sampling.h"
 #include "tuning.h"
 
 namespace jax_topk {
 namespace {
 
-int vector_length(const TopKShape& shape) { return kVectorBytes / shape.element_bytes; }
-
-int64_t row_bytes(const TopKShape& shape) { return int64_t{shape.n} * shape.element_bytes; }
-
 int sort_bins_for(int winners) { return power_of_two_within(winners, 128, 4096); }
 
 // How many entries pass the cutoff, `deviations` above the usual, at one sample per `spacing`.
 float survivors(const TopKShape& shape, float spacing, float deviations) {
   const float expected = shape.k / spacing;
-  float rank = expected + sample_margin(expected, kDeviations, vector_length(shape));
+  float rank = expected + sample_margin(expected, kDeviations, shape.vector_length());
   rank += rank_tolerance(static_cast<uint32_t>(rank));
   return (1 + kGroupLoad / 2) * spacing * (rank + deviations * (sqrtf(rank) + 1));
 }
 
 float sample_spacing(const TopKShape& shape, int threads, int depth) {
-  const Strata strata(shape.n / vector_length(shape), shape.n, shape.k, threads, depth);
+  const Strata strata(shape.n / shape.vector_length(), shape.n, shape.k, threads, depth);
   return static_cast<float>(shape.n) / greater(1u, strata.threads * strata.depth) /
-         vector_length(shape);
+         shape.vector_length();
 }
 
 int cheapest_sample_depth(const TopKShape& shape, int threads) {
@@ -38,10 +35,6 @@ int cheapest_sample_depth(const TopKShape& shape, int threads) {
   return best;
 }
 
-int64_t idle_lanes_per_row(const TopKShape& shape, const DeviceLimits& device) {
-  return int64_t{device.multiprocessors} * Tuning::kIdleLanesPerMultiprocessor / shape.rows;
-}
-
 std::optional<TopKPlan> choose_screened(const TopKShape& shape, const DeviceLimits& device) {
   if (shape.n < Tuning::kScreenedLeastN || shape.k > Tuning::kScreenedMostK) return std::nullopt;
   return plan_screened(shape, device);
@@ -53,7 +46,7 @@ std::optional<TopKPlan> choose_network(const TopKShape& shape, const DeviceLimit
   const int registers = power_of_two_within(lesser(shape.k, entries), 4, 16);
   const int64_t lanes = greater<int64_t>(
       ceil_div(shape.n, Tuning::kNetworkLaneEntries),
-      lesser<int64_t>(idle_lanes, ceil_div(shape.n, greater(registers, vector_length(shape)))));
+      lesser<int64_t>(idle_lanes, ceil_div(shape.n, greater(registers, shape.vector_length()))));
   return plan_network(
       shape, registers,
       power_of_two_within(greater<int64_t>(lanes, ceil_div(shape.k, registers)), 1, 32));
@@ -94,9 +87,8 @@ std::optional<TopKPlan> choose_resident(const TopKShape& shape, const DeviceLimi
 }
 
 int choose_threads(const TopKShape& shape, const DeviceLimits& device, int cluster) {
-  const int64_t share = row_bytes(shape) / cluster;
-  const int64_t spare =
-      int64_t{device.multiprocessors} * Tuning::kThreadsPerMultiprocessor / shape.rows / cluster;
+  const int64_t share = shape.row_bytes() / cluster;
+  const int64_t spare = threads_per_row(shape, device) / cluster;
   int64_t for_reading =
       lesser<int64_t>(share / Tuning::kBytesPerThread, Tuning::kMostThreadsWhenBusy);
   // All blocks can run at once, and none should be left to run alone.
@@ -123,11 +115,11 @@ std::optional<TopKPlan> choose_sampled(const TopKShape& shape, const DeviceLimit
   // Large clusters cannot use every multiprocessor, and half of them can keep the memory busy.
   const int64_t to_fill = greater<int64_t>(1, device.multiprocessors / shape.rows);
   const int64_t blocks = to_fill >= 4 ? to_fill / 2 : to_fill;
-  const int64_t shares = row_bytes(shape) / Tuning::kLeastClusterShareBytes;
+  const int64_t shares = shape.row_bytes() / Tuning::kLeastClusterShareBytes;
   const bool pays = shares >= 4 && shape.n >= Tuning::kClusterEntriesPerWinner * int64_t{shape.k};
   const int cluster =
       pays ? floor_power_of_two(lesser<int64_t>(lesser(blocks, shares), device.cluster_blocks)) : 1;
-  if (row_bytes(shape) / cluster > Tuning::kMostClusterShareBytes && to_fill >= 4 * cluster) {
+  if (shape.row_bytes() / cluster > Tuning::kMostClusterShareBytes && to_fill >= 4 * cluster) {
     if (auto plan = plan_grid(shape, device)) return plan;
   }
   if (shape.k == 1) return BestPlan{choose_threads(shape, device, cluster), cluster};
@@ -200,7 +192,8 @@ std::optional<TopKPlan> plan_grid(const TopKShape& shape, const DeviceLimits& de
   const int64_t to_fill = ceil_div<int64_t>(4 * device.multiprocessors, shape.rows);
   const int64_t blocks =
       shape.rows * to_fill % (4 * device.multiprocessors) ? 4 * to_fill : to_fill;
-  plan.filter_blocks = static_cast<int>(lesser(blocks, ceil_div<int64_t>(row_bytes(shape), 16384)));
+  plan.filter_blocks =
+      static_cast<int>(lesser(blocks, ceil_div<int64_t>(shape.row_bytes(), 16384)));
   return plan;
 }
 

@@ -12,6 +12,12 @@ JAX_TOPK_SHARED constexpr int bytes_of(ElementType type) {
   return type == ElementType::kBfloat16 || type == ElementType::kFloat16 ? 2 : 4;
 }
 
+// Calls `function` with an unsigned integer as wide as an element.
+template <typename Function>
+auto with_element_bits(int element_bytes, Function function) {
+  return element_bytes == 2 ? function(uint16_t{}) : function(uint32_t{});
+}
+
 // `Bits` is uint32_t or uint16_t, the element's width; keys are as wide as elements.
 struct KeyCodec {
   uint32_t flip;           // XORed onto a value whose top bit is clear.

@@ -11,6 +11,8 @@
 
 namespace jax_topk {
 
+constexpr int kVectorBytes = 16;  // The widest load.
+
 template <typename T>
 JAX_TOPK_SHARED constexpr T lesser(T a, T b) {
   return b < a ? b : a;

@@ -11,8 +11,6 @@
 
 namespace jax_topk {
 
-constexpr int kVectorBytes = 16;
-
 // The share of groups that should hold a winner. Fewer wastes groups; more hides winners behind
 // each other, which lets more entries through the cutoff.
 constexpr float kGroupLoad = 0.15f;

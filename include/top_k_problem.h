@@ -19,6 +19,9 @@ struct TopKShape {
   bool sorted;
   bool ragged;
   int64_t workspace_bytes;  // For each row; a multiple of 16.
+
+  int64_t row_bytes() const { return int64_t{n} * element_bytes; }
+  int vector_length() const { return kVectorBytes / element_bytes; }
 };
 
 struct TopKProblem : TopKShape {

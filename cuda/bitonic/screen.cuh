@@ -7,7 +7,7 @@
 #include "bitonic/lane_group.cuh"
 #include "bitonic/network.cuh"
 #include "pieces/lane_keys.cuh"
-#include "pieces/word.cuh"
+#include "word.h"
 
 namespace jax_topk {
 

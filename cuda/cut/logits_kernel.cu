@@ -3,7 +3,6 @@
 #include "cut/survivors.cuh"
 #include "cut/write_kept.cuh"
 #include "sampled/team_best.cuh"
-#include "top_k.h"
 
 namespace jax_topk {
 namespace {

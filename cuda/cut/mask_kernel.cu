@@ -1,7 +1,6 @@
 // top_k_mask: finds each row's last winner, and marks the entries up to it.
 #include "cut/scales.cuh"
 #include "cut/write_kept.cuh"
-#include "top_k.h"
 
 namespace jax_topk {
 namespace {

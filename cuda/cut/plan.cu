@@ -1,5 +1,5 @@
 #include "cut/cut.h"
-#include "sampling.h"
+#include "occupancy.h"
 #include "tuning.h"
 
 namespace jax_topk {
@@ -8,10 +8,10 @@ namespace {
 
 // A block for each multiprocessor at most: a cluster's barriers wait for the slowest.
 int blocks_to_fill(const TopKShape& shape, const DeviceLimits& device) {
-  const int64_t row_bytes = int64_t{shape.n} * shape.element_bytes;
-  const int64_t worthwhile = greater(
-      lesser<int64_t>(row_bytes / Tuning::kLeastClusterShareBytes, Tuning::kCutUsualClusterBlocks),
-      row_bytes / Tuning::kCutLargeShareBytes);
+  const int64_t worthwhile =
+      greater(lesser<int64_t>(shape.row_bytes() / Tuning::kLeastClusterShareBytes,
+                              Tuning::kCutUsualClusterBlocks),
+              shape.row_bytes() / Tuning::kCutLargeShareBytes);
   return floor_power_of_two(lesser<int64_t>(worthwhile, device.multiprocessors / shape.rows));
 }
 
@@ -22,9 +22,8 @@ int blocks_to_hold_nucleus(const TopKShape& shape) {
 }
 
 int choose_threads(const TopKShape& shape, const DeviceLimits& device, int cluster) {
-  const int64_t share = int64_t{shape.n} * shape.element_bytes / cluster;
-  const int64_t spare =
-      int64_t{device.multiprocessors} * Tuning::kThreadsPerMultiprocessor / shape.rows / cluster;
+  const int64_t share = shape.row_bytes() / cluster;
+  const int64_t spare = threads_per_row(shape, device) / cluster;
   const int64_t when_busy =
       lesser<int64_t>(share / Tuning::kBytesPerThread, Tuning::kUsualIdleThreads);
   const int64_t when_idle =
@@ -40,7 +39,7 @@ CutPlan plan_cut(const TopKShape& shape, const DeviceLimits& device, bool has_nu
   const int cluster = power_of_two_within(greater(blocks_to_fill(shape, device), for_room), 1,
                                           floor_power_of_two(device.cluster_blocks));
   const int threads = cluster < for_room ? 1024 : choose_threads(shape, device, cluster);
-  const int sampled = threads * kVectorBytes / shape.element_bytes;
+  const int sampled = threads * shape.vector_length();
   const int depth =
       clamped(shape.n / Tuning::kCutEntriesPerSample / sampled, 1, Tuning::kMostSampleDepth);
   const int capacity = lesser(threads * Tuning::kCutCandidatesPerThread,

@@ -31,21 +31,14 @@ JAX_TOPK_DEVICE void write_marks(uint32_t marks, uint8_t* mask, int n, Window wi
   for (int i = group.member; i < n - window.length; i += group.lanes)
     mask[i < window.begin ? i : i + window.length] = false;
   mask += window.begin;
-  const bool is_aligned = reinterpret_cast<uintptr_t>(mask) % alignof(Run) == 0;
+  const bool is_aligned = Run::is_aligned(mask);
 #pragma unroll
   for (int entry = 0; entry < kEntries; entry += Lane::kLength) {
     const int first = Lane::index_of(entry, group.member, group.lanes);
     Run run;
 #pragma unroll
     for (int i = 0; i < Lane::kLength; ++i) run.elements[i] = marks >> (entry + i) & 1;
-    if (is_aligned && first + Lane::kLength <= window.length) {
-      *reinterpret_cast<Run*>(mask + first) = run;
-    } else {
-#pragma unroll
-      for (int i = 0; i < Lane::kLength; ++i) {
-        if (first + i < window.length) mask[first + i] = run.elements[i];
-      }
-    }
+    run.store(mask + first, is_aligned, window.length - first);
   }
 }
 

@@ -26,18 +26,13 @@ template <typename Out, typename Bits, typename Make>
 JAX_TOPK_DEVICE void rewrite(const Row<Bits>& row, Team team, Out* origin, Make make) {
   constexpr int kLength = Vector<Bits>::kLength;
   using Run = Pack<Out, kLength>;
-  const bool is_aligned = reinterpret_cast<uintptr_t>(origin) % alignof(Run) == 0;
+  const bool is_aligned = Run::is_aligned(origin);
   const auto write_vector = [&](const Vector<Bits>& entries, uint32_t first) {
     Run run;
 #pragma unroll
     for (int place = 0; place < kLength; ++place)
       run.elements[place] = make(entries[place], first + place);
-    if (is_aligned) {
-      *reinterpret_cast<Run*>(origin + first) = run;
-    } else {
-#pragma unroll
-      for (int place = 0; place < kLength; ++place) origin[first + place] = run.elements[place];
-    }
+    run.store(origin + first, is_aligned);
   };
   for_each_vector(row, team, write_vector, [&](uint32_t bits, uint32_t position) {
     origin[position] = make(bits, position);

@@ -3,7 +3,7 @@
 
 #include <hardware.cuh>
 
-#include "sampling.h"
+#include "portable.h"
 
 namespace jax_topk {
 
@@ -36,6 +36,22 @@ struct alignas(lesser<size_t>(kVectorBytes, kLength * sizeof(T))) Pack {
 #pragma unroll
     for (T& element : pack.elements) element = value;
     return pack;
+  }
+
+  JAX_TOPK_DEVICE static bool is_aligned(const T* address) {
+    return reinterpret_cast<uintptr_t>(address) % alignof(Pack) == 0;
+  }
+
+  // Writes the first `count` elements. `is_aligned` comes from outside a loop of stores.
+  JAX_TOPK_DEVICE void store(T* address, bool is_aligned, int count = kLength) const {
+    if (is_aligned && count >= kLength) {
+      *reinterpret_cast<Pack*>(address) = *this;
+    } else {
+#pragma unroll
+      for (int i = 0; i < kLength; ++i) {
+        if (i < count) address[i] = elements[i];
+      }
+    }
   }
 };
 

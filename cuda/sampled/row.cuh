@@ -3,8 +3,8 @@
 
 #include "pieces/vector.cuh"
 #include "pieces/warp.cuh"
-#include "pieces/word.cuh"
 #include "top_k_problem.h"
+#include "word.h"
 
 namespace jax_topk {
 

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "sampled/descent.cuh"
+#include "sampling.h"
 
 namespace jax_topk {
 

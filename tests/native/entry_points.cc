@@ -153,8 +153,7 @@ const char* emulate_dispatch(const DispatchProblem* problem) {
 
 // Flags the vectors that a block would sample from an aligned row.
 void flag_sampled_vectors(const TopKShape* shape, int threads, int depth, bool* flags) {
-  const Strata strata(shape->n / (kVectorBytes / shape->element_bytes), shape->n, shape->k, threads,
-                      depth);
+  const Strata strata(shape->n / shape->vector_length(), shape->n, shape->k, threads, depth);
   for (uint32_t i = 0; i < strata.threads * strata.depth; ++i) flags[strata.vector(i)] = true;
 }
 
