@@ -32,5 +32,10 @@ def from_bits(bits: jax.Array, dtype: Any) -> jax.Array:
     return lax.bitcast_convert_type(bits.astype(f"uint{bit_width(dtype)}"), dtype)
 
 
+def magnitude_bits(values: jax.Array) -> jax.Array:
+    """Of float32, as int32. They order as magnitudes do, with NaN above infinity."""
+    return lax.bitcast_convert_type(values, jnp.int32) & 0x7FFFFFFF
+
+
 def ceil_power_of_two(number: int) -> int:
     return 1 << max(number - 1, 0).bit_length()

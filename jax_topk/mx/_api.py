@@ -7,8 +7,8 @@ from jax.typing import ArrayLike, DTypeLike
 from jax_topk._core import arguments
 from jax_topk._core.triton import IMPLEMENTATIONS
 from jax_topk.mx._array import MXArray
-from jax_topk.mx._format import Format, check_width
-from jax_topk.mx._primitive import convert_p
+from jax_topk.mx._format import Format, check_width, element_type
+from jax_topk.mx._primitive import Conversion, convert_p
 
 _E4M3 = Format("e4m3")
 _convert = jax.jit(convert_p.__call__, static_argnums=1)
@@ -32,9 +32,9 @@ def quantize(x: ArrayLike, format: Format = _E4M3, *, implementation: str | None
     arguments.axis_of("x", x, -1)
     if not isinstance(format, Format):
         raise TypeError(f"format must be an mx.Format, got {format!r}")
-    check_width("x", x.shape[-1], format.element)
+    check_width("x", x.shape[-1], element_type(format))
     arguments.one_of("implementation", implementation, IMPLEMENTATIONS)
-    return _convert(x, (format, implementation))
+    return _convert(x, Conversion(format, implementation))
 
 
 def dequantize(
@@ -48,6 +48,5 @@ def dequantize(
     if not isinstance(a, MXArray):
         raise TypeError(f"a must be an mx.MXArray, got {type(a).__name__}")
     arguments.one_of("implementation", implementation, IMPLEMENTATIONS)
-    return _convert(
-        MXArray(a.data, a.scales), (arguments.float_type("dtype", dtype), implementation)
-    )
+    conversion = Conversion(arguments.float_type("dtype", dtype), implementation)
+    return _convert(MXArray(a.data, a.scales), conversion)

@@ -42,7 +42,7 @@ class MXArray:
             raise ValueError(
                 f"data of shape {data.shape} needs scales of {wanted}, got {scales.shape}"
             )
-        check_width("data", data.shape[-1], element_of(data.dtype))
+        check_width("data", data.shape[-1], data.dtype)
         self.data = data
         self.scales = lax.bitcast_convert_type(scales, jnp.float8_e8m0fnu)
 
@@ -57,10 +57,8 @@ class MXArray:
             raise TypeError(f"blocks must be uint8, got {blocks.dtype}")
         if scales.ndim and blocks.shape == (*scales.shape, BLOCK // 2):
             blocks = blocks.reshape(*scales.shape[:-1], scales.shape[-1] * BLOCK // 2)
-        if blocks.ndim == 0 or scales.shape != (
-            *blocks.shape[:-1],
-            block_count(2 * blocks.shape[-1]),
-        ):
+        *rows, pairs = blocks.shape or (None,)
+        if pairs is None or scales.shape != (*rows, block_count(2 * pairs)):
             raise ValueError(
                 f"blocks of shape {blocks.shape} do not match scales of {scales.shape}"
             )
@@ -90,10 +88,6 @@ class MXArray:
         return array
 
 
-def element_of(dtype: Any) -> str:
-    return next(name for name, element in ELEMENT_TYPES.items() if element == dtype)
-
-
 def to_bytes(array: jax.Array) -> jax.Array:
     """As uint8, with e2m1 two to a byte, which is how a GPU already stores it."""
     if array.dtype == ELEMENT_TYPES["e2m1"]:
@@ -103,8 +97,6 @@ def to_bytes(array: jax.Array) -> jax.Array:
 
 def from_bytes(stored: jax.Array, dtype: Any) -> jax.Array:
     array = lax.bitcast_convert_type(stored, dtype)
-    return (
-        array.reshape(*stored.shape[:-1], 2 * stored.shape[-1])
-        if array.ndim > stored.ndim
-        else array
-    )
+    if dtype == ELEMENT_TYPES["e2m1"]:
+        return array.reshape(*stored.shape[:-1], 2 * stored.shape[-1])
+    return array

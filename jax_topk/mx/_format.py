@@ -37,6 +37,10 @@ class Format:
         one_of("rounding", self.rounding, ("ceil", "floor"))
 
 
+def element_type(format: Format) -> np.dtype:
+    return ELEMENT_TYPES[format.element]
+
+
 def block_count(n: int) -> int:
     return -(-n // BLOCK)
 
@@ -44,11 +48,11 @@ def block_count(n: int) -> int:
 def scale_byte_offset(format: Format) -> int:
     """Added to the float32 bits of a block's largest magnitude, it leaves the scale's byte in the
     exponent field: for "ceil", a mantissa above the element type's largest carries into it."""
-    top = int(np.float32(jnp.finfo(ELEMENT_TYPES[format.element]).max).view(np.int32))
+    top = int(np.float32(jnp.finfo(element_type(format)).max).view(np.int32))
     carry = 0x7FFFFF - (top & 0x7FFFFF) if format.rounding == "ceil" else 0
     return carry - (((top >> 23) - 127) << 23)
 
 
-def check_width(name: str, n: int, element: str) -> None:
-    if element == "e2m1" and n % 2:
+def check_width(name: str, n: int, dtype: np.dtype) -> None:
+    if dtype == ELEMENT_TYPES["e2m1"] and n % 2:
         raise ValueError(f"{name} has {n} columns, but e2m1 needs an even number")

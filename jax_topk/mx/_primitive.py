@@ -1,6 +1,6 @@
 """One primitive for both directions: to a Format, or from an MXArray to a dtype."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -10,21 +10,24 @@ from jax_topk.mx import _reference
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._storage import PLAIN_TYPES
 
-Options = tuple[Any, str | None]  # What to convert to, and the implementation.
+
+class Conversion(NamedTuple):
+    to: Any  # A Format for a plain array, and a dtype for an MXArray.
+    implementation: str | None
 
 
-def _convert_in_xla(x: jax.Array | MXArray, options: Options) -> Any:
+def _convert_in_xla(x: jax.Array | MXArray, conversion: Conversion) -> Any:
     if isinstance(x, MXArray):
-        return _reference.dequantize(x, options[0])
-    return _reference.quantize(x, options[0])
+        return _reference.dequantize(x, conversion.to)
+    return _reference.quantize(x, conversion.to)
 
 
-def _lower(x: jax.Array | MXArray, options: Options, platform: str | None) -> Any:
-    to, implementation = options
+def _lower(x: jax.Array | MXArray, conversion: Conversion, platform: str | None) -> Any:
+    to, implementation = conversion
     plain = to if isinstance(x, MXArray) else x.dtype
     unsuitable = None if plain in PLAIN_TYPES else f"no kernel takes {plain}"
     if not use_triton(implementation, platform, x, unsuitable):
-        return convert_p.reference(x, options)
+        return convert_p.reference(x, conversion)
     from jax_topk.mx._triton import convert
 
     return convert(x, to)

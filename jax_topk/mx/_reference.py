@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_topk._core.bits import magnitude_bits
 from jax_topk.mx._array import MXArray
-from jax_topk.mx._format import BLOCK, ELEMENT_TYPES, Format, block_count, scale_byte_offset
+from jax_topk.mx._format import BLOCK, Format, block_count, element_type, scale_byte_offset
 
 
 def _in_blocks(x: jax.Array) -> jax.Array:
@@ -32,11 +33,11 @@ def saturate(x: jax.Array, dtype: Any) -> jax.Array:
 
 def quantize(x: jax.Array, format: Format) -> MXArray:
     blocks = _in_blocks(x.astype(jnp.float32))
-    largest = (lax.bitcast_convert_type(blocks, jnp.int32) & 0x7FFFFFFF).max(-1, keepdims=True)
+    largest = magnitude_bits(blocks).max(-1, keepdims=True)
     is_finite = largest < 0x7F800000
     byte = jnp.maximum((largest + scale_byte_offset(format)) >> 23, 0)
     scaled = jnp.where(is_finite, blocks * _power_of_two(127 - byte), 0)
-    data = saturate(_out_of_blocks(scaled, x.shape[-1]), ELEMENT_TYPES[format.element])
+    data = saturate(_out_of_blocks(scaled, x.shape[-1]), element_type(format))
     return MXArray(data, jnp.where(is_finite, byte, 255).astype(jnp.uint8)[..., 0])
 
 

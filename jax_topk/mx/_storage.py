@@ -10,7 +10,7 @@ import numpy as np
 from jax_topk._core import triton
 from jax_topk._core.bits import has_infinity
 from jax_topk.mx._array import MXArray, from_bytes, to_bytes
-from jax_topk.mx._format import ELEMENT_TYPES, Format, block_count, scale_byte_offset
+from jax_topk.mx._format import ELEMENT_TYPES, Format, block_count, element_type, scale_byte_offset
 
 WIDE_TYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 PLAIN_TYPES = (*WIDE_TYPES, ELEMENT_TYPES["e4m3"], ELEMENT_TYPES["e5m2"])
@@ -21,7 +21,7 @@ class Storage:
     """A row-major matrix, as a kernel needs to know it when it is compiled."""
 
     columns: int
-    name: str
+    dtype: str
     bits: int
     mantissa_bits: int
     exponent_bias: int
@@ -36,11 +36,11 @@ class Storage:
 def storage(columns: int, stored: Any, *, has_scales: bool = False) -> Storage:
     """`stored` is a dtype, or the Format to write."""
     is_format = isinstance(stored, Format)
-    dtype = ELEMENT_TYPES[stored.element] if is_format else jnp.dtype(stored)
+    dtype = element_type(stored) if is_format else jnp.dtype(stored)
     info = jnp.finfo(dtype)
     return Storage(
         columns=columns,
-        name=dtype.name,
+        dtype=dtype.name,
         bits=info.bits,
         mantissa_bits=info.nmant,
         exponent_bias=1 - info.minexp,
@@ -69,11 +69,11 @@ def buffer_shapes(rows: tuple[int, ...], stored: Storage) -> list[jax.ShapeDtype
     columns = stored.columns // 2 if stored.bits == 4 else stored.columns
     scales = jax.ShapeDtypeStruct((*rows, block_count(stored.columns)), jnp.uint8)
     return [
-        jax.ShapeDtypeStruct((*rows, columns), stored.name if stored.bits > 8 else jnp.uint8),
+        jax.ShapeDtypeStruct((*rows, columns), stored.dtype if stored.bits > 8 else jnp.uint8),
         scales if stored.has_scales else None,
     ]
 
 
 def from_buffers(elements: jax.Array, scales: jax.Array | None, stored: Storage) -> Any:
-    data = elements if stored.bits > 8 else from_bytes(elements, jnp.dtype(stored.name))
+    data = elements if stored.bits > 8 else from_bytes(elements, jnp.dtype(stored.dtype))
     return data if scales is None else MXArray(data, scales)

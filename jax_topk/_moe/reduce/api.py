@@ -19,7 +19,7 @@ from jax_topk._moe.reduce.primitive import forward_p
 from jax_topk._moe.reduce.problem import Operands, Options
 from jax_topk._moe.slots import checked_indices
 from jax_topk.mx._array import MXArray
-from jax_topk.mx._format import Format, check_width
+from jax_topk.mx._format import Format, check_width, element_type
 from jax_topk.mx._storage import WIDE_TYPES
 
 
@@ -138,7 +138,7 @@ def _checked_out_type(out_type: Any, x: jax.Array | MXArray, width: int) -> Any:
         is_wide = not isinstance(x, MXArray) and x.dtype in WIDE_TYPES
         return jax.tree.leaves(x)[0].dtype if is_wide else jnp.dtype(jnp.bfloat16)
     if isinstance(out_type, Format):
-        check_width("the result", width, out_type.element)
+        check_width("the result", width, element_type(out_type))
         return out_type
     if isinstance(out_type, Flexpoint):
         dtype = arguments.float_type("dtype", out_type.dtype)

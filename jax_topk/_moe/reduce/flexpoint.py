@@ -10,7 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_topk._core import arguments
-from jax_topk._core.bits import bit_width, from_bits, to_bits
+from jax_topk._core.bits import bit_width, from_bits, magnitude_bits, to_bits
 from jax_topk.mx._reference import saturate
 
 
@@ -82,7 +82,7 @@ def encode(y: jax.Array, scale: jax.Array, format: FlexFormat) -> tuple[jax.Arra
         data = jnp.where(jnp.isinf(y), scaled.astype(format.dtype), data)
     nan = to_bits(jnp.asarray(np.array(np.nan).astype(format.dtype)))
     codes = jnp.where(jnp.isnan(data.astype(jnp.float32)), nan, to_bits(data))
-    largest = (lax.bitcast_convert_type(y, jnp.int32) & 0x7FFFFFFF).max(initial=0)
+    largest = magnitude_bits(y).max(initial=0)
     checksum = codes.sum(dtype=jnp.uint32).astype(jnp.int32)
     return from_bits(codes, format.dtype), jnp.stack([largest, checksum])
 

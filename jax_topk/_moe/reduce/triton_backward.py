@@ -15,19 +15,9 @@ from jax_topk._moe.reduce.triton_backward_kernels import (
     jax_topk_reduce_grouped_backward,
     jax_topk_sum_chunks,
 )
-from jax_topk._moe.reduce.triton_rows import (
-    Source,
-    source_of,
-    stride_of,
-)
+from jax_topk._moe.reduce.triton_rows import Source, source_of, stride_of
 from jax_topk._moe.slots import filled_or_last, group_slots
-from jax_topk.mx._storage import (
-    buffer_shapes,
-    from_buffers,
-    storage,
-    storage_of,
-    to_buffers,
-)
+from jax_topk.mx._storage import buffer_shapes, from_buffers, storage, storage_of, to_buffers
 
 # Longer chunks mean a shorter walk over them, but a longer one over the slots at a row's ends.
 _CHUNK = 64
@@ -41,45 +31,61 @@ def choose_tile(source: Source) -> runtime.Tile:
     return runtime.fit_tile(1, source.x.columns, entries=512, warps=1, widths=widths)
 
 
-def _run_kernels(
-    operands: Operands, dy: jax.Array, options: Options, wanted: Gradients, platform: str | None
-) -> Gradients:
-    source, stack = source_of(operands, options), stack_size((operands, dy))
-    tile, slots = choose_tile(source), source.output_rows * source.slots
-    has_chunks = source.has_indices and slots >= _LEAST_SLOTS_FOR_CHUNKS
-    spec = Spec(
+def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.Tile) -> Spec:
+    slots = source.output_rows * source.slots
+    return Spec(
         source=source,
         dy=storage_of(dy),
         dy_stride=stride_of(dy),
         sums=storage(dy.shape[-1], jnp.float32),
         chunk=_CHUNK,
-        chunks=slots // _CHUNK if has_chunks else 0,
+        chunks=slots // _CHUNK if source.has_indices and slots >= _LEAST_SLOTS_FOR_CHUNKS else 0,
         wants_x=wanted.x,
         wants_weights=wanted.weights,
         wants_scale=wanted.scale,
-        reads_x=wanted.weights or wanted.scale or options.activation is not None,
+        reads_x=wanted.weights or wanted.scale or source.activation is not None,
         width=tile.columns,
         column_tiles=tile.programs(1, source.x.columns),
     )
-    x, indices, weights, scale = to_buffers(operands.x), *operands[1:4]
+
+
+def _weight_gradients(dots: jax.Array, operands: Operands, spec: Spec) -> jax.Array:
+    """Adds up the column tiles' shares. The kernels write none for an empty slot."""
+    assert operands.indices is not None
+    assert operands.weights is not None
+    is_filled = filled_or_last(operands.indices, spec.source.rows) < spec.source.rows
+    # Tile by tile: XLA would choose the order of a reduction by the size of the batch.
+    total = sum(dots[:, tile] for tile in range(1, spec.column_tiles)) + dots[:, 0]
+    total = total.reshape(len(dots), *operands.indices.shape[1:])
+    return jnp.where(is_filled, total, 0).astype(operands.weights.dtype)
+
+
+def _run_kernels(
+    operands: Operands, dy: jax.Array, options: Options, wanted: Gradients, platform: str | None
+) -> Gradients:
+    source, stack = source_of(operands, options), stack_size((operands, dy))
+    tile, slots = choose_tile(source), source.output_rows * source.slots
+    spec = _make_spec(source, dy, wanted, tile)
+    x, weights, scale = to_buffers(operands.x), operands.weights, operands.scale
     inverse: tuple[jax.Array | None, ...] = (None, None)
-    if indices is not None:
-        inverse = group_slots(indices.reshape(-1, slots), source.rows, platform)
+    if operands.indices is not None:
+        inverse = group_slots(operands.indices.reshape(-1, slots), source.rows, platform)
     dots_shape = _floats(stack, spec.column_tiles, slots) if wanted.weights else None
     sums = dots = None
-    if has_chunks:
+    if spec.chunks:
         sums, dots = runtime.launch(
             jax_topk_sum_chunks,
-            [*x, indices, weights, scale, dy, *inverse],
+            [*x, operands.indices, weights, scale, dy, *inverse],
             [_floats(stack, spec.chunks, dy.shape[-1]), dots_shape],
             programs=stack * spec.chunks,
             warps=4,
             spec=spec,
         )
     programs = tile.programs(source.rows, source.x.columns)
+    inputs = [*x, weights, scale, dy, *inverse, sums, dots]
     dx, dots, dscale = runtime.launch(
         jax_topk_reduce_grouped_backward,
-        [*x, weights, scale, dy, *inverse, sums, dots],
+        inputs,
         [
             buffer_shapes((stack, source.splits, source.rows), source.x)[0] if wanted.x else None,
             dots_shape,
@@ -88,20 +94,11 @@ def _run_kernels(
         programs=stack * programs,
         warps=tile.warps,
         spec=spec,
-        in_place={} if dots is None else {8: 1},
+        in_place={} if dots is None else {len(inputs) - 1: 1},  # The walk fills in the other dots.
     )
-    if wanted.weights:
-        assert indices is not None
-        assert weights is not None
-        is_filled = filled_or_last(indices, source.rows) < source.rows
-        # Tile by tile: XLA would choose the order of a reduction by the size of the batch.
-        total = sum(dots[:, tile] for tile in range(1, spec.column_tiles)) + dots[:, 0]
-        dots = jnp.where(is_filled, total.reshape(stack, *indices.shape[1:]), 0).astype(
-            weights.dtype
-        )
     return Gradients(
         from_buffers(dx, None, source.x) if wanted.x else None,
-        dots,
+        _weight_gradients(dots, operands, spec) if wanted.weights else None,
         dscale.sum(1) if wanted.scale else None,
     )
 

@@ -16,13 +16,11 @@ from jax_topk._moe.reduce.triton_rows import (
     load_scale,
     load_weights,
     sum_splits,
-    swiglu_backward,
     zero_past,
 )
+from jax_topk._moe.reduce.triton_swiglu import swiglu_backward
 from jax_topk.mx._codec import encode, load_elements, store_codes
-from jax_topk.mx._storage import (
-    Storage,
-)
+from jax_topk.mx._storage import Storage
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,37 +9,12 @@ import triton.language as tl
 
 from jax_topk._moe.reduce.fused import Fused, is_swiglu
 from jax_topk._moe.reduce.problem import Operands, Options
-from jax_topk.mx._codec import apply_scales, load_elements, saturate
+from jax_topk._moe.reduce.triton_swiglu import swiglu
+from jax_topk.mx._codec import apply_scales, load_elements
 from jax_topk.mx._storage import Storage, storage_of
 
 # Loads that are unrolled, and so in flight together. More of them take more registers.
 UNROLL = 8
-
-
-@triton.jit
-def _split_pairs(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    return tl.split(tl.reshape(block, (block.shape[0], block.shape[1] // 2, 2)))
-
-
-@triton.jit
-def swiglu(
-    block: tl.tensor, alpha: tl.constexpr, limit: tl.constexpr, bias: tl.constexpr
-) -> tl.tensor:
-    gate, linear = _split_pairs(block)
-    gate = tl.where(gate > limit, limit, gate)
-    return gate * tl.sigmoid(alpha * gate) * (saturate(linear, limit) + bias)
-
-
-@triton.jit
-def swiglu_backward(
-    block: tl.tensor, dy: tl.tensor, alpha: tl.constexpr, limit: tl.constexpr, bias: tl.constexpr
-) -> tl.tensor:
-    raw_gate, linear = _split_pairs(block)
-    gate = tl.where(raw_gate > limit, limit, raw_gate)
-    opening = tl.sigmoid(alpha * gate)
-    slope = opening * (1 + alpha * gate * (1 - opening))
-    dgate = tl.where(raw_gate > limit, 0.0, dy * slope * (saturate(linear, limit) + bias))
-    return tl.interleave(dgate, tl.where(tl.abs(linear) > limit, 0.0, dy * gate * opening))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,16 +60,21 @@ class Source:
 def source_of(operands: Operands, options: Options) -> Source:
     splits, rows = operands.x.shape[1:3]
     return Source(
-        storage_of(operands.x),
-        splits,
-        min(splits, UNROLL),
-        rows,
-        operands.output_rows(),
-        operands.slots_per_row(),
-        function_of(options.activation),
-        options.reduction,
-        *(operand is not None for operand in operands[1:4]),
-        *map(stride_of, operands[:4]),
+        x=storage_of(operands.x),
+        splits=splits,
+        split_unroll=min(splits, UNROLL),
+        rows=rows,
+        output_rows=operands.output_rows(),
+        slots=operands.slots_per_row(),
+        activation=function_of(options.activation),
+        reduction=options.reduction,
+        has_indices=operands.indices is not None,
+        has_weights=operands.weights is not None,
+        has_scale=operands.scale is not None,
+        x_stride=stride_of(operands.x),
+        indices_stride=stride_of(operands.indices),
+        weights_stride=stride_of(operands.weights),
+        scale_stride=stride_of(operands.scale),
     )
 
 
