@@ -4,6 +4,7 @@ VENV ?= .venv
 # A release, such as 0.10.2, replaces the jax in VENV. The kernels are not built again.
 JAX ?= newest
 BIN := $(abspath $(VENV))/bin
+PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
 
 NATIVE := $(shell find cpu cuda include tests/native -name '*.h' -o -name '*.cc' -o -name '*.cu*')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter-out tests/%,$(NATIVE))
@@ -30,10 +31,10 @@ demo: $(VENV)/installed
 	$(BIN)/python -m benchmarks.top_k --quick
 
 test: $(VENV)/installed $(COMPILERS)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(PYTEST)
 
 test-gpu: $(VENV)/installed $(COMPILERS)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 -m gpu --require-gpu
+	$(PYTEST) -m gpu --require-gpu
 
 test-installs:
 	$(PYTHON) tests/installs.py

@@ -11,6 +11,7 @@ import pytest
 from triton_backends import backend  # noqa: F401
 
 from jax_topk._core import triton
+from jax_topk._core.native import LIBRARIES
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Some users run with this, so the package must.
@@ -26,14 +27,27 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "notebook: executes a notebook, which may download GPT-2")
+LARGE_BYTES = 20 << 30
 
 
 def pytest_addoption(parser):
     parser.addoption("--require-gpu", action="store_true", help="fail GPU tests rather than skip")
-    parser.addoption("--compute-capability", type=int, help="take this older GPU's paths in Triton")
+    parser.addoption("--compute-capability", type=int, help="take this older GPU's paths")
+
+
+def pytest_configure(config):
+    if capability := config.getoption("--compute-capability"):
+        build = LIBRARIES["cuda"].description
+        if not str(build).endswith(f" for {capability}-virtual"):
+            raise pytest.UsageError(f"build with CUDAARCHS={capability}-virtual; this is {build}")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # A process keeps the GPU memory that it has used, so one takes all the large tests.
+    for item in items:
+        if item.get_closest_marker("large"):
+            item.add_marker(pytest.mark.xdist_group("large"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -50,3 +64,7 @@ def pytest_runtest_setup(item):
         if item.config.getoption("--require-gpu"):
             pytest.fail("--require-gpu was given, but JAX sees no GPU")
         pytest.skip("JAX sees no GPU")
+    if item.get_closest_marker("large"):
+        memory = jax.devices()[0].memory_stats() or {}
+        if memory.get("bytes_limit", LARGE_BYTES) < LARGE_BYTES:
+            pytest.skip("the GPU has too little memory")

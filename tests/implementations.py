@@ -11,6 +11,7 @@ import oracle
 import pytest
 
 import jax_topk
+from jax_topk._core.capability import compute_capability
 from jax_topk._select.top_k.kernels import BITONIC_KERNELS, BITONIC_MOST_K, BITONIC_MOST_N
 
 
@@ -70,7 +71,8 @@ def on_gpu(value, id):
 
 
 needs_cute = pytest.mark.skipif(
-    importlib.util.find_spec("cutlass") is None, reason="nvidia-cutlass-dsl is not installed"
+    importlib.util.find_spec("cutlass") is None or compute_capability() < 80,
+    reason="needs nvidia-cutlass-dsl, and no GPU older than sm_80",
 )
 
 GPU_KERNELS = [

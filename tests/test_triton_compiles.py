@@ -15,7 +15,7 @@ from jax_topk._core import triton as runtime
 pytestmark = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
 
 
-@pytest.fixture(params=[80, 90], ids="sm_{}".format)
+@pytest.fixture(params=[75, 80, 90], ids="sm_{}".format)
 def architecture(request, monkeypatch):
     monkeypatch.setattr(runtime, "compute_capability", lambda: request.param)
     yield
