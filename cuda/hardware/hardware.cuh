@@ -10,6 +10,11 @@
 // For a rare path: out of line, it takes no registers from the usual one.
 #define JAX_TOPK_COLD __device__ __noinline__
 
+#define JAX_TOPK_NVCC (100 * __CUDACC_VER_MAJOR__ + __CUDACC_VER_MINOR__)
+// For sm_90, assemblers before CUDA 12.5 lose a `redux` result that becomes the high half of a
+// 64-bit word. Older architectures go without it too, since a driver may assemble their PTX.
+#define JAX_TOPK_HAS_REDUX (__CUDA_ARCH__ >= 800 && JAX_TOPK_NVCC >= 1205)
+
 namespace jax_topk {
 
 JAX_TOPK_DEVICE unsigned char* shared_memory() {
@@ -47,7 +52,7 @@ JAX_TOPK_DEVICE float quick_reciprocal(float value) {
 }
 
 JAX_TOPK_DEVICE uint32_t warp_min(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
+#if JAX_TOPK_HAS_REDUX
   return __reduce_min_sync(~0u, value);
 #else
   for (int step = 16; step; step /= 2) value = min(value, __shfl_xor_sync(~0u, value, step));
@@ -56,7 +61,7 @@ JAX_TOPK_DEVICE uint32_t warp_min(uint32_t value) {
 }
 
 JAX_TOPK_DEVICE uint32_t warp_sum(uint32_t value) {
-#if __CUDA_ARCH__ >= 800
+#if JAX_TOPK_HAS_REDUX
   return __reduce_add_sync(~0u, value);
 #else
   for (int step = 16; step; step /= 2) value += __shfl_xor_sync(~0u, value, step);
@@ -92,7 +97,7 @@ JAX_TOPK_DEVICE uint32_t count_preceding(uint32_t count, uint64_t a, uint64_t b)
 // A cluster's barrier, in two halves. It orders writes to a block's own shared memory, and no
 // others: the full fence takes half a microsecond. The plan asks for clusters only from sm_90 on.
 JAX_TOPK_DEVICE void cluster_arrive() {
-#if __CUDA_ARCH__ >= 900 && CUDART_VERSION >= 12080
+#if __CUDA_ARCH__ >= 900 && JAX_TOPK_NVCC >= 1208
   asm volatile(
       "fence.release.sync_restrict::shared::cta.cluster;"
       "barrier.cluster.arrive.relaxed;" ::
