@@ -1,13 +1,13 @@
 // Top-k with the whole grid on each row: for a giant row, or a k too large for one block.
 // One block samples, all blocks filter into workspace, and later launches finish.
 #include "sampled/grid_kernels.h"
-#include "sampling.h"
 
 #include "sampled/filter.cuh"
 #include "sampled/finish.cuh"
 #include "sampled/sample.cuh"
 #include "sampled/staged_list.cuh"
 #include "sampled/workspace.cuh"
+#include "sampling.h"
 
 namespace jax_topk {
 namespace {
