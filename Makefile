@@ -14,6 +14,7 @@ DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9
 GPU_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 11 12,$(DRIVER_CUDA)),cuda12,cuda13))
 comma := ,
 EXTRAS := test,lint$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
+PLUGIN := jax-$(or $(GPU_EXTRA),cuda13)-plugin
 CUTE_EXTRA := $(if $(filter cuda12,$(GPU_EXTRA)),cute-cuda12,cute)
 
 # With a GPU but no toolkit, CUDA 13's compiler comes from NVIDIA's wheels.
@@ -79,10 +80,12 @@ $(VENV)/installed: $(BUILD_INPUTS) | $(VENV)/jax-$(JAX) $(TOOLKIT)
 requirements = $(BIN)/python -c 'import tomllib; \
   print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$1"], sep="\n")'
 
-# jax-triton imports JAX's CUDA plugin, but none of the gigabytes of libraries behind it.
+# jax-triton imports JAX's CUDA plugin, but none of the gigabytes of libraries behind it. The plugin
+# can be published later than jax; until then, the tests that need it skip.
 $(VENV)/compilers: pyproject.toml $(VENV)/jax-$(JAX) | $(VENV)/installed
 	{ $(call requirements,$(CUTE_EXTRA)) && $(call requirements,cuda13) | grep triton; } > $@.txt
 	$(BIN)/pip install --quiet --requirement $@.txt
-	$(BIN)/pip install --quiet --no-deps jax-$(or $(GPU_EXTRA),cuda13)-plugin==$$( \
-	  $(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)')
+	$(BIN)/pip install --quiet --no-deps $(PLUGIN)==$$( \
+	  $(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') || \
+	  $(BIN)/pip uninstall --quiet --yes $(PLUGIN)
 	touch $@
