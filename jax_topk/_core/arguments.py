@@ -7,6 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jax_topk._core.tokens import axes_in, mesh_of, shard_count
 
 AXIS_LIMIT = 2**31
 
@@ -103,3 +106,34 @@ def check_broadcasts(name: str, shape: tuple[int, ...], rows: tuple[int, ...]) -
     pairs = zip(reversed(shape), reversed(rows), strict=False)
     if len(shape) > len(rows) or any(size != 1 and size != wanted for size, wanted in pairs):
         raise ValueError(f"{name} has shape {shape}, which does not broadcast to the rows' {rows}")
+
+
+def out_sharding(value: Any, shape: tuple[int, ...], operands: Any) -> NamedSharding | None:
+    """With an entry for each axis of a result of `shape`, or None if there is nothing to place."""
+    if value is None:
+        return None
+    if not isinstance(value, NamedSharding | PartitionSpec):
+        raise TypeError(f"out_sharding must be a PartitionSpec or a NamedSharding, got {value!r}")
+    current = mesh_of(operands)
+    mesh, spec = (value.mesh, value.spec) if isinstance(value, NamedSharding) else (current, value)
+    if not (mesh.empty or current.empty or mesh.abstract_mesh == current):
+        raise ValueError(f"out_sharding is on {mesh.abstract_mesh}, but the call is on {current}")
+    if spec.unreduced or spec.reduced:
+        raise ValueError(f"out_sharding cannot have reduced or unreduced axes, got {spec}")
+    if len(spec) > len(shape):
+        raise ValueError(f"out_sharding={spec} has more axes than the result, of shape {shape}")
+    names = axes_in(spec)
+    if len(set(names)) < len(names) or not set(names) <= set(mesh.explicit_axes):
+        hint = "; use jax.set_mesh, or pass a NamedSharding" if mesh.empty else ""
+        raise ValueError(
+            f"out_sharding={spec} may name only the mesh's explicit axes, {mesh.explicit_axes}, "
+            f"once each{hint}"
+        )
+    entries = (*spec, *[None] * (len(shape) - len(spec)))
+    for axis, (size, entry) in enumerate(zip(shape, entries, strict=True)):
+        if size % (parts := shard_count(mesh, entry)) != 0:
+            raise ValueError(
+                f"out_sharding={spec} splits axis {axis} of the result, of shape {shape}, into "
+                f"{parts} parts, which does not divide it"
+            )
+    return None if mesh.empty else NamedSharding(mesh, PartitionSpec(*entries))

@@ -6,18 +6,28 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_topk._core import arguments
 from jax_topk._core.bits import bit_width
+from jax_topk._core.rowwise import vary_together
 from jax_topk._core.stacked import whole_on_each_device
+from jax_topk._core.tokens import on_own_tokens
 from jax_topk._core.triton import IMPLEMENTATIONS
-from jax_topk._moe.reduce.flexpoint import FlexArray, FlexFormat, Flexpoint, flex_array
+from jax_topk._moe.reduce.flexpoint import (
+    FlexArray,
+    FlexFormat,
+    Flexpoint,
+    flex_array,
+    merge_summaries,
+)
 from jax_topk._moe.reduce.fused import Fused
 from jax_topk._moe.reduce.gradients import reduce_to_floats
 from jax_topk._moe.reduce.primitive import forward_p
 from jax_topk._moe.reduce.problem import Operands, Options
 from jax_topk._moe.slots import checked_indices
+from jax_topk.mx._api import with_rows_sharded, with_sharding
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._format import Format, check_width, element_type
 from jax_topk.mx._storage import WIDE_TYPES
@@ -34,6 +44,7 @@ def reduce_grouped(
     residual: ArrayLike | None = None,
     epilogue: Fused | None = None,
     out_type: DTypeLike | Format | Flexpoint | None = None,
+    out_sharding: NamedSharding | PartitionSpec | None = None,
     implementation: str | None = None,
 ) -> Any:
     """Sums weighted groups of rows: the end of a mixture-of-experts layer, or of a split-K matmul.
@@ -59,6 +70,9 @@ def reduce_grouped(
         epilogue: Its `reduction` must be 1.
         out_type: A float dtype, an `mx.Format` or a `Flexpoint`. By default x's dtype, or bfloat16
             for float8 and MX input.
+        out_sharding: Over explicit mesh axes; each device then makes its own output rows, from all
+            of `x` if there are `indices`. By default the result is replicated. A `FlexArray`'s
+            scalars are always those of the whole result.
         implementation: "xla" or "triton". None picks the fastest.
 
     Returns:
@@ -85,7 +99,8 @@ def reduce_grouped(
         jnp.asarray(out_type.scale, jnp.float32) if isinstance(out_type, Flexpoint) else None,
     )
     options = Options(activation, epilogue, _checked_out_type(out_type, x, width), implementation)
-    return _reduce(operands, options)
+    sharding = arguments.out_sharding(out_sharding, (*rows, width), operands)
+    return _reduce(_with_tokens_sharded(operands, sharding), options, sharding)
 
 
 def _checked_x(x: Any, split_axis: Any) -> jax.Array | MXArray:
@@ -146,8 +161,32 @@ def _checked_out_type(out_type: Any, x: jax.Array | MXArray, width: int) -> Any:
     return arguments.float_type("out_type", out_type, ", an mx.Format or a Flexpoint")
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _reduce(given: Operands, options: Options) -> jax.Array | MXArray | FlexArray:
+def _with_tokens_sharded(given: Operands, sharding: NamedSharding | None) -> Operands:
+    if sharding is None or given.indices is not None:
+        return given._replace(indices=with_rows_sharded(given.indices, sharding))
+    splits = [None] * (len(given.x.shape) - 2)
+    sharding = sharding.update(spec=PartitionSpec(*splits, *sharding.spec))
+    return given._replace(x=with_rows_sharded(given.x, sharding))
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _reduce(
+    given: Operands, options: Options, sharding: NamedSharding | None
+) -> jax.Array | MXArray | FlexArray:
+    given = given._replace(x=jax.tree.map(lambda x: x if x.ndim == 3 else x[None], given.x))
+    if sharding is None:
+        y, summary = _reduce_whole(given, options)
+    else:
+        y, summary = _reduce_own_tokens(given, options, sharding)
+    if summary is None:
+        return y
+    assert given.out_scale is not None
+    summary, scale = vary_together(summary, given.out_scale)
+    return flex_array(y, summary, scale, options.out_type)
+
+
+def _reduce_whole(given: Operands, options: Options) -> tuple[Any, jax.Array | None]:
+    """The result, or a Flexpoint's elements and their summary."""
     given = whole_on_each_device(given)
     rows = given.x.shape[-2:-1] if given.indices is None else given.indices.shape[:-1]
 
@@ -158,14 +197,39 @@ def _reduce(given: Operands, options: Options) -> jax.Array | MXArray | FlexArra
         return jax.tree.map(lambda part: part.reshape(*rows, part.shape[-1]), result)
 
     operands = given._replace(
-        x=jax.tree.map(lambda part: part if part.ndim == 3 else part[None], given.x),
         indices=flatten(given.indices),
         weights=flatten(given.weights),
         residual=flatten(given.residual),
     )
     if isinstance(options.out_type, FlexFormat):
-        assert given.out_scale is not None
         data, summary = forward_p(operands, options)
-        return flex_array(unflatten(data), summary, given.out_scale, options.out_type)
+        return unflatten(data), summary
     reduce = forward_p if isinstance(options.out_type, Format) else reduce_to_floats
-    return unflatten(reduce(operands, options))
+    return unflatten(reduce(operands, options)), None
+
+
+def _reduce_own_tokens(
+    given: Operands, options: Options, sharding: NamedSharding
+) -> tuple[Any, jax.Array | None]:
+    # With no indices, x's rows are the tokens. Its splits stand ahead of them, so every other
+    # array of tokens gets a leading axis to match.
+    spec = (None, *sharding.spec[:-1])
+    own_x, whole_x = (given.x, None) if given.indices is None else (None, given.x)
+    lists = jax.tree.map(lambda part: part[None], (given.indices, given.weights, given.residual))
+
+    def reduce(own: Any, whole: Operands) -> Any:
+        x = own[0] if whole.x is None else whole.x
+        indices, weights, residual = jax.tree.map(lambda part: part[0], own[1])
+        operands = whole._replace(x=x, indices=indices, weights=weights, residual=residual)
+        y, summary = _reduce_whole(operands, options)
+        summary = None if summary is None else jax.lax.broadcast(summary, (1,) * len(spec))
+        return jax.tree.map(lambda part: part[None], y), summary
+
+    y, summaries = on_own_tokens(
+        reduce,
+        (own_x, lists),
+        Operands(whole_x, scale=given.scale, out_scale=given.out_scale),
+        spec,
+    )
+    y = with_sharding(jax.tree.map(lambda part: part[0], y), sharding)
+    return y, None if summaries is None else merge_summaries(summaries)

@@ -87,6 +87,11 @@ def encode(y: jax.Array, scale: jax.Array, format: FlexFormat) -> tuple[jax.Arra
     return from_bits(codes, format.dtype), jnp.stack([largest, checksum])
 
 
+def merge_summaries(summaries: jax.Array) -> jax.Array:
+    """The summary of a whole result, from `[..., 2]` of its parts."""
+    return jnp.stack([summaries[..., 0].max(), summaries[..., 1].sum(dtype=jnp.int32)])
+
+
 def flex_array(
     data: jax.Array, summary: jax.Array, scale: jax.Array, format: FlexFormat
 ) -> FlexArray:
