@@ -9,6 +9,8 @@ ROUNDING = 1e-6
 @np.errstate(all="ignore")
 def scores_of(logits, score):
     x = logits.astype(np.float64)
+    if score == "identity":
+        return x
     if score == "softmax":
         powers = np.exp(x - x.max(-1, keepdims=True))
         return powers / powers.sum(-1, keepdims=True)
@@ -60,7 +62,7 @@ def check_route(
     assert (weights.dtype, experts.dtype) == (np.float32, np.int32)
     assert weights.shape == experts.shape == (*logits.shape[:-1], k)
     scores = scores_of(logits, score)
-    if selection_bias is None and num_groups is None:
+    if selection_bias is None and num_groups == top_groups:
         assert_same_bits(experts, top_k(logits, k)[1])
     else:
         biased = scores + (0 if selection_bias is None else selection_bias)
@@ -71,27 +73,49 @@ def check_route(
         ]
         assert np.mean(judged) > 0.5
     want = np.take_along_axis(scores, experts, -1)
-    want = want / want.sum(-1, keepdims=True) if normalize else want
+    if normalize and score == "identity":
+        # Both signs can cancel, so the rounding of a float32 sum in order is part of the answer.
+        total = want.astype(np.float32).cumsum(-1)[..., -1:]
+        want = np.divide(want, total, out=np.zeros_like(want), where=total != 0)
+    elif normalize:
+        want = want / want.sum(-1, keepdims=True)
     np.testing.assert_allclose(weights, scale * want, rtol=1e-5, atol=1e-30)
 
 
-def check_dispatch(got, x, experts, num_experts, capacity=None):
-    flat = experts.ravel()
-    capacity = flat.size if capacity is None else capacity
+def _row_sources(flat, num_experts, capacity, expert_capacity):
+    def padded(sources, size):
+        return np.concatenate([sources, np.full(size, -1)])[:size].astype(np.int32)
+
+    if expert_capacity is not None:
+        lists = [padded(np.flatnonzero(flat == e), expert_capacity) for e in range(num_experts)]
+        return np.array(lists, np.int32).ravel()
     real = np.flatnonzero((flat >= 0) & (flat < num_experts))
-    sources = real[np.argsort(flat[real], kind="stable")][:capacity]
-    used = len(sources)
-    rows = np.zeros((capacity, x.shape[-1]), x.dtype)
-    if used:
-        rows[:used] = x.reshape(flat.size // experts.shape[-1], x.shape[-1])[
-            sources // experts.shape[-1]
-        ]
-    slots, maps = np.full(flat.size, -1, np.int32), np.full((2, capacity), -1, np.int32)
-    slots[sources], maps[:, :used] = np.arange(used), (flat[sources], sources)
-    assert_same_bits(got.rows, rows)
-    assert_same_bits(
-        got.group_sizes, np.bincount(flat[sources], minlength=num_experts).astype("i4")
-    )
+    capacity = flat.size if capacity is None else capacity
+    return padded(real[np.argsort(flat[real], kind="stable")], capacity)
+
+
+def check_dispatch(got, x, experts, num_experts, capacity=None, expert_capacity=None):
+    flat = experts.ravel()
+    row_sources = _row_sources(flat, num_experts, capacity, expert_capacity)
+    used = np.flatnonzero(row_sources >= 0)
+    sources = row_sources[used]
+    is_mx = hasattr(x, "scales")
+    pairs = [(got.rows.data, x.data), (got.rows.scales, x.scales)] if is_mx else [(got.rows, x)]
+    for got_rows, tokens in pairs:
+        tokens = np.asarray(tokens)
+        # Zero bytes, which for scales are not the number zero.
+        rows = np.zeros((len(row_sources), tokens.shape[-1]), f"u{tokens.itemsize}")
+        rows = rows.view(tokens.dtype)
+        if len(used):
+            pooled = tokens.reshape(flat.size // experts.shape[-1], tokens.shape[-1])
+            rows[used] = pooled[sources // experts.shape[-1]]
+        assert_same_bits(got_rows, rows)
+    slots, row_experts = np.full(flat.size, -1, np.int32), np.full_like(row_sources, -1)
+    slots[sources], row_experts[used] = used, flat[sources]
+    sizes = np.bincount(flat[sources], minlength=num_experts).astype(np.int32)
+    if expert_capacity is not None:
+        sizes[:] = expert_capacity
+    assert_same_bits(got.group_sizes, sizes)
     assert_same_bits(got.slots, slots.reshape(experts.shape))
-    assert_same_bits(got.row_experts, maps[0])
-    assert_same_bits(got.row_sources, maps[1])
+    assert_same_bits(got.row_experts, row_experts)
+    assert_same_bits(got.row_sources, row_sources)

@@ -37,7 +37,7 @@ def bias_for(experts, size=0.1):
     size=st.sampled_from([2, 4, 5, 20, 32]),
     dtype=st.sampled_from(NATIVE_TYPES[:3]),
     kind=st.sampled_from(["normal", "few values", "constant"]),
-    score=st.sampled_from(SCORES),
+    score=st.sampled_from([*SCORES, "identity"]),
     normalize=st.booleans(),
 )
 def test_any_router(implementation, data, groups, size, dtype, kind, score, normalize):
@@ -173,9 +173,67 @@ def test_square_roots_of_scores_that_underflow(implementation):
     np.testing.assert_allclose(weights, np.exp([[-53, -54]]), rtol=1e-5)
 
 
+@cuda_anywhere
+@pytest.mark.parametrize("groups", [1, 2])
+def test_experts_compete_on_the_logits_if_every_group_stays(implementation, groups):
+    logits = np.array([[20, 21, 22, 23, 24, 25, 0, 0]], F32)  # Six scores round to 1.
+    options = {"score": "sigmoid", "num_groups": groups, "top_groups": groups}
+    assert implementation.run("route", logits, 2, **options)[1].tolist() == [[5, 4]]
+
+
+@cuda_anywhere
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"selection_bias": bias_for(40)}, {"num_groups": 8, "top_groups": 3}],
+    ids=["plain", "bias", "groups"],
+)
+def test_given_scores_of_either_sign(implementation, options, normalize):
+    scores = make_rows("normal", (30, 40)) - np.linspace(-3, 5, 30, dtype=F32)[:, None]
+    check(implementation, scores, 11, score="identity", normalize=normalize, scale=2.5, **options)
+
+
+@cuda_anywhere
+def test_the_zeros_tie_as_scores_but_not_as_logits(implementation):
+    scores = np.array([[-0.0, -0.0, 0.0, 0.0, -1, -1]], F32)
+    for options, want in [
+        ({}, [2, 3]),
+        ({"selection_bias": np.full(6, -0.0, F32)}, [0, 1]),
+        ({"num_groups": 3, "top_groups": 2}, [0, 1]),
+        ({"num_groups": 3, "top_groups": 1}, [0, 1]),
+        ({"num_groups": 3, "top_groups": 1, "group_score": "max"}, [0, 1]),
+    ]:
+        got = implementation.run("route", scores, 2, score="identity", normalize=False, **options)
+        assert got[1].tolist() == [want]
+        oracle.assert_same_bits(got[0], scores[:, want])
+
+
+# In float32 and in order, the last row's ones are lost.
+CANCELLING = np.array(
+    [[0, 0, 0, 0, -9], [3, -9, -1, 1, -3], [2**25, 1, 1, -(2**25), -(2**26)]], F32
+)
+
+
+@cuda_anywhere
+def test_given_scores_that_sum_to_zero(implementation):
+    weights, _ = implementation.run("route", CANCELLING, 4, score="identity")
+    np.testing.assert_array_equal(weights, np.zeros((3, 4)))
+
+
+@cuda_through_jax
+def test_gradients_of_given_scores_with_no_sum_or_a_tiny_one(implementation):
+    def best(scores):
+        weights, _ = jax_topk.route(scores, 4, score="identity", implementation=implementation.name)
+        return weights[:, 0].sum()
+
+    np.testing.assert_array_equal(jax.grad(best)(implementation.put(CANCELLING)), 0)
+    tiny = implementation.put(np.array([[4e-30, 3e-30, 2e-30, 1e-30, 0]], F32))
+    np.testing.assert_allclose(jax.grad(best)(tiny), [[6e28, -4e28, -4e28, -4e28, 0]], rtol=1e-5)
+
+
 @cuda_through_jax
 @pytest.mark.parametrize("normalize", [True, False])
-@pytest.mark.parametrize("score", SCORES)
+@pytest.mark.parametrize("score", [*SCORES, "identity"])
 def test_gradients(implementation, score, normalize):
     logits, pull = make_rows("normal", (3, 16)), make_rows("normal", (3, 4), seed=2)
     logits[2] -= 200

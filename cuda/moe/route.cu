@@ -112,21 +112,27 @@ struct Token {
   }
 
   // Normalised weights are a softmax of the scores' logarithms, which cannot come to 0 / 0.
+  // Scores that the model gave may be negative, so they are summed as they are.
   JAX_TOPK_DEVICE void write(const Word* best, const Scorer& scorer) const {
     float* weights = reinterpret_cast<float*>(keys);
+    const bool is_given = problem.score == RouterScore::kIdentity;
     float most = -INFINITY, sum = 1;
 #pragma unroll 1
     for (int place = group.member; place < problem.k; place += group.lanes) {
       const float logit = logit_of(__ldg(logits() + low_half(best[place])));
-      weights[place] = problem.normalize ? scorer.log_score(logit) : scorer.score(logit);
+      weights[place] = is_given            ? logit
+                       : problem.normalize ? scorer.log_score(logit)
+                                           : scorer.score(logit);
       most = fmaxf(most, weights[place]);
     }
-    if (problem.normalize) {
+    if (problem.normalize && !is_given) {
       most = greatest(most);
 #pragma unroll 1
       for (int place = group.member; place < problem.k; place += group.lanes) {
         weights[place] = weights[place] == most ? 1 : expf(weights[place] - most);
       }
+    }
+    if (problem.normalize) {
       __syncwarp();
       sum = 0;  // Every lane adds them all, in one order whatever the number of lanes.
 #pragma unroll 4
@@ -135,7 +141,8 @@ struct Token {
     if (group.row != row) return;
 #pragma unroll 1
     for (int place = group.member; place < problem.k; place += group.lanes) {
-      problem.weights[row * problem.k + place] = weights[place] / sum * problem.scale;
+      problem.weights[row * problem.k + place] =
+          (sum == 0 ? 0 : weights[place] / sum) * problem.scale;
       problem.chosen[row * problem.k + place] = low_half(best[place]);
     }
   }
@@ -152,7 +159,8 @@ __global__ void __launch_bounds__(kBitonicThreads)
                               group.row_in_block * screening_bytes(problem.k));
   // Spare lanes repeat the last row.
   const Token<Bits> token{problem, group, lesser(group.row, problem.rows - 1), keys};
-  const bool competes_on_scores = problem.bias || problem.groups;
+  const bool drops_groups = problem.top_groups < problem.groups;
+  const bool competes_on_scores = problem.bias || drops_groups;
   const bool needs_softmax =
       problem.score == RouterScore::kSoftmax && (competes_on_scores || !problem.normalize);
 
@@ -166,7 +174,7 @@ __global__ void __launch_bounds__(kBitonicThreads)
     for (int i = 0; i < kEntries; ++i) lane.keys[i] = flip_float<Bits>(lane.keys[i]);
   }
   token.stage(lane);
-  if (problem.groups) strike_out_losing_groups(problem, group, keys, keys + staged_words(plan));
+  if (drops_groups) strike_out_losing_groups(problem, group, keys, keys + staged_words(plan));
   token.write(token.template choose<kEntries>(plan, scratch), scorer);
 }
 

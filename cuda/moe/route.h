@@ -7,7 +7,7 @@
 namespace jax_topk {
 
 // The values are part of the FFI signature.
-enum class RouterScore : int32_t { kSoftmax = 0, kSigmoid = 1, kSqrtSoftplus = 2 };
+enum class RouterScore : int32_t { kSoftmax = 0, kSigmoid = 1, kSqrtSoftplus = 2, kIdentity = 3 };
 
 constexpr int kRouteMostExperts = 1024;
 constexpr int kRouteMostK = 128;

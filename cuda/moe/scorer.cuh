@@ -30,6 +30,8 @@ struct Scorer {
       use([&, share = 1 / sum](float logit) { return quick_exp(logit - most) * share; });
     } else if (kind == RouterScore::kSigmoid) {
       use([](float logit) { return quick_reciprocal(1 + quick_exp(-logit)); });
+    } else if (kind == RouterScore::kIdentity) {
+      use([](float logit) { return logit + 0.0f; });  // Turns -0 into +0.
     } else {
       use([](float logit) {
         return logit < kLowLogit ? quick_exp(0.5f * logit) : sqrtf(softplus(logit));
@@ -43,7 +45,7 @@ struct Scorer {
     return result;
   }
 
-  // Up to a constant. It stays finite where the score underflows.
+  // Up to a constant. It stays finite where the score underflows. Not for kIdentity.
   JAX_TOPK_DEVICE float log_score(float logit) const {
     if (kind == RouterScore::kSoftmax) return logit;
     if (kind == RouterScore::kSigmoid) return -softplus(-logit);

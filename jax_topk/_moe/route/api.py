@@ -18,7 +18,7 @@ def route(
     logits: ArrayLike,
     k: int,
     *,
-    score: Literal["softmax", "sigmoid", "sqrt_softplus"] = "softmax",
+    score: Literal["softmax", "sigmoid", "sqrt_softplus", "identity"] = "softmax",
     selection_bias: ArrayLike | None = None,
     num_groups: int | None = None,
     top_groups: int | None = None,
@@ -35,13 +35,15 @@ def route(
     Args:
         logits: Floats `[..., E]`.
         k: How many experts each row takes, a static integer.
-        score: What turns logits into scores, in float32.
-        selection_bias: `[E]`, added to the scores for the choice alone. With no bias and no groups,
-            experts compete on the logits, as in `top_k`. Otherwise NaN ranks last.
+        score: What turns logits into scores, in float32. "identity" takes scores that the model
+            has already computed.
+        selection_bias: `[E]`, added to the scores for the choice alone. With no bias and no group
+            left out, experts compete on the logits, as in `top_k`. Otherwise NaN ranks last.
         num_groups: The experts form this many equal, contiguous groups.
         top_groups: Only the experts of this many best groups compete.
         group_score: A group's score, from its biased scores: the sum of the best two, or the best.
-        normalize: Whether to divide the chosen scores by their sum.
+        normalize: Whether to divide the chosen scores by their sum. If "identity" scores sum to
+            zero, their weights are zero.
         scale: Multiplies the weights.
         implementation: "xla" or "cuda". None picks the fastest.
 
