@@ -8,6 +8,7 @@ from emulator import Guarded, finished, library, per_row, pointer, shape_of
 from inputs import NATIVE_TYPES
 
 from jax_topk import Dispatch
+from jax_topk._moe.dispatch.expert_capacity import spread_out
 from jax_topk._moe.dispatch.primitive import most_chunks
 from jax_topk._moe.route.reference import SCORES
 
@@ -91,7 +92,10 @@ def route(
     return finished(error, results)
 
 
-def dispatch(x, experts, num_experts, *, device, capacity=None):
+def dispatch(x, experts, num_experts, *, device, capacity=None, expert_capacity=None):
+    if expert_capacity is not None:
+        packed = dispatch(experts[:, :0], experts, num_experts, device=device)
+        return jax.jit(spread_out, static_argnums=3)(x, experts, packed, expert_capacity)
     capacity = experts.size if capacity is None else capacity
     shapes = num_experts, experts.shape, capacity, capacity, num_experts + 1, experts.shape
     shapes += ((most_chunks(num_experts), num_experts + 1),)

@@ -88,6 +88,12 @@ def test_route_and_dispatch():
     test_dispatch.check(GPU, make_rows("normal", (37, 24), BF16), experts - 9, 100)
     test_dispatch.check(GPU, make_rows("normal", (37, 5), BF16), experts, 160, capacity=99)
     test_dispatch.check(GPU, np.ones((4107, 1), F32), np.tile(experts, (111, 1)), 150)
+    test_route.check(
+        GPU, make_rows("normal", (37, 40)), 11, score="identity", num_groups=8, top_groups=3
+    )
+    quantised = test_dispatch.quantised(make_rows("normal", (37, 70)), "e2m1")
+    test_dispatch.check(GPU, quantised, experts - 9, 100)
+    test_dispatch.check(GPU, quantised, experts - 9, 100, expert_capacity=2)
 
 
 @pytest.mark.gpu

@@ -10,6 +10,7 @@ from jax_topk._core.bits import bit_width
 from jax_topk._core.choice import inner_implementation, use_cuda
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.stacked import StackedPrimitive, stack_size
+from jax_topk._moe.dispatch.expert_capacity import spread_out
 from jax_topk._moe.dispatch.reference import Dispatch, Options, dispatch_reference, take_or_zero
 from jax_topk._moe.reduce.api import reduce_grouped
 from jax_topk._moe.slots import is_quicker_to_sort
@@ -55,7 +56,11 @@ dispatch_p = StackedPrimitive("jax_topk_dispatch", dispatch_reference, _lower)
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
 def dispatch_tokens(x: jax.Array, experts: jax.Array, options: Options) -> Dispatch:
-    return dispatch_p((x, experts), options)
+    if options.expert_capacity is None:
+        return dispatch_p((x, experts), options)
+    # Tokens of no width cost nothing to copy, and give the placement alone.
+    packed = dispatch_p((experts[:, :0], experts), options._replace(expert_capacity=None))
+    return spread_out(x, experts, packed, options.expert_capacity)
 
 
 def _forward(x: jax.Array, experts: jax.Array, options: Options) -> tuple[Dispatch, jax.Array]:

@@ -1,7 +1,7 @@
 """What dispatch returns, and dispatch in plain XLA."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,15 +21,16 @@ class Dispatch:
     ([[0], [-1]], [1, -1], [0, -1])
 
     Attributes:
-        rows: `[capacity, D]`. Unused rows come last, and are zero.
-        group_sizes: `[num_experts]`, for `jax.lax.ragged_dot`.
+        rows: `[capacity, D]`, an `mx.MXArray` if `x` is one. Unused rows are zero. They come last,
+            or with `expert_capacity`, last among each expert's.
+        group_sizes: `[num_experts]`, for `grouped_matmul`. With `expert_capacity`, each is that.
         slots: Shaped like `experts`: the row that each choice went to, or -1 if it was dropped. It
             is `reduce_grouped`'s `indices`.
         row_experts: `[capacity]`: each row's expert, or -1.
         row_sources: `[capacity]`: the place of each row's choice in `experts.ravel()`, or -1.
     """
 
-    rows: jax.Array
+    rows: Any  # An array or an MXArray.
     group_sizes: jax.Array
     slots: jax.Array
     row_experts: jax.Array
@@ -40,6 +41,7 @@ class Options(NamedTuple):
     experts: int
     capacity: int | None  # None for a row for each choice, which may be a symbolic number.
     implementation: str | None
+    expert_capacity: int | None = None  # The primitive never sees one.
 
 
 def take_or_zero(rows: jax.Array, indices: jax.Array) -> jax.Array:
@@ -47,6 +49,12 @@ def take_or_zero(rows: jax.Array, indices: jax.Array) -> jax.Array:
     if rows.shape[0] == 0:
         return jnp.zeros((*indices.shape, *rows.shape[1:]), rows.dtype)
     return rows.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+
+
+def take_tokens(x: jax.Array, sources: jax.Array, choices: int) -> jax.Array:
+    """The token behind each of `row_sources`, bit for bit."""
+    tokens = jnp.where(sources >= 0, sources // jnp.maximum(choices, 1), -1)
+    return from_bits(take_or_zero(to_bits(x), tokens), x.dtype)
 
 
 def dispatch_reference(operands: tuple[jax.Array, jax.Array], options: Options) -> Dispatch:
@@ -62,9 +70,8 @@ def dispatch_reference(operands: tuple[jax.Array, jax.Array], options: Options) 
     rows = lax.iota(jnp.int32, capacity)
     is_used = rows < starts[-1]
     sources = jnp.where(is_used, take_or_zero(order, rows), -1)
-    tokens = jnp.where(is_used, sources // jnp.maximum(experts.shape[1], 1), -1)
     return Dispatch(
-        from_bits(take_or_zero(to_bits(x), tokens), x.dtype),
+        take_tokens(x, sources, experts.shape[1]),
         starts[1:] - starts[:-1],
         jnp.where(places < starts[-1], places, -1).reshape(experts.shape),
         jnp.where(is_used, take_or_zero(experts.reshape(count), sources), -1),
