@@ -37,15 +37,22 @@ add_ffi_module(_cpu "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
 include(cmake/cuda.cmake)
 if(JAX_TOPK_WITH_CUDA)
   file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS cuda/*.cu)
+  file(GLOB hopper_sources CONFIGURE_DEPENDS cuda/matmul/*.cu)
+  list(REMOVE_ITEM kernel_sources ${hopper_sources})
   add_library(kernels STATIC ${kernel_sources} cuda/top_k_plan.cc)
-  target_include_directories(kernels PUBLIC include cuda cuda/hardware)
+  add_library(hopper_kernels STATIC ${hopper_sources})
+  # Their instructions exist on that one architecture, and Python calls them nowhere else.
+  set_target_properties(hopper_kernels PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  foreach(library kernels hopper_kernels)
+    target_include_directories(${library} PUBLIC include cuda cuda/hardware)
+    target_link_libraries(${library} PUBLIC CUDA::cudart_static)
+    set_target_properties(${library} PROPERTIES CXX_VISIBILITY_PRESET hidden
+                                                CUDA_VISIBILITY_PRESET hidden)
+  endforeach()
   # Kernels divide floats only to size a sample, where a rough result will do.
   target_compile_options(kernels PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:--prec-div=false --prec-sqrt=false>)
-  target_link_libraries(kernels PUBLIC CUDA::cudart_static)
-  set_target_properties(kernels PROPERTIES CXX_VISIBILITY_PRESET hidden
-                                           CUDA_VISIBILITY_PRESET hidden)
 
   string(REPLACE ";" " " architectures "${CMAKE_CUDA_ARCHITECTURES}")
   add_ffi_module(_cuda "nvcc ${CMAKE_CUDA_COMPILER_VERSION} for ${architectures}" cuda/module.cc)
-  target_link_libraries(_cuda PRIVATE kernels)
+  target_link_libraries(_cuda PRIVATE kernels hopper_kernels)
 endif()

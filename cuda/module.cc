@@ -2,6 +2,7 @@
 // so neither may change.
 #include <nanobind/nanobind.h>
 
+#include "handlers/matmul.h"
 #include "handlers/moe.h"
 #include "handlers/sampling.h"
 #include "handlers/selection.h"
@@ -15,6 +16,8 @@ NB_MODULE(_cuda, module) {
                                           {"jax_topk_group_slots", jax_topk::kGroupSlots},
                                           {"jax_topk_route", jax_topk::kRoute},
                                           {"jax_topk_dispatch", jax_topk::kDispatch},
+                                          {"jax_topk_grouped_product", jax_topk::kGroupedProduct},
+                                          {"jax_topk_grouped_outer", jax_topk::kGroupedOuter},
                                           {"jax_topk_filter_logits", jax_topk::kFilterLogits},
                                           {"jax_topk_sample", jax_topk::kSample}}) {
       handlers[target] = nanobind::capsule(reinterpret_cast<void*>(handler));
