@@ -4,6 +4,8 @@ from jax_topk import mx
 from jax_topk._core.export import export_checks
 from jax_topk._moe.dispatch.api import dispatch
 from jax_topk._moe.dispatch.reference import Dispatch
+from jax_topk._moe.matmul.api import grouped_matmul
+from jax_topk._moe.mlp.api import expert_mlp
 from jax_topk._moe.reduce.api import reduce_grouped
 from jax_topk._moe.reduce.flexpoint import FlexArray, Flexpoint
 from jax_topk._moe.reduce.fused import Fused, swiglu_interleaved
@@ -20,8 +22,10 @@ __all__ = [
     "Flexpoint",
     "Fused",
     "dispatch",
+    "expert_mlp",
     "export_checks",
     "filter_logits",
+    "grouped_matmul",
     "max_over_ranks",
     "merge_top_k",
     "mx",

@@ -8,9 +8,9 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 import hypothesis
 import jax
 import pytest
-from triton_backends import backend  # noqa: F401
+from triton_backends import backend, expert_backend  # noqa: F401
 
-from jax_topk._core import triton
+from jax_topk._core import capability, triton
 from jax_topk._core.native import LIBRARIES
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -52,10 +52,11 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def older_gpu(request):
-    capability = request.config.getoption("--compute-capability")
+    older = request.config.getoption("--compute-capability")
     with pytest.MonkeyPatch.context() as patch:
-        if capability:
-            patch.setattr(triton, "has_float8_instructions", lambda: capability >= 89)
+        if older:
+            patch.setattr(triton, "has_float8_instructions", lambda: older >= 89)
+            patch.setattr(capability, "is_hopper", lambda: False)
         yield
 
 

@@ -32,7 +32,7 @@ def wrapping_sum(self, block):
     return self.to_tensor(data.sum(self.axis, data.dtype, keepdims=self.keep_dims), block.dtype)
 
 
-def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=None, warps):
+def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=None, **_):
     """`runtime.launch`, in Triton's interpreter."""
     import triton.language as tl
     from triton.runtime import interpreter
@@ -51,6 +51,7 @@ def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=No
             patch.setattr(type(kernel), "__call__", call_interpreted)
             patch.setattr(tl.constexpr, "__rmod__", lambda self, n: n % self.value, raising=False)
             patch.setattr(interpreter.ReduceOps, "sum", wrapping_sum)
+            patch.setattr(interpreter, "_patch_lang_tensor", with_scalar_indices)
             executor = interpreter.GridExecutor
             patch.setattr(executor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs))
             patch.setattr(executor, "_restore_args_dev", lambda *_: None)
@@ -58,6 +59,11 @@ def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=No
                 *map(HostTensor, arrays + results), spec=spec
             )
         return [None if y is None else result for y, result in zip(outputs, results, strict=True)]
+
+    def with_scalar_indices(tensor, scope, original=interpreter._patch_lang_tensor):
+        """The interpreter's own cannot take a loop's bound from memory."""
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
     def call_interpreted(function, *args, **kwargs):
         if function.fn not in rewritten:
@@ -96,10 +102,22 @@ BACKENDS = [
 ]
 
 
-@pytest.fixture(params=BACKENDS)
-def backend(request):
-    name, platform = request.param
-    is_interpreted = request.param == ("triton", "cpu")
+@contextlib.contextmanager
+def running_on(name, platform):
+    is_interpreted = (name, platform) == ("triton", "cpu")
     with interpreting() if is_interpreted else contextlib.nullcontext():  # noqa: SIM117
         with jax.default_device(jax.devices(platform)[0]):
             yield types.SimpleNamespace(name=name, platform=platform, is_interpreted=is_interpreted)
+
+
+@pytest.fixture(params=BACKENDS)
+def backend(request):
+    with running_on(*request.param) as chosen:
+        yield chosen
+
+
+# On Hopper the default is the CUDA kernel wherever that fits, which test_expert_kernels.py checks.
+@pytest.fixture(params=[*BACKENDS, pytest.param((None, "gpu"), id="gpu", marks=pytest.mark.gpu)])
+def expert_backend(request):
+    with running_on(*request.param) as chosen:
+        yield chosen

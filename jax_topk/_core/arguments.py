@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax_topk._core.tokens import axes_in, mesh_of, shard_count
 
 AXIS_LIMIT = 2**31
+WIDE_TYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 
 
 def static_int(name: str, value: Any) -> int:
@@ -60,6 +61,16 @@ def float_array(name: str, value: Any) -> jax.Array:
     return array
 
 
+def shaped_floats(name: str, value: Any, shape: tuple[int, ...], like: str) -> jax.Array | None:
+    """In a type that the kernels read, or None for None."""
+    if value is None:
+        return None
+    array = float_array(name, value)
+    if array.shape != shape:
+        raise ValueError(f"{name} must be shaped like {like}, {shape}, got {array.shape}")
+    return array if array.dtype in WIDE_TYPES else array.astype(jnp.float32)
+
+
 def float_type(name: str, value: Any, alternatives: str = "") -> np.dtype:
     try:
         dtype = None if value is None else jnp.dtype(value)
@@ -100,6 +111,11 @@ def axis_of(name: str, array: jax.Array, axis: Any) -> int:
     if length >= AXIS_LIMIT:
         raise ValueError(f"axis {axis} of {name} has {length} entries; the limit is 2**31 - 1")
     return axis % array.ndim
+
+
+def check_axis_lengths(name: str, shape: tuple[int, ...]) -> None:
+    if any(isinstance(size, int) and size >= AXIS_LIMIT for size in shape):
+        raise ValueError(f"{name} has shape {shape}; the limit for an axis is 2**31 - 1")
 
 
 def check_broadcasts(name: str, shape: tuple[int, ...], rows: tuple[int, ...]) -> None:

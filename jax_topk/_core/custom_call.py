@@ -1,7 +1,7 @@
-"""Calls an FFI handler in a way that XLA can split along the batch axes."""
+"""Calls an FFI handler, where it has batch axes in a way that XLA can split along them."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -106,3 +106,9 @@ def partitionable_call(target: str) -> functools.partial[list[jax.Array]]:
     TARGETS.append(target)
     jax.ffi.register_ffi_target_as_batch_partitionable(target)
     return functools.partial(_call, target)
+
+
+def whole_call(target: str) -> Callable[..., Sequence[jax.Array]]:
+    """Returns `call(operands, result_types, **attributes)`, for a handler that XLA cannot split."""
+    TARGETS.append(target)
+    return lambda operands, results, **attrs: jax.ffi.ffi_call(target, results)(*operands, **attrs)

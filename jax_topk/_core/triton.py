@@ -92,12 +92,14 @@ def launch(
     programs: int,
     warps: int,
     spec: Any,
+    stages: int = 1,
     zeroed: Sequence[int] = (),
     in_place: dict[int, int] | None = None,
 ) -> list[Any]:
     """Runs `kernel(*inputs, *outputs, spec)`. It must not touch the pointer given for a None.
 
-    `zeroed` lists outputs to clear first, and `in_place` maps inputs to the outputs they become.
+    `stages` is how many steps of a loop round a product are loaded at once. `zeroed` lists outputs
+    to clear first, and `in_place` maps inputs to the outputs they become.
     """
     stand_in = next(array for array in inputs if array is not None)
     operands = [stand_in if array is None else array for array in inputs]
@@ -109,7 +111,7 @@ def launch(
         grid=programs,
         name=kernel.__name__,
         num_warps=warps,
-        num_stages=1,
+        num_stages=stages,
         compute_capability=compute_capability(),
         # Fusing is left to the kernels, so that a row's rounding cannot depend on the tile.
         enable_fp_fusion=False,

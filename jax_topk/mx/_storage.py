@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_topk._core import triton
+from jax_topk._core.arguments import WIDE_TYPES
 from jax_topk._core.bits import has_infinity
 from jax_topk.mx._array import MXArray, from_bytes, to_bytes
 from jax_topk.mx._format import ELEMENT_TYPES, Format, block_count, element_type, scale_byte_offset
 
-WIDE_TYPES = tuple(map(jnp.dtype, ("float32", "bfloat16", "float16")))
 PLAIN_TYPES = (*WIDE_TYPES, ELEMENT_TYPES["e4m3"], ELEMENT_TYPES["e5m2"])
 
 

@@ -48,7 +48,14 @@ def take_or_zero(rows: jax.Array, indices: jax.Array) -> jax.Array:
     """Whole rows, or zeros for an index of -1."""
     if rows.shape[0] == 0:
         return jnp.zeros((*indices.shape, *rows.shape[1:]), rows.dtype)
-    return rows.at[indices].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+    # Under vmap along an explicitly sharded axis, JAX will not choose the sharding itself.
+    sharding = jax.typeof(indices).sharding
+    return rows.at[indices].get(
+        mode="fill",
+        fill_value=0,
+        wrap_negative_indices=False,
+        out_sharding=sharding if sharding.mesh.explicit_axes else None,
+    )
 
 
 def take_tokens(x: jax.Array, sources: jax.Array, choices: int) -> jax.Array:

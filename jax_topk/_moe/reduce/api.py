@@ -22,7 +22,7 @@ from jax_topk._moe.reduce.flexpoint import (
     flex_array,
     merge_summaries,
 )
-from jax_topk._moe.reduce.fused import Fused
+from jax_topk._moe.reduce.fused import Fused, checked_width
 from jax_topk._moe.reduce.gradients import reduce_to_floats
 from jax_topk._moe.reduce.primitive import forward_p
 from jax_topk._moe.reduce.problem import Operands, Options
@@ -30,7 +30,6 @@ from jax_topk._moe.slots import checked_indices
 from jax_topk.mx._api import with_rows_sharded, with_sharding
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._format import Format, check_width, element_type
-from jax_topk.mx._storage import WIDE_TYPES
 
 
 def reduce_grouped(
@@ -81,10 +80,10 @@ def reduce_grouped(
     """
     x = _checked_x(x, split_axis)
     m, n = x.shape[-2:]
-    width = _checked_fused("activation", activation, n)
+    width = checked_width("activation", activation, n, "x")
     if isinstance(epilogue, Fused) and epilogue.reduction != 1:
         raise ValueError(f"epilogue must have reduction=1, got {epilogue.reduction}")
-    _checked_fused("epilogue", epilogue, width)
+    checked_width("epilogue", epilogue, width, "x")
     arguments.one_of("implementation", implementation, IMPLEMENTATIONS)
     slots = None if indices is None else checked_indices("indices", indices, m)
     if slots is None and weights is not None:
@@ -93,9 +92,11 @@ def reduce_grouped(
     operands = Operands(
         x,
         slots,
-        None if slots is None else _shaped_floats("weights", weights, slots.shape, "indices"),
+        None
+        if slots is None
+        else arguments.shaped_floats("weights", weights, slots.shape, "indices"),
         None if scale is None else arguments.float32_scalar("scale", scale),
-        _shaped_floats("residual", residual, (*rows, width), "the result"),
+        arguments.shaped_floats("residual", residual, (*rows, width), "the result"),
         jnp.asarray(out_type.scale, jnp.float32) if isinstance(out_type, Flexpoint) else None,
     )
     options = Options(activation, epilogue, _checked_out_type(out_type, x, width), implementation)
@@ -114,43 +115,13 @@ def _checked_x(x: Any, split_axis: Any) -> jax.Array | MXArray:
             f"x must be [M, N], or [S, M, N] with split_axis=0, got shape {x.shape} with "
             f"split_axis={split_axis}; batch with jax.vmap"
         )
-    if any(isinstance(size, int) and size >= arguments.AXIS_LIMIT for size in x.shape):
-        raise ValueError(f"x has shape {x.shape}; the limit for an axis is 2**31 - 1")
+    arguments.check_axis_lengths("x", x.shape)
     return x
-
-
-def _checked_fused(name: str, fused: Any, n: int) -> int:
-    """Returns how many columns it makes of `n`."""
-    if fused is None:
-        return n
-    if not isinstance(fused, Fused):
-        raise TypeError(f"{name} must be a Fused, got {fused!r}")
-    if n % fused.reduction:
-        raise ValueError(
-            f"{name}'s reduction={fused.reduction} does not divide the {n} columns of x"
-        )
-    block = jax.ShapeDtypeStruct((2, n), jnp.float32)
-    made = getattr(jax.eval_shape(lambda x: fused.reference(x, *fused.args), block), "shape", None)
-    if made != (2, n // fused.reduction):
-        raise ValueError(
-            f"{name} has reduction={fused.reduction}, but its reference turns a block of "
-            f"{block.shape} into {made}"
-        )
-    return n // fused.reduction
-
-
-def _shaped_floats(name: str, value: Any, shape: tuple[int, ...], like: str) -> jax.Array | None:
-    if value is None:
-        return None
-    array = arguments.float_array(name, value)
-    if array.shape != shape:
-        raise ValueError(f"{name} must be shaped like {like}, {shape}, got {array.shape}")
-    return array if array.dtype in WIDE_TYPES else array.astype(jnp.float32)
 
 
 def _checked_out_type(out_type: Any, x: jax.Array | MXArray, width: int) -> Any:
     if out_type is None:
-        is_wide = not isinstance(x, MXArray) and x.dtype in WIDE_TYPES
+        is_wide = not isinstance(x, MXArray) and x.dtype in arguments.WIDE_TYPES
         return jax.tree.leaves(x)[0].dtype if is_wide else jnp.dtype(jnp.bfloat16)
     if isinstance(out_type, Format):
         check_width("the result", width, element_type(out_type))

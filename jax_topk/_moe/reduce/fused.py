@@ -1,6 +1,7 @@
-"""Functions that run inside reduce_grouped's kernel."""
+"""Functions that run inside a kernel: reduce_grouped's, or a grouped product's."""
 
 import dataclasses
+import functools
 import math
 import numbers
 from collections.abc import Callable
@@ -11,6 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_topk._core.arguments import static_int
+
+# A tile's width is a power of two, and must hold 32 output columns.
+_KERNEL_REDUCTIONS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +29,7 @@ class Fused:
 
     Args:
         reference: `reference(block, *args)` in `jax.numpy`. Gradients come from it.
-        kernel: The same function under `@triton.jit`. Without one, the reduction runs in XLA.
+        kernel: The same function under `@triton.jit`. Without one, it runs in XLA.
         args: Python scalars, fixed when the kernel is compiled.
         reduction: How many input columns make one output column.
     """
@@ -54,6 +58,30 @@ def apply(fused: Fused | None, block: jax.Array) -> jax.Array:
     return block if fused is None else fused.reference(block, *fused.args).astype(jnp.float32)
 
 
+@functools.lru_cache(maxsize=256)
+def _shape_made(fused: Fused, n: int) -> Any:
+    block = jax.ShapeDtypeStruct((2, n), jnp.float32)
+    return getattr(jax.eval_shape(lambda x: fused.reference(x, *fused.args), block), "shape", None)
+
+
+def checked_width(name: str, fused: Any, n: int, owner: str) -> int:
+    """How many columns the argument `name` makes of the `n` that `owner` has."""
+    if fused is None:
+        return n
+    if not isinstance(fused, Fused):
+        raise TypeError(f"{name} must be a Fused, got {fused!r}")
+    if n % fused.reduction:
+        raise ValueError(
+            f"{name}'s reduction={fused.reduction} does not divide the {n} columns of {owner}"
+        )
+    if (made := _shape_made(fused, n)) != (2, n // fused.reduction):
+        raise ValueError(
+            f"{name} has reduction={fused.reduction}, but its reference turns a block of "
+            f"{(2, n)} into {made}"
+        )
+    return n // fused.reduction
+
+
 def _swiglu(block: jax.Array, alpha: float, limit: float, bias: float) -> jax.Array:
     gate, linear = block[..., 0::2], block[..., 1::2]
     # Unlike jnp.minimum, this passes the whole gradient at the limit itself.
@@ -65,6 +93,16 @@ def _swiglu(block: jax.Array, alpha: float, limit: float, bias: float) -> jax.Ar
 def is_swiglu(fused: Fused | None) -> bool:
     """Its kernel and its derivative are built in, and are imported only where Triton runs."""
     return fused is not None and fused.reference is _swiglu
+
+
+def why_no_kernel(name: str, fused: Fused | None) -> str | None:
+    if fused is None:
+        return None
+    if fused.kernel is None and not is_swiglu(fused):
+        return f"{name} has no kernel"
+    if fused.reduction not in _KERNEL_REDUCTIONS:
+        return f"reduction must be a power of two up to 128, got {fused.reduction}"
+    return None
 
 
 def swiglu_interleaved(alpha: float = 1.0, limit: float | None = None, bias: float = 0.0) -> Fused:

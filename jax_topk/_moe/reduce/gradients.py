@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
+from jax_topk._core.arguments import WIDE_TYPES
 from jax_topk._moe.reduce import fused
 from jax_topk._moe.reduce.primitive import backward_p, forward_p
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
 from jax_topk.mx._array import MXArray
-from jax_topk.mx._storage import WIDE_TYPES
 
 
 @jax.tree_util.register_static

@@ -8,22 +8,17 @@ from jax_topk._core.stacked import StackedPrimitive, over_stack, stack_size
 from jax_topk._core.triton import use_triton
 from jax_topk._moe.reduce import reference
 from jax_topk._moe.reduce.flexpoint import FlexFormat
-from jax_topk._moe.reduce.fused import is_swiglu
+from jax_topk._moe.reduce.fused import why_no_kernel
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._format import Format
 from jax_topk.mx._storage import PLAIN_TYPES
 
-# A tile's width is a power of two, and must hold 32 output columns.
-_KERNEL_REDUCTIONS = (1, 2, 4, 8, 16, 32, 64, 128)
-
 
 def why_unsuitable(operands: Operands, options: Options) -> str | None:
     for name, fused in (("activation", options.activation), ("epilogue", options.epilogue)):
-        if fused and fused.kernel is None and not is_swiglu(fused):
-            return f"{name} has no kernel"
-    if options.reduction not in _KERNEL_REDUCTIONS:
-        return f"reduction must be a power of two up to 128, got {options.reduction}"
+        if reason := why_no_kernel(name, fused):
+            return reason
     # The backward pass has a program for each row of x and each tile of its columns.
     programs = stack_size(operands) * operands.x.shape[-2] * -(-operands.x.shape[-1] // 256)
     if isinstance(programs, int) and programs >= 2**31:
@@ -73,4 +68,25 @@ forward_p = StackedPrimitive(
     no_derivative="reduce_grouped has no gradient through a quantised result; use a float "
     "out_type, or jax.lax.stop_gradient on its arguments",
 )
+# For an operation with a backward pass of its own. Any other derivative is the reference's.
+_inner_sum_p = StackedPrimitive("jax_topk_inner_sum", reference.reduce, _lower_forward)
 backward_p = StackedPrimitive("jax_topk_reduce_grouped_backward", _backward_in_xla, _lower_backward)
+
+
+def sum_rows(
+    rows: jax.Array,
+    slots: jax.Array,
+    implementation: str | None,
+    weights: Any = None,
+    residual: Any = None,
+) -> jax.Array:
+    """reduce_grouped inside another operation, in the type of `rows`."""
+    operands = Operands(rows[None], slots, weights, residual=residual)
+    return _inner_sum_p(operands, Options(None, None, rows.dtype, implementation))
+
+
+def copy_rows(
+    x: jax.Array, sources: jax.Array, choices: int, implementation: str | None
+) -> jax.Array:
+    """The token behind each of a dispatch's `row_sources`. XLA's own gather takes twice as long."""
+    return sum_rows(x, sources[:, None] // max(choices, 1), implementation)

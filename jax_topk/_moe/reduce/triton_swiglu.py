@@ -7,7 +7,7 @@ from jax_topk.mx._codec import saturate
 
 
 @triton.jit
-def _split_pairs(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def split_pairs(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     return tl.split(tl.reshape(block, (block.shape[0], block.shape[1] // 2, 2)))
 
 
@@ -15,7 +15,7 @@ def _split_pairs(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 def swiglu(
     block: tl.tensor, alpha: tl.constexpr, limit: tl.constexpr, bias: tl.constexpr
 ) -> tl.tensor:
-    gate, linear = _split_pairs(block)
+    gate, linear = split_pairs(block)
     gate = tl.where(gate > limit, limit, gate)
     return gate * tl.sigmoid(alpha * gate) * (saturate(linear, limit) + bias)
 
@@ -24,7 +24,7 @@ def swiglu(
 def swiglu_backward(
     block: tl.tensor, dy: tl.tensor, alpha: tl.constexpr, limit: tl.constexpr, bias: tl.constexpr
 ) -> tl.tensor:
-    raw_gate, linear = _split_pairs(block)
+    raw_gate, linear = split_pairs(block)
     gate = tl.where(raw_gate > limit, limit, raw_gate)
     opening = tl.sigmoid(alpha * gate)
     slope = opening * (1 + alpha * gate * (1 - opening))

@@ -1,0 +1,120 @@
+"""Gives a function a backward pass of its own, as `jax.custom_vjp` does, and keeps forward mode.
+
+The tangent is a primitive whose transpose is that backward pass. Where the tangent itself is
+needed, it comes from differentiating the forward pass.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import PartitionSpec
+
+from jax_topk._core.rowwise import spec_of
+
+# The first `saved` operands are constant. `push(constants, tangents)` gives the result, which is of
+# type `aval`, and `pull(constants, cotangent)` the tangents' cotangents.
+_tangent_p = Primitive("jax_topk_tangent")
+
+
+def _push(*operands: Any, saved: int, push: Callable[..., Any], **_: Any) -> Any:
+    return push(operands[:saved], operands[saved:])
+
+
+def _transpose(
+    cotangent: Any, *operands: Any, saved: int, pull: Callable[..., Any], **_: Any
+) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None] * len(operands)
+    pulled = zip(operands[saved:], pull(operands[:saved], cotangent), strict=True)
+    return [None] * saved + [y if ad.is_undefined_primal(x) else None for x, y in pulled]
+
+
+def _batch(
+    operands: Sequence[Any], axes: Sequence[Any], *, saved: int, push: Any, pull: Any, aval: Any
+) -> tuple[Any, int]:
+    mapped, axis = next(pair for pair in zip(operands, axes, strict=True) if pair[1] is not None)
+    constant_axes, tangent_axes = tuple(axes[:saved]), tuple(axes[saved:])
+
+    def pull_all(constants: Any, cotangent: jax.Array) -> list[jax.Array]:
+        pulled = zip(
+            jax.vmap(pull, (constant_axes, 0))(constants, cotangent), tangent_axes, strict=True
+        )
+        return [y.sum(0) if axis is None else jnp.moveaxis(y, 0, axis) for y, axis in pulled]
+
+    spec = PartitionSpec(spec_of(mapped)[axis], *aval.sharding.spec)
+    aval = aval.update(
+        shape=(mapped.shape[axis], *aval.shape),
+        sharding=jax.typeof(mapped).sharding.update(spec=spec),
+    )
+    push_all = jax.vmap(push, (constant_axes, tangent_axes))
+    return _tangent_p.bind(*operands, saved=saved, push=push_all, pull=pull_all, aval=aval), 0
+
+
+def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
+    tangents = tuple(map(ad.instantiate_zeros, tangents))
+    return jax.jvp(functools.partial(_push, **params), tuple(primals), tangents)
+
+
+_tangent_p.def_impl(_push)
+_tangent_p.def_abstract_eval(lambda *_, aval, **__: aval)
+mlir.register_lowering(_tangent_p, mlir.lower_fun(_push, multiple_results=False))
+ad.primitive_transposes[_tangent_p] = _transpose
+ad.primitive_jvps[_tangent_p] = _jvp
+batching.primitive_batchers[_tangent_p] = _batch
+
+
+def with_pullback(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `function(operands, options)`, from a pytree of arrays to one array.
+
+    `forward(operands, options, keeps)` gives that array and, if `keeps`, the rest that is needed.
+    `backward(operands, options, kept, dy, wanted)` gives a tree like `operands`, with a gradient
+    wherever the tree `wanted` has True, and elsewhere anything or None.
+    """
+
+    def plain(operands: Any, options: Any) -> jax.Array:
+        return forward(operands, options, False)[0]
+
+    def with_tangent(options: Any, primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+        result, kept = forward(primals[0], options, True)
+        constants, constants_tree = jax.tree.flatten((primals[0], kept))
+        tree: Any = jax.tree.structure(primals[0])
+        leaves = jax.tree.leaves(tangents[0])
+        moving = [
+            place
+            for place, leaf in enumerate(leaves)
+            if not isinstance(leaf, SymbolicZero) and leaf.dtype != jax.dtypes.float0
+        ]
+        count = tree.num_leaves
+
+        def push(constants: Sequence[Any], moved: Sequence[Any]) -> jax.Array:
+            def of_moving(*values: jax.Array) -> jax.Array:
+                given = dict(zip(moving, values, strict=True))
+                operands = tree.unflatten([given.get(i, constants[i]) for i in range(count)])
+                return plain(operands, options)
+
+            return jax.jvp(of_moving, [constants[i] for i in moving], list(moved))[1]
+
+        def pull(constants: Sequence[Any], dy: jax.Array) -> list[jax.Array]:
+            operands, kept = jax.tree.unflatten(constants_tree, constants)
+            wanted = tree.unflatten([i in moving for i in range(count)])
+            gradients = tree.flatten_up_to(backward(operands, options, kept, dy, wanted))
+            return [gradients[i] for i in moving]
+
+        return result, _tangent_p.bind(
+            *constants,
+            *(leaves[i] for i in moving),
+            saved=len(constants),
+            push=push,
+            pull=pull,
+            aval=jax.typeof(result),
+        )
+
+    function = jax.custom_jvp(plain, nondiff_argnums=(1,))
+    function.defjvp(with_tangent, symbolic_zeros=True)
+    return function

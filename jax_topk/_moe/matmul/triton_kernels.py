@@ -1,0 +1,271 @@
+"""The grouped products as Triton kernels, for any GPU with tensor cores and any widths.
+
+A program makes one tile of the result, and sums over the whole depth in order.
+"""
+
+import dataclasses
+
+import triton
+import triton.language as tl
+
+from jax_topk._moe.reduce.triton_rows import Function, apply
+from jax_topk.mx._codec import apply_scales, load_elements
+from jax_topk.mx._storage import Storage
+
+
+@dataclasses.dataclass(frozen=True)
+class Matrix:
+    """One operand. `rows` counts those of an entry of the stack, over all groups."""
+
+    storage: Storage
+    rows: int
+    stride: int  # `stride_of` the operand.
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    height: int
+    width: int
+    depth: int
+    down: int  # Tiles for each entry of the stack; in an outer product, for each group.
+    across: int
+    band: int  # Tiles one above the other that run at once, and share columns in the L2 cache.
+    dtype: str
+    precision: str
+
+
+@dataclasses.dataclass(frozen=True)
+class ProductSpec:
+    tiling: Tiling
+    left: Matrix
+    second_left: Matrix | None
+    right: Matrix
+    second_right: Matrix | None
+    bias: Matrix | None
+    second_bias: Matrix | None
+    groups: int
+    rows: int
+    columns: int
+    transposed: bool
+    is_paired: bool
+    choices: int  # 0 if the rows are not gathered.
+    sources_stride: int
+    tiles_stride: int
+    activation: Function | None
+    sums_dtype: str
+    keeps_sums: bool
+    clears_spare_rows: bool
+    result_columns: int
+
+
+@dataclasses.dataclass(frozen=True)
+class OuterSpec:
+    tiling: Tiling
+    left: Matrix
+    right: Matrix
+    groups: int
+    bounds_stride: int
+
+
+@triton.constexpr_function
+def _type_named(name: str) -> tl.dtype:
+    return getattr(tl, name)
+
+
+@triton.jit
+def _place(tiling: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """Which result this program's tile is of, and how far down and across it lies."""
+    tiles: tl.constexpr = tiling.down * tiling.across
+    result, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
+    top = tile // (tiling.band * tiling.across) * tiling.band
+    height = tl.minimum(tiling.down - top, tiling.band)
+    tile -= top * tiling.across
+    return result.to(tl.int64), top + tile % height, tile // height
+
+
+@triton.jit
+def _load(
+    elements: tl.tensor,
+    scales: tl.tensor,
+    stack: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    first: tl.tensor,
+    width: tl.constexpr,
+    matrix: tl.constexpr,
+) -> tl.tensor:
+    """What is not read is zero."""
+    stored: tl.constexpr = matrix.storage
+    rows = (stack * (matrix.stride * matrix.rows) + rows)[:, None]
+    if stored.has_scales:
+        values = load_elements(elements, rows, live[:, None], first, width, stored)
+        values = apply_scales(values, scales, rows, live[:, None], first, stored)
+    else:  # Not through float32, which would keep the loop from loading ahead.
+        columns = tl.multiple_of(first, width) + tl.arange(0, width)[None, :]
+        mask = live[:, None] & ((columns < stored.columns) | (stored.columns % width == 0))
+        values = tl.load(elements + rows * stored.columns + columns, mask, other=0)
+    return values
+
+
+@triton.jit
+def _store(
+    out: tl.tensor,
+    rows: tl.tensor,
+    live: tl.tensor,
+    across: tl.tensor,
+    values: tl.tensor,
+    count: tl.constexpr,
+) -> None:
+    columns = across * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
+    mask = live[:, None] & (columns < count)
+    tl.store(out + rows[:, None] * count + columns, values.to(out.dtype.element_ty), mask)
+
+
+@triton.jit
+def _add_product(
+    left: tl.tensor, right: tl.tensor, sums: tl.tensor, tiling: tl.constexpr
+) -> tl.tensor:
+    dtype: tl.constexpr = _type_named(tiling.dtype)
+    return tl.dot(left.to(dtype), right.to(dtype), sums, input_precision=tiling.precision)
+
+
+@triton.jit
+def _load_weights(
+    elements: tl.tensor,
+    scales: tl.tensor,
+    stack: tl.tensor,
+    group: tl.tensor,
+    depth: tl.tensor,
+    column: tl.tensor,
+    matrix: tl.constexpr,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    """`[depth, width]`, whichever way they are stored."""
+    tiling: tl.constexpr = spec.tiling
+    count: tl.constexpr = matrix.rows // spec.groups
+    height: tl.constexpr = tiling.width if spec.transposed else tiling.depth
+    rows = (column if spec.transposed else depth) + tl.arange(0, height)
+    live = (rows < count) | (count % height == 0)
+    rows = group * count + rows
+    if spec.transposed:
+        weights = _load(elements, scales, stack, rows, live, depth, tiling.depth, matrix)
+        weights = weights.to(_type_named(tiling.dtype)).T
+    else:
+        weights = _load(elements, scales, stack, rows, live, column, tiling.width, matrix)
+    return weights
+
+
+@triton.jit
+def _add_bias(
+    sums: tl.tensor,
+    bias: tl.tensor,
+    stack: tl.tensor,
+    group: tl.tensor,
+    column: tl.tensor,
+    matrix: tl.constexpr,
+) -> tl.tensor:
+    if matrix is not None:
+        row = group + tl.arange(0, 1)
+        sums += _load(bias, bias, stack, row, row >= 0, column, sums.shape[1], matrix).to(
+            tl.float32
+        )
+    return sums
+
+
+@triton.jit
+def jax_topk_grouped_product(
+    tiles: tl.tensor,
+    sources: tl.tensor,
+    left: tl.tensor,
+    second_left: tl.tensor,
+    right: tl.tensor,
+    scales: tl.tensor,
+    second_right: tl.tensor,
+    second_scales: tl.tensor,
+    bias: tl.tensor,
+    second_bias: tl.tensor,
+    out: tl.tensor,
+    kept: tl.tensor,
+    second_kept: tl.tensor,
+    spec: tl.constexpr,
+) -> None:
+    tiling: tl.constexpr = spec.tiling
+    stack, down, across = _place(tiling)
+    tiles += (stack * (spec.tiles_stride * tiling.down) + down) * 3
+    group, first, count = tl.load(tiles).to(tl.int64), tl.load(tiles + 1), tl.load(tiles + 2)
+    is_spare = group == spec.groups
+    if (count == 0) | (is_spare & (not spec.clears_spare_rows)):
+        return
+    live = tl.arange(0, tiling.height) < count
+    places = first.to(tl.int64) + tl.arange(0, tiling.height)
+    column, rows = across * tiling.width, places
+    if spec.choices:
+        sources += stack * (spec.sources_stride * spec.rows)
+        rows = (tl.load(sources + places, live, other=0) // spec.choices).to(tl.int64)
+
+    sums = tl.zeros((tiling.height, tiling.width), tl.float32)
+    second_sums = tl.zeros((tiling.height, tiling.width), tl.float32)
+    end = tl.where(is_spare, 0, spec.left.storage.columns)
+    for depth in range(0, end, tiling.depth):
+        a = _load(left, left, stack, rows, live, depth, tiling.depth, spec.left)
+        b = _load_weights(right, scales, stack, group, depth, column, spec.right, spec)
+        sums = _add_product(a, b, sums, tiling)
+        if spec.is_paired:
+            b = _load_weights(
+                second_right, second_scales, stack, group, depth, column, spec.second_right, spec
+            )
+            second_sums = _add_product(a, b, second_sums, tiling)
+    if spec.second_left is not None:
+        for depth in range(0, end, tiling.depth):
+            a = _load(second_left, left, stack, rows, live, depth, tiling.depth, spec.second_left)
+            b = _load_weights(
+                second_right, second_scales, stack, group, depth, column, spec.second_right, spec
+            )
+            sums = _add_product(a, b, sums, tiling)
+
+    places += stack * spec.rows
+    group = tl.minimum(group, spec.groups - 1)
+    sums = _add_bias(sums, bias, stack, group, column, spec.bias)
+    if spec.activation is not None:
+        sums = sums.to(_type_named(spec.sums_dtype))
+        if spec.keeps_sums:
+            _store(kept, places, live, across, tl.where(is_spare, 0, sums), spec.columns)
+        if spec.is_paired:
+            second_sums = _add_bias(
+                second_sums, second_bias, stack, group, column, spec.second_bias
+            )
+            second_sums = second_sums.to(sums.dtype)
+            if spec.keeps_sums:
+                _store(
+                    second_kept,
+                    places,
+                    live,
+                    across,
+                    tl.where(is_spare, 0, second_sums),
+                    spec.columns,
+                )
+            sums = tl.interleave(sums, second_sums)
+        sums = apply(spec.activation, sums.to(tl.float32))
+    _store(out, places, live, across, tl.where(is_spare, 0.0, sums), spec.result_columns)
+
+
+@triton.jit
+def jax_topk_grouped_outer(
+    bounds: tl.tensor, left: tl.tensor, right: tl.tensor, out: tl.tensor, spec: tl.constexpr
+) -> None:
+    tiling: tl.constexpr = spec.tiling
+    result, down, across = _place(tiling)
+    stack, top = result // spec.groups, down * tiling.height
+    bounds += stack * (spec.bounds_stride * (spec.groups + 1)) + result % spec.groups
+    first = tl.load(bounds)
+    count = tl.load(bounds + 1) - first
+    sums = tl.zeros((tiling.height, tiling.width), tl.float32)
+    for step in range(0, tl.cdiv(count, tiling.depth)):
+        offsets = step * tiling.depth + tl.arange(0, tiling.depth)
+        rows, live = first.to(tl.int64) + offsets, offsets < count
+        a = _load(left, left, stack, rows, live, top, tiling.height, spec.left)
+        b = _load(right, right, stack, rows, live, across * tiling.width, tiling.width, spec.right)
+        sums = _add_product(a.T, b, sums, tiling)
+    height: tl.constexpr = spec.left.storage.columns
+    rows = top + tl.arange(0, tiling.height)
+    _store(out, result * height + rows, rows < height, across, sums, spec.right.storage.columns)

@@ -1,0 +1,173 @@
+"""Chooses the Triton kernels' tiles, and launches them. The operands are stacked."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_topk._core import triton as runtime
+from jax_topk._core.bits import ceil_power_of_two
+from jax_topk._core.stacked import over_stack, stack_size
+from jax_topk._moe.matmul import triton_kernels as kernels
+from jax_topk._moe.matmul.problem import Factors, Options, OuterFactors, Product
+from jax_topk._moe.matmul.tiles import group_bounds, list_tiles
+from jax_topk._moe.reduce.triton_rows import function_of, stride_of
+from jax_topk.mx._array import MXArray
+from jax_topk.mx._storage import storage_of, to_buffers
+
+# What one block may have. Every other GPU from sm_80 on allows the least.
+_SHARED_BYTES, _LEAST_SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}, 99 << 10
+_LEAST_SIDE, _MOST_HEIGHT, _LEAST_WIDTH = 16, 128, 32
+_STEP_BYTES = 128  # Of each row.
+_MOST_STAGES = 4
+_BAND_TILES = 8
+# Under about one for each multiprocessor, tiles shrink.
+_LEAST_PROGRAMS = 128
+
+
+class Shape(NamedTuple):
+    height: int
+    width: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def shared_bytes() -> int:
+    return _SHARED_BYTES.get(runtime.compute_capability(), _LEAST_SHARED_BYTES)
+
+
+def _uses_tensor_cores(dtype: Any, options: Options) -> bool:
+    return dtype != jnp.float32 or options.precision != lax.Precision.HIGHEST
+
+
+def choose_shape(
+    rows: int,
+    columns: int,
+    results: int,
+    dtype: Any,
+    options: Options,
+    *,
+    converts: bool,
+    least_width: int = _LEAST_WIDTH,
+) -> Shape:
+    """For that many `results` of about `rows` by `columns`.
+
+    An operand that the kernel `converts` passes through registers, and needs more room.
+    """
+    size, is_fast = jnp.dtype(dtype).itemsize, _uses_tensor_cores(dtype, options)
+    height = min(max(ceil_power_of_two(rows), _LEAST_SIDE), _MOST_HEIGHT)
+    is_roomy = shared_bytes() > _LEAST_SHARED_BYTES and size == 2 and not converts
+    width = min(256 if is_roomy and height == _MOST_HEIGHT else 128, ceil_power_of_two(columns))
+    while (
+        results * -(-rows // height) * -(-columns // width) < _LEAST_PROGRAMS
+        and max(width, height) > 64
+    ):
+        height, width = (height // 2, width) if height > width else (height, width // 2)
+    width = max(width, least_width)
+    # A low tile is limited by memory, and gains from longer loads.
+    depth = _STEP_BYTES // size * (2 if height <= 32 and is_fast else 1)
+    stages = shared_bytes() // ((height + width) * depth * size) - converts
+    warps = 8 if height * width >= (128 * 256 if is_fast and not converts else 128 * 128) else 4
+    return Shape(height, width, depth, warps, max(1, min(stages, _MOST_STAGES)))
+
+
+def _tiling(shape: Shape, down: int, columns: int, dtype: Any, options: Options) -> kernels.Tiling:
+    precision = "tf32" if _uses_tensor_cores(dtype, options) else "ieee"
+    across = -(-columns // shape.width)
+    return kernels.Tiling(*shape[:3], down, across, _BAND_TILES, jnp.dtype(dtype).name, precision)
+
+
+def _matrix(x: Any) -> Any:
+    return (
+        None if x is None else kernels.Matrix(storage_of(x), math.prod(x.shape[1:-1]), stride_of(x))
+    )
+
+
+def _two(arrays: Sequence[Any]) -> list[Any]:
+    return [*arrays, None, None][:2]
+
+
+def product(factors: Factors, options: Options) -> Product:
+    stack, rows, groups = stack_size(factors), factors.row_count(), factors.sizes.shape[1]
+    columns, count = options.columns(factors.weights[0]), 1 + factors.is_paired()
+    dtype, used = factors.product_type(), min(groups, rows)
+    reduction = options.activation.reduction if options.activation else 1
+    converts = any(
+        isinstance(x, MXArray) or x.dtype != dtype for x in (*factors.rows, *factors.weights)
+    )
+    # Half as much again as the mean holds most groups in one tile.
+    shape = choose_shape(
+        3 * rows // (2 * used),
+        count * columns,
+        stack * used,
+        dtype,
+        options,
+        converts=converts,
+        least_width=max(count * _LEAST_WIDTH, reduction),
+    )
+    shape = shape._replace(width=shape.width // count)
+    tiles = over_stack(
+        lambda sizes: jnp.stack(list_tiles(sizes, rows, shape.height), 1), factors.sizes
+    )
+    lefts, rights, biases = _two(factors.rows), _two(factors.weights), _two(factors.bias)
+    spec = kernels.ProductSpec(
+        _tiling(shape, tiles.shape[1], columns, dtype, options),
+        left=_matrix(lefts[0]),
+        second_left=_matrix(lefts[1]),
+        right=_matrix(rights[0]),
+        second_right=_matrix(rights[1]),
+        bias=_matrix(biases[0]),
+        second_bias=_matrix(biases[1]),
+        groups=groups,
+        rows=rows,
+        columns=columns,
+        transposed=options.transposed,
+        is_paired=factors.is_paired(),
+        choices=0 if factors.sources is None else options.choices,
+        sources_stride=stride_of(factors.sources),
+        tiles_stride=stride_of(tiles),
+        activation=function_of(options.activation),
+        sums_dtype=jnp.dtype(options.sums_type).name,
+        keeps_sums=options.keeps_sums,
+        clears_spare_rows=options.clears_spare_rows,
+        result_columns=count * columns // reduction,
+    )
+    weights = [part for x in rights for part in ((None, None) if x is None else to_buffers(x))]
+    kept = (
+        [jax.ShapeDtypeStruct((stack, rows, columns), options.sums_type)]
+        * count
+        * options.keeps_sums
+    )
+    result, *sums = runtime.launch(
+        kernels.jax_topk_grouped_product,
+        [tiles, factors.sources, *lefts, *weights, *biases],
+        [jax.ShapeDtypeStruct((stack, rows, spec.result_columns), options.out_type), *_two(kept)],
+        programs=stack * spec.tiling.down * spec.tiling.across,
+        warps=shape.warps,
+        stages=shape.stages,
+        spec=spec,
+    )
+    return Product(result, tuple(sums[: len(kept)]))
+
+
+def outer(factors: OuterFactors, options: Options) -> jax.Array:
+    left, right, sizes = factors
+    stack, groups, dtype = stack_size(factors), sizes.shape[1], factors.product_type()
+    height, width = left.shape[2], right.shape[2]
+    converts = left.dtype != right.dtype
+    shape = choose_shape(height, width, stack * groups, dtype, options, converts=converts)
+    bounds = over_stack(lambda one: group_bounds(one, left.shape[1]), sizes)
+    tiling = _tiling(shape, -(-height // shape.height), width, dtype, options)
+    return runtime.launch(
+        kernels.jax_topk_grouped_outer,
+        [bounds, left, right],
+        [jax.ShapeDtypeStruct((stack, groups, height, width), options.out_type)],
+        programs=stack * groups * tiling.down * tiling.across,
+        warps=shape.warps,
+        stages=shape.stages,
+        spec=kernels.OuterSpec(tiling, _matrix(left), _matrix(right), groups, stride_of(bounds)),
+    )[0]

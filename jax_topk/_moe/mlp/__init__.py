@@ -1,0 +1,1 @@
+"""expert_mlp: the public function, one device's experts, and the exchange between devices."""

@@ -1,0 +1,80 @@
+"""The right answers for grouped_matmul and expert_mlp, and their gradients, in float64 NumPy.
+
+Matrices are `[E, K, N]` here, and an activation is a function of a block.
+"""
+
+import itertools
+
+import numpy as np
+
+
+def group_slices(sizes, rows):
+    ends = np.minimum(np.cumsum([0, *(min(max(int(size), 0), rows) for size in sizes)]), rows)
+    return [slice(*pair) for pair in itertools.pairwise(ends)]
+
+
+def pull_back(activation, sums, dy):
+    """By central differences, since a column depends only on its own neighbours."""
+    step, reduction = 1e-7, sums.shape[1] // dy.shape[1]
+    dsums = np.empty_like(sums)
+    for offset in range(reduction):
+        nudge = step * (np.arange(sums.shape[1]) % reduction == offset)
+        slope = (activation(sums + nudge) - activation(sums - nudge)) / (2 * step)
+        dsums[:, offset::reduction] = dy * slope
+    return dsums
+
+
+def grouped_matmul(rows, weights, sizes, bias, activation, dy):
+    """The result, and the gradients by name."""
+    y = np.zeros(dy.shape)
+    gradients = {"rows": np.zeros(rows.shape), "weights": np.zeros(weights.shape)}
+    gradients["bias"] = np.zeros(bias.shape)
+    for e, own in enumerate(group_slices(sizes, len(rows))):
+        if own.start < own.stop:
+            sums = rows[own] @ weights[e] + bias[e]
+            y[own], dsums = activation(sums), pull_back(activation, sums, dy[own])
+            gradients["rows"][own] = dsums @ weights[e].T
+            gradients["weights"][e], gradients["bias"][e] = rows[own].T @ dsums, dsums.sum(0)
+    return y, gradients
+
+
+def within_capacity(experts, count, devices, capacity):
+    """`experts [T, k]`, split evenly over `devices`, with -1 for the choices that are dropped."""
+    kept = experts.reshape(devices, -1).copy()
+    for own in kept:
+        owners = np.where((own >= 0) & (own < count), own // (count // devices), -1)
+        for owner in range(devices):
+            own[np.flatnonzero(owners == owner)[capacity:]] = -1
+    return kept.reshape(experts.shape)
+
+
+def expert_mlp(x, experts, weights, up, down, up_bias, down_bias, residual, activation, dy, dtype):
+    """The result, and the gradients by name. The activation's input is rounded to `dtype`."""
+    y = residual.copy()
+    named = {"x": x, "weights": weights, "up": up, "down": down}
+    named |= {"up_bias": up_bias, "down_bias": down_bias}
+    gradients = {name: np.zeros(array.shape) for name, array in named.items()} | {"residual": dy}
+    for e in np.intersect1d(experts, np.arange(len(up))):
+        tokens, slots = np.nonzero(experts == e)
+        sums = (x[tokens] @ up[e] + up_bias[e]).astype(dtype).astype(np.float64)
+        hidden, weight = activation(sums), weights[tokens, slots, None]
+        outputs, doutputs = hidden @ down[e] + down_bias[e], weight * dy[tokens]
+        np.add.at(y, tokens, weight * outputs)
+        dsums = pull_back(activation, sums, doutputs @ down[e].T)
+        np.add.at(gradients["x"], tokens, dsums @ up[e].T)
+        gradients["weights"][tokens, slots] = (outputs * dy[tokens]).sum(1)
+        gradients["up"][e], gradients["up_bias"][e] = x[tokens].T @ dsums, dsums.sum(0)
+        gradients["down"][e], gradients["down_bias"][e] = hidden.T @ doutputs, doutputs.sum(0)
+    return y, gradients
+
+
+def assert_close(got, want, tolerance, name="the result"):
+    """Every entry, against its own size and the array's usual one. A zero must be exact."""
+    got = np.asarray(got).astype(np.float64)
+    assert got.shape == want.shape, name
+    usual = np.sqrt(np.mean(want[want != 0] ** 2)) if want.any() else 0
+    is_right = np.abs(got - want) <= tolerance * (np.abs(want) + 4 * usual * (want != 0))
+    assert is_right.all(), (
+        f"{name}: {(~is_right).sum()} of {want.size} are wrong, first at "
+        f"{np.argwhere(~is_right)[0]}: {got[~is_right][0]} for {want[~is_right][0]}"
+    )
