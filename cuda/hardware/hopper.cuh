@@ -3,14 +3,16 @@
 #pragma once
 
 #include <cuda.h>
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
 
 #include <type_traits>
 
 #include "hardware.cuh"
 
 namespace jax_topk {
+
+// Elements are handled as bits, so these only name their types.
+struct Bfloat16;
+struct Float16;
 
 JAX_TOPK_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -99,6 +101,14 @@ JAX_TOPK_DEVICE void copy_vector(uint32_t to, uint64_t from, bool is_live) {
 
 JAX_TOPK_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+JAX_TOPK_DEVICE void prefetch_to_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+JAX_TOPK_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
 // `corner` is a box's first element in a four-dimensional tensor, innermost axis first.
 JAX_TOPK_DEVICE void load_box(uint32_t to, const CUtensorMap& map, int4 corner, Barrier done) {
   asm volatile(
@@ -163,7 +173,7 @@ JAX_TOPK_DEVICE uint32_t e4m3_pair_to_float16(uint16_t codes) {
 template <typename Element>
 JAX_TOPK_DEVICE uint32_t round_pair(float low, float high) {
   uint32_t pair;
-  if constexpr (std::is_same_v<Element, __half>) {
+  if constexpr (std::is_same_v<Element, Float16>) {
     asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
   } else {
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
@@ -173,7 +183,7 @@ JAX_TOPK_DEVICE uint32_t round_pair(float low, float high) {
 
 template <typename Element>
 JAX_TOPK_DEVICE float2 widen_pair(uint32_t pair) {
-  if constexpr (std::is_same_v<Element, __half>) {
+  if constexpr (std::is_same_v<Element, Float16>) {
     return {float16_to_float(pair), float16_to_float(pair >> 16)};
   } else {
     return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xFFFF0000)};

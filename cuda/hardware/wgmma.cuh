@@ -98,7 +98,7 @@ JAX_TOPK_DEVICE void pin(Sums& sums) {
 template <typename Element, int kColumns, bool kLeftAcross, bool kRightAcross>
 JAX_TOPK_DEVICE void start_product(Sums& sums, SharedOperand<kLeftAcross> left,
                                    SharedOperand<kRightAcross> right) {
-  if constexpr (std::is_same_v<Element, __half>) {
+  if constexpr (std::is_same_v<Element, Float16>) {
     JAX_TOPK_FROM_SHARED("f16")
   } else {
     JAX_TOPK_FROM_SHARED("bf16")

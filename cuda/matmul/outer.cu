@@ -77,7 +77,7 @@ bool launch_outer(Stream& stream, const OuterProblem& problem, const DeviceLimit
   arguments.cluster = down % 2 == 0 ? lesser(2, device.cluster_blocks) : 1;
   const int64_t tiles = problem.groups * down * ceil_div(problem.right_columns, kTileColumns);
   stream.launch(
-      problem.type == ElementType::kFloat16 ? grouped_outer<__half> : grouped_outer<__nv_bfloat16>,
+      problem.type == ElementType::kFloat16 ? grouped_outer<Float16> : grouped_outer<Bfloat16>,
       matmul_launch<kPlainBits>(problem.stack, arguments.cluster, tiles, device), arguments);
   return true;
 }

@@ -104,8 +104,7 @@ class Ring {
       wait_for_stored_boxes<0>();
     }
     // The other block may still arrive at this one's barriers.
-    cluster_arrive();
-    cluster_wait();
+    if (cluster_ > 1) __cluster_barrier_arrive(), cluster_wait();
   }
 
   // For each step, one thread calls `load_boxes(step)`, which must arrive at `filled()`, and with
@@ -208,12 +207,13 @@ JAX_TOPK_DEVICE void multiply_steps(Ring<kPlainBits>& ring, int32_t steps, OwnSu
   pin(sums[0]), pin(sums[1]);
 }
 
-// Each entry of the stack has blocks of its own.
+// Each entry of a stack has blocks of its own. They come in a few waves, to share the chip evenly.
 template <int kBits>
 LaunchShape matmul_launch(int32_t stack, int cluster, int64_t most_tiles,
                           const DeviceLimits& device) {
+  const int64_t waves = stack == 1 ? 1 : 4;
   const int64_t clusters =
-      clamped<int64_t>(device.multiprocessors / cluster / stack, 1, most_tiles);
+      clamped<int64_t>(waves * device.multiprocessors / cluster / stack, 1, most_tiles);
   return {dim3(static_cast<unsigned>(stack * clusters * cluster)), kMatmulThreads,
           sizeof(MatmulStorage<kBits>), cluster};
 }

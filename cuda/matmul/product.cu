@@ -14,9 +14,10 @@ JAX_TOPK_DEVICE void load_boxes(const ProductArguments& problem, const Ring<kBit
   const int32_t entry = tile.rows.entry, part = step >= problem.part_steps;
   const int32_t depth = (step - part * problem.part_steps) * kPanel;
   const bool gathers = problem.sources.data;
-  ring.filled().arrive_expecting(sizeof(ring.stage()) - gathers * sizeof(ring.stage().left));
+  ring.filled().arrive_expecting(problem.panels * sizeof(ring.stage().right[0]) +
+                                 !gathers * sizeof(ring.stage().left));
 #pragma unroll
-  for (int p = 0; p < kPanels; ++p) {
+  for (int p = 0; p < kPanels && p < problem.panels; ++p) {
     const GroupMatrices& right = problem.right_boxes[part + matrix_of(problem, p)];
     const int32_t column = column_of(problem, tile, p);
     ring.load_right(p, right.map,
@@ -78,7 +79,8 @@ JAX_TOPK_DEVICE void consume(const ProductArguments& problem, const Tile& tile, 
   // The loop that decodes is long, so it is compiled for half as many heights.
   constexpr int kHeightStep = kBits == kPlainBits ? kProductColumnStep : 2 * kProductColumnStep;
   if (tile.steps > 0) with_constant_columns<kHeightStep>(tile.height, multiply);
-  write_tile<Element>(problem, tile, ring.first_panel(), pairs, writer);
+  if (ring.first_panel() < problem.panels)
+    write_tile<Element>(problem, tile, ring.first_panel(), pairs, writer);
 }
 
 template <typename Element, int kBits, bool kTransposed>
@@ -86,6 +88,12 @@ __global__ void __launch_bounds__(kMatmulThreads, 1)
     grouped_product(const __grid_constant__ ProductArguments problem) {
   Ring<kBits> ring(problem.cluster, problem.sources.data);
   TileWriter writer(ring);
+  // A small product is mostly latency, and these would be read one after the other.
+  if (threadIdx.x == 0) prefetch_map(problem.right_boxes[0].map);
+  if (threadIdx.x == 32)
+    prefetch_map((problem.activated.data ? problem.activated_boxes : problem.sum_boxes[0]).map);
+  if (32 * threadIdx.x < problem.groups)
+    prefetch_to_l1(problem.sizes.at<int32_t>(0) + 32 * threadIdx.x);
   ring.run([&]() JAX_TOPK_INLINED { produce<kBits, kTransposed>(problem, ring); },
            [&](const Tile& tile) JAX_TOPK_INLINED {
              consume<Element, kBits, kTransposed>(problem, tile, ring, writer);
@@ -96,7 +104,16 @@ template <typename Element, int kBits, bool kTransposed>
 bool launch(Stream& stream, const ProductProblem& problem, const DeviceLimits& device) {
   ProductArguments arguments{problem};
   arguments.is_paired = problem.right[1].data && !problem.left[1].data;
-  arguments.tile_width = arguments.is_paired ? kTileColumns / 2 : kTileColumns;
+  const int64_t most_down =
+      lesser<int64_t>(problem.rows, problem.rows / kMaxTileRows + int64_t{problem.groups} + 1);
+  const auto most_tiles = [&](int panels) {
+    return most_down * ceil_div(problem.columns, panels * kPanel / (1 + arguments.is_paired));
+  };
+  // With few tiles, the limit is how fast a multiprocessor reads. Narrow ones use twice as many.
+  const bool has_few =
+      kBits == kPlainBits && problem.stack * most_tiles(kOwnPanels) <= device.multiprocessors;
+  arguments.panels = has_few ? kOwnPanels : kPanels;
+  arguments.tile_width = arguments.panels * kPanel / (1 + arguments.is_paired);
   arguments.part_steps = ceil_div(problem.depth, kPanel);
   arguments.steps = arguments.part_steps * (problem.left[1].data ? 2 : 1);
   BoxEncoder encoder(problem);
@@ -113,12 +130,10 @@ bool launch(Stream& stream, const ProductProblem& problem, const DeviceLimits& d
   // A cluster pays once the usual group needs two tiles. MX weights are light enough without.
   const bool shares = kBits == kPlainBits && problem.rows / problem.groups > kMaxTileRows;
   arguments.cluster = shares ? lesser(2, device.cluster_blocks) : 1;
-  const int64_t most_down =
-      lesser<int64_t>(problem.rows, problem.rows / kMaxTileRows + int64_t{problem.groups} + 1);
-  const int64_t most_tiles = most_down * ceil_div(problem.columns, arguments.tile_width);
-  stream.launch(grouped_product<Element, kBits, kTransposed>,
-                matmul_launch<kBits>(problem.stack, arguments.cluster, most_tiles, device),
-                arguments);
+  stream.launch(
+      grouped_product<Element, kBits, kTransposed>,
+      matmul_launch<kBits>(problem.stack, arguments.cluster, most_tiles(arguments.panels), device),
+      arguments);
   return true;
 }
 
@@ -130,11 +145,11 @@ auto plain_launcher(bool transposed) {
 }  // namespace
 
 bool launch_product(Stream& stream, const ProductProblem& problem, const DeviceLimits& device) {
-  const auto launcher = problem.format == WeightFormat::kE2m1    ? launch<__nv_bfloat16, 4, true>
-                        : problem.format != WeightFormat::kPlain ? launch<__nv_bfloat16, 8, true>
+  const auto launcher = problem.format == WeightFormat::kE2m1    ? launch<Bfloat16, 4, true>
+                        : problem.format != WeightFormat::kPlain ? launch<Bfloat16, 8, true>
                         : problem.type == ElementType::kFloat16
-                            ? plain_launcher<__half>(problem.transposed)
-                            : plain_launcher<__nv_bfloat16>(problem.transposed);
+                            ? plain_launcher<Float16>(problem.transposed)
+                            : plain_launcher<Bfloat16>(problem.transposed);
   return launcher(stream, problem, device);
 }
 

@@ -8,6 +8,7 @@ namespace jax_topk {
 struct ProductArguments : ProductProblem {
   int32_t cluster;
   bool is_paired;  // The right operands are a gate and a linear part.
+  int32_t panels;  // Of a tile. With two, only the first consumer's count.
   int32_t tile_width;
   int32_t part_steps, steps;  // Of one product, and of their sum.
   RaggedRows<kMaxTileRows> left_boxes[2];

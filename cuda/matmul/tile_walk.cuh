@@ -19,8 +19,7 @@ struct TilePlace {
 };
 
 // Tiles are numbered group by group, and dealt to the blocks in turn, so that those of a cluster
-// lie one above the other. A warp holds 32 groups at a
-// time, one in each lane, and only moves forward.
+// lie one above the other. A warp holds 32 groups at a time, one in each lane.
 class TileWalk {
  public:
   JAX_TOPK_DEVICE TileWalk(const GroupedRows& problem, bool visits_spare_rows, uint32_t across,
