@@ -54,7 +54,9 @@ def make_matrices(rng, kind, shape, transposed, is_used):
         stored *= np.exp2(rng.integers(-2, 2, (*stored.shape[:2], 1)))
         data, scales = float_oracle.quantize(stored.astype("f4"), kind, "ceil")
         scales[~is_used] = 255
-        stored, values = mx.MXArray(data, scales), wide(float_oracle.dequantize(data, scales))
+        values = wide(float_oracle.dequantize(data, scales))
+        with jax.ensure_compile_time_eval():  # A case may first be made under jit.
+            stored = jax.device_get(mx.MXArray(data, scales))
     return stored, values.swapaxes(1, 2) if transposed else values
 
 

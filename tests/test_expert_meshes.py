@@ -165,10 +165,26 @@ def test_with_no_current_mesh_and_under_vmap():
         y = jax.vmap(lambda own: case.run(None, up=up, **own))(own)
         return (y * case.dy.reshape(y.shape)).sum()
 
+    assert collectives(jax.vmap(lambda own: case.run(None, **own)), batch) == set()
     with jax.set_mesh(mesh):
         dup, dx = jax.jit(jax.grad(loss, (0, 1)))(jnp.asarray(case.operands["up"]), batch["x"])
     assert_close(dup, case.exact[1]["up"], 1e-5)
     assert_close(dx, case.exact[1]["x"].reshape(dx.shape), 1e-5)
+
+
+def test_a_mesh_that_also_has_automatic_axes():
+    case, cpus = SPLIT(), jax.devices("cpu")
+    with jax.set_mesh(
+        jax.make_mesh((4, 2), ("a", "b"), (AxisType.Explicit, AxisType.Auto), devices=cpus)
+    ):
+        operands = with_tokens_on(P("a"), case.operands)
+        case.check_all(
+            *case.with_gradients(
+                lambda **o: jax.sharding.reshard(case.run(None, **o), P()), operands
+            )
+        )
+    with jax.set_mesh(make_mesh(AxisType.Auto)):
+        check_split(case, over_devices(case, "a", axis_names={"a"}))
 
 
 def test_grouped_matmul_of_sharded_operands(mesh):

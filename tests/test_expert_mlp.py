@@ -79,9 +79,13 @@ def test_empty_arrays(expert_backend, empty):
     assert_same_bits(pull_back(y)[0], x)
 
 
-@pytest.mark.parametrize("mapped", [PER_TOKEN, ("x",), ("up",)], ids=str)
-def test_vmap_inside_and_outside_grad(expert_backend, mapped):
-    case = Layer("f16", bias="f32", tokens=9)
+@pytest.mark.parametrize(
+    ("mapped", "capacity"),
+    [(PER_TOKEN, None), (("weights",), None), (("x",), 20), (("up",), None)],
+    ids=str,
+)
+def test_vmap_inside_and_outside_grad(expert_backend, mapped, capacity):
+    case = Layer("f16", bias="f32", tokens=9, capacity=capacity)
     run = functools.partial(case.run, expert_backend.name)
     stacks = {name: np.stack([case.operands[name]] * 2) for name in mapped}
     each = jax.vmap(lambda own: case.with_gradients(run, case.operands | own))(stacks)
@@ -93,6 +97,17 @@ def test_vmap_inside_and_outside_grad(expert_backend, mapped):
         return jax.vmap(lambda own: run(**(operands | own)))(stacks).mean(0)
 
     case.check_all(*case.with_gradients(mean))
+
+
+def test_examples_under_vmap_share_one_gradient():
+    case = Layer(tokens=64, width=128, hidden=128)
+    examples = {name: case.operands[name][:, None] for name in PER_TOKEN}
+
+    def loss(up):
+        return jax.vmap(lambda own: case.run("xla", up=up, **own))(examples).sum()
+
+    compiled = jax.jit(jax.grad(loss)).lower(case.operands["up"]).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * case.operands["up"].nbytes
 
 
 def test_scan_and_checkpoint(expert_backend):

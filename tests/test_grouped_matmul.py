@@ -227,6 +227,14 @@ def test_the_path_of_a_tpu(case, monkeypatch):
     jax.clear_caches()
 
 
+def test_vmap_on_a_tpu():
+    mapped = jax.jit(jax.vmap(lambda rows: with_gradients(rows, WEIGHTS, [1, 2])))
+    assert (
+        "dot_general"
+        in mapped.trace(np.stack([ROWS] * 3)).lower(lowering_platforms=("tpu",)).as_text()
+    )
+
+
 ROWS, WEIGHTS = np.ones((4, 32), "f4"), np.ones((2, 32, 6), "f4")
 QUANTISED = mx.MXArray(np.ones((2, 6, 32), jnp.float8_e4m3fn), np.full((2, 6, 1), 127, "u1"))
 

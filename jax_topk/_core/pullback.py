@@ -69,6 +69,15 @@ ad.primitive_jvps[_tangent_p] = _jvp
 batching.primitive_batchers[_tangent_p] = _batch
 
 
+def jvp_in(function: Callable[..., Any], primals: Sequence[Any], tangents: dict[int, Any]) -> Any:
+    """`jax.jvp`, in only the arguments whose places `tangents` has."""
+
+    def of_moving(moving: dict[int, Any]) -> Any:
+        return function(*(moving.get(i, x) for i, x in enumerate(primals)))
+
+    return jax.jvp(of_moving, ({i: primals[i] for i in tangents},), (tangents,))
+
+
 def with_pullback(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `function(operands, options)`, from a pytree of arrays to one array.
 
@@ -93,12 +102,10 @@ def with_pullback(forward: Callable[..., Any], backward: Callable[..., Any]) -> 
         count = tree.num_leaves
 
         def push(constants: Sequence[Any], moved: Sequence[Any]) -> jax.Array:
-            def of_moving(*values: jax.Array) -> jax.Array:
-                given = dict(zip(moving, values, strict=True))
-                operands = tree.unflatten([given.get(i, constants[i]) for i in range(count)])
-                return plain(operands, options)
+            def flat(*arrays: jax.Array) -> jax.Array:
+                return plain(tree.unflatten(arrays), options)
 
-            return jax.jvp(of_moving, [constants[i] for i in moving], list(moved))[1]
+            return jvp_in(flat, constants[:count], dict(zip(moving, moved, strict=True)))[1]
 
         def pull(constants: Sequence[Any], dy: jax.Array) -> list[jax.Array]:
             operands, kept = jax.tree.unflatten(constants_tree, constants)

@@ -11,7 +11,7 @@ from jax_topk._core import arguments
 from jax_topk._core.bits import bit_width
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.native import LIBRARIES
-from jax_topk._core.rowwise import rows_like
+from jax_topk._core.rowwise import rows_like, vary_together
 
 # Each block of the kernel reads every slot, for a few hundred rows.
 # Past this product a sort is quicker.
@@ -39,6 +39,24 @@ def filled_or_last(indices: jax.Array, rows: int) -> jax.Array:
     return jnp.where((indices >= 0) & (indices < rows), indices, rows)
 
 
+def count_below(ascending: jax.Array, values: jax.Array, *, unroll: bool = False) -> jax.Array:
+    """`jnp.searchsorted`, which before jax 0.12 fails in a shard_map over only some mesh axes."""
+    length = len(ascending)
+
+    def halve(step: jax.Array, count: jax.Array) -> jax.Array:
+        more = count + (1 << (length.bit_length() - 1) >> step)
+        last = ascending[jnp.minimum(more, length) - 1]
+        return jnp.where((more <= length) & (last < values), more, count)
+
+    count = vary_together(jnp.zeros_like(values, jnp.int32), ascending)[0]
+    steps = lax.iota(jnp.int32, length.bit_length())
+    return (
+        lax.scan(lambda n, i: (halve(i, n), None), count, steps, unroll=unroll)[0]
+        if length
+        else count
+    )
+
+
 def is_quicker_to_sort(count: int, rows: int) -> bool:
     return (
         isinstance(count, int) and count * max(rows, _ROWS_THAT_FILL_A_GPU) > _MOST_SLOTS_TIMES_ROWS
@@ -62,4 +80,4 @@ def group_slots(indices: jax.Array, rows: int, platform: str | None) -> tuple[ja
         return sizes.cumsum(-1, dtype=jnp.int32), slots
     wanted = jnp.arange(rows + 1, dtype=jnp.int32)
     # Not unrolled: XLA can then take minutes to compile it.
-    return jax.vmap(lambda row: jnp.searchsorted(row, wanted))(named), slots
+    return jax.vmap(lambda row: count_below(row, wanted))(named), slots

@@ -10,7 +10,7 @@ from jax import lax
 from jax_topk._core import triton as runtime
 from jax_topk._core.choice import use_cuda
 from jax_topk._core.native import LIBRARIES
-from jax_topk._core.stacked import StackedPrimitive, over_stack
+from jax_topk._core.stacked import StackedPrimitive, over_stack, stack_size
 from jax_topk._moe.matmul import hopper, reference
 from jax_topk._moe.matmul.activation import activate
 from jax_topk._moe.matmul.problem import Factors, Options, OuterFactors, Product
@@ -34,6 +34,11 @@ def _choose(factors: Any, options: Options, platform: str | None, why_not_cuda: 
     if platform == runtime.PLATFORM and runtime.compute_capability() < _LEAST_CAPABILITY:
         unsuitable = f"it needs sm_{_LEAST_CAPABILITY} or later"
     return "triton" if runtime.use_triton(asked, platform, factors, unsuitable) else "xla"
+
+
+def _is_ragged(factors: Any, platform: str | None) -> bool:
+    """A TPU takes `lax.ragged_dot`, but under vmap that cannot share an operand."""
+    return platform is None and stack_size(factors) == 1
 
 
 def _activate_in_xla(factors: Factors, options: Options, kernel: Any) -> Product:
@@ -63,7 +68,7 @@ def _lower_product(factors: Factors, options: Options, platform: str | None) -> 
         why_not_cuda = "only Triton can fuse a user's activation"
     choice = _choose(factors, options, platform, why_not_cuda)
     if choice == "xla":
-        function = reference.product if platform else reference.ragged_product
+        function = reference.ragged_product if _is_ragged(factors, platform) else reference.product
         return over_stack(lambda one: function(one, options), factors)
     if choice == "cuda":
         kernel, fuses = hopper.product, is_built_in
@@ -77,7 +82,7 @@ def _lower_product(factors: Factors, options: Options, platform: str | None) -> 
 def _lower_outer(factors: OuterFactors, options: Options, platform: str | None) -> jax.Array:
     choice = _choose(factors, options, platform, hopper.why_no_outer(factors, options))
     if choice == "xla":
-        function = reference.outer if platform else reference.ragged_outer
+        function = reference.ragged_outer if _is_ragged(factors, platform) else reference.outer
         return over_stack(lambda one: function(one, options), factors)
     if choice == "cuda":
         return hopper.outer(factors, options)

@@ -18,6 +18,7 @@ from jax_topk._moe.dispatch.reference import take_or_zero
 from jax_topk._moe.matmul.activation import activate
 from jax_topk._moe.matmul.problem import Factors, Options, OuterFactors, Product, Weights
 from jax_topk._moe.matmul.tiles import Tiles, group_bounds, list_tiles
+from jax_topk._moe.slots import count_below
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._reference import decode
 
@@ -137,7 +138,7 @@ def ragged_product(factors: Factors, options: Options) -> Product:
         right = right.mT if options.transposed else right
         return lax.ragged_dot(left, right, jnp.diff(bounds), options.precision, jnp.float32)
 
-    groups = jnp.searchsorted(bounds[1:], places, side="right")
+    groups = count_below(bounds[1:], places + 1)
     return _finish(factors, options, jnp.where(places < bounds[-1], places, -1), groups, multiply)
 
 

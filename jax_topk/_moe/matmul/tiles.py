@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_topk._moe.slots import count_below
+
 
 class Tiles(NamedTuple):
     """In order. The rows that no group has come next, as group E, and then tiles of no rows."""
@@ -31,7 +33,7 @@ def list_tiles(sizes: jax.Array, rows: int, height: int) -> Tiles:
     counts = -((bounds[:-1] - bounds[1:]) // height)
     ends = jnp.cumsum(counts, dtype=jnp.int32)
     tiles = lax.iota(jnp.int32, most_tiles(len(sizes), rows, height))
-    group = jnp.searchsorted(ends[:-1], tiles, side="right", method="scan_unrolled")
+    group = count_below(ends[:-1], tiles + 1, unroll=True)
     down = tiles - (ends - counts)[group]
     first = jnp.where(down < counts[group], bounds[group] + down * height, rows)
-    return Tiles(group.astype(jnp.int32), first, jnp.minimum(bounds[group + 1] - first, height))
+    return Tiles(group, first, jnp.minimum(bounds[group + 1] - first, height))

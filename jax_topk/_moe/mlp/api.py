@@ -11,6 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
 from jax_topk._core.mesh_axis import device_count
+from jax_topk._core.pooled import pooled
 from jax_topk._core.rowwise import spec_of, vary_together, with_spec
 from jax_topk._core.tokens import on_own_tokens
 from jax_topk._moe.matmul import checks
@@ -167,10 +168,16 @@ def _checked_up_bias(bias: Any, ups: Sequence[Weights], transposed: bool) -> tup
 
 @functools.partial(jax.jit, static_argnums=2)
 def _expert_mlp(tokens: Tokens, experts: Experts, settings: Settings) -> jax.Array:
+    if settings.capacity is None and settings.axis_name is None:
+        return pooled(_run_layer, tokens, experts, settings)
+    return _run_layer(tokens, experts, settings)
+
+
+def _run_layer(tokens: Tokens, experts: Experts, settings: Settings) -> jax.Array:
     def on_one_device(tokens: Tokens, experts: Experts) -> jax.Array:
         count = math.prod(tokens.x.shape[:-1])
-        pooled = jax.tree.map(lambda part: part.reshape(count, part.shape[-1]), tokens)
-        arrays, tree = jax.tree.flatten((pooled, experts))
+        listed = jax.tree.map(lambda part: part.reshape(count, part.shape[-1]), tokens)
+        arrays, tree = jax.tree.flatten((listed, experts))
         device = [] if settings.axis_name is None else [lax.axis_index(settings.axis_name)]
         operands = jax.tree.unflatten(tree, vary_together(*arrays, *device)[: len(arrays)])
         return layer(operands, settings).reshape(tokens.x.shape)
