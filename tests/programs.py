@@ -1,9 +1,13 @@
 """Programs that between them call every kind of kernel, and what checks their results."""
 
+import functools
+
+import expert_oracle
 import jax
+import jax.numpy as jnp
 import numpy as np
 import oracle
-from inputs import make_rows
+from inputs import BF16, make_rows
 from moe_oracle import check_dispatch, check_route
 from sampling_oracle import check_filtered
 
@@ -87,3 +91,21 @@ def check_reductions(function, rows, platform, seed=0):
     counts = (indices[..., None] == np.arange(8)).sum(1).astype("f4")
     got = function(*jax.device_put((x, indices), jax.devices(platform)[0]))
     jax.tree.map(oracle.assert_same_bits, got, (counts @ x, counts.T @ counts @ x))
+
+
+def products(rows, sizes, implementation=None):
+    weights = np.arange(3 * 8 * 16).reshape(3, 8, 16) % 3
+    multiply = functools.partial(jax_topk.grouped_matmul, implementation=implementation)
+    y, pull_back = jax.vjp(lambda *both: multiply(*both, sizes), rows, weights.astype(rows.dtype))
+    return y, *pull_back(jnp.ones_like(y))
+
+
+def check_products(function, rows, platform, seed=0):
+    x, sizes = np.random.default_rng(seed).integers(0, 3, (rows, 8)), np.array([1, 0, 9], "i4")
+    weights, dy = np.arange(3 * 8 * 16).reshape(3, 8, 16) % 3, np.ones((rows, 16))
+    y, gradients = expert_oracle.grouped_matmul(
+        x, weights, sizes, np.zeros((3, 16)), lambda z: z, dy
+    )
+    got = function(*jax.device_put((x.astype(BF16), sizes), jax.devices(platform)[0]))
+    for ours, want in zip(got, (y, gradients["rows"], gradients["weights"]), strict=True):
+        oracle.assert_same_bits(ours, want.round().astype(BF16))

@@ -18,6 +18,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import numpy as np
 import oracle
+from expert_cases import Layer, Matmul
 from inputs import KINDS, NATIVE_TYPES, make_rows
 from moe_oracle import check_dispatch, check_route
 from sampling_oracle import check_filtered
@@ -103,13 +104,54 @@ def dispatch_case(rng):
     )
 
 
+def expert_case(case):
+    def check(got):
+        case.check_all(*got)
+
+    def function(operands):
+        return case.with_gradients(functools.partial(case.run, None), operands)
+
+    return function, {"operands": case.operands}, check
+
+
+def random_weights(rng):
+    """The rows' type, the weights', whether they are transposed, and what their sides divide by."""
+    kind = str(rng.choice(["bf16", "bf16", "f16", "f32", "e2m1", "e4m3"]))
+    if kind in ("e2m1", "e4m3"):
+        return "bf16", kind, True, 64
+    return kind, None, bool(rng.integers(2)), int(rng.choice([1, 8, 8, 8]))
+
+
+def matmul_case(rng):
+    rows, weights, transposed, unit = random_weights(rng)
+    groups = spread(rng, 80)
+    sizes = (*(spread(rng, 6000 // groups) - 2 for _ in range(groups - 1)), spread(rng, 300))
+    depth, width = (unit * spread(rng, 640 // unit) for _ in range(2))
+    bias = rng.choice([None, "f32", rows])
+    spare = spread(rng, 200) - 1
+    return expert_case(Matmul(rows, weights, sizes, spare, depth, width, transposed, bias))
+
+
+def layer_case(rng):
+    x, matrices, transposed, unit = random_weights(rng)
+    sizes = spread(rng, 700), spread(rng, 8), 1 + spread(rng, 40)
+    sides = (unit * (15 // unit + spread(rng, 384 // unit)) for _ in range(2))
+    is_pair, bias = bool(rng.integers(2)), rng.choice([None, "f32", x])
+    return expert_case(Layer(x, matrices, *sizes, *sides, is_pair, transposed, bias))
+
+
 CASES = [top_k_case] * 12 + [mask_case] * 4 + [filter_case, route_case, route_case, dispatch_case]
+CASES += [matmul_case, layer_case]
 
 
-def run_case(seed):
+def name_of(make):
+    return make.__name__.removesuffix("_case")
+
+
+def run_case(cases, seed):
     """Returns the case's name, and the call, compiled and checked."""
     faulthandler.dump_traceback_later(STALL_SECONDS, exit=True, file=sys.__stderr__)
-    make = CASES[seed % len(CASES)]
+    make = cases[seed % len(cases)]
     function, arrays, check = make(np.random.default_rng(seed))
     call = functools.partial(jax.jit(function), **jax.device_put(arrays))
     try:
@@ -118,7 +160,7 @@ def run_case(seed):
         raise AssertionError(
             f"seed {seed} gives a wrong answer; repeat it with --first-seed"
         ) from error
-    return make.__name__.removesuffix("_case"), call
+    return name_of(make), call
 
 
 def memory_in_use():
@@ -147,12 +189,15 @@ def main(arguments=None):
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--threads", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=500, help="of each of the first 100 cases")
+    names = sorted(set(map(name_of, CASES)))
+    parser.add_argument("--only", nargs="+", choices=names, default=names)
     options = parser.parse_args(arguments)
+    run = functools.partial(run_case, [make for make in CASES if name_of(make) in options.only])
     counts, kept = collections.Counter(), []
     try:
         with concurrent.futures.ThreadPoolExecutor(options.threads) as pool:
             for name, call in pool.map(
-                run_case, range(options.first_seed, options.first_seed + options.cases)
+                run, range(options.first_seed, options.first_seed + options.cases)
             ):
                 counts[name] += 1
                 if len(kept) < 100:

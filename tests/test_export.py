@@ -6,10 +6,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from expert_cases import Layer
 from implementations import on_gpu
-from programs import SELECTIONS_N, N, check_selections, check_uses, selections, uses
+from programs import SELECTIONS_N, N, check_products, check_selections, check_uses, selections, uses
 
 import jax_topk
+from jax_topk._core import capability
 
 # The programs as they were first exported, for both platforms. Never make them again: they stand
 # for those that users have saved.
@@ -64,3 +66,41 @@ def test_the_reduction_round_trips(platform, is_symbolic):
     operands = np.arange(3, dtype="f4")[:, None].repeat(40, 1), np.array([[1, 2], [2, -1]], "i4")
     got = jax.export.deserialize(saved).call(*jax.device_put(operands, jax.devices(platform)[0]))
     np.testing.assert_array_equal(got, np.full((2, 40), [[3], [2]]))
+
+
+@platforms
+def test_saved_grouped_products_still_run(platform):
+    if platform == "gpu" and not capability.is_hopper():
+        pytest.skip("it was saved on a Hopper GPU")
+    saved = bytearray((SAVED / "products-0.2.0.jaxexport").read_bytes())
+    check_products(jax.export.deserialize(saved).call, 12, platform)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Layer("bf16", is_pair=True, bias="f32", residual="f32"),
+        Layer("bf16", "e2m1", width=64, hidden=64, transposed=True, capacity=50),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_symbolic", [False, True])
+@platforms
+def test_a_layers_training_step_round_trips(platform, is_symbolic, case):
+    own = {
+        name: x
+        for name, x in case.operands.items()
+        if name in ("x", "experts", "weights", "residual")
+    }
+    shared = {name: x for name, x in case.operands.items() if name not in own}
+
+    def step(own, dy):
+        operands = shared | own
+        wrt = {name: operands[name] for name in case.exact[1]}
+        y, pull_back = jax.vjp(lambda wrt: case.run(None, **(operands | wrt)), wrt)
+        return y, pull_back(dy)[0]
+
+    types = jax.export.symbolic_args_specs((own, case.dy), "tokens, _" if is_symbolic else "...")
+    saved = serialised(step, *types, platforms=["cuda" if platform == "gpu" else "cpu"])
+    operands = jax.device_put((own, case.dy), jax.devices(platform)[0])
+    case.check_all(*jax.export.deserialize(saved).call(*operands))

@@ -48,11 +48,12 @@ def our_launches(work, folder):
             ["top_k_mask", "cut_logits", "route", "group_slots", "dispatch_rows"],
         ),
         (programs.reductions, programs.check_reductions, ["jax_topk_reduce_grouped", "backward"]),
+        (programs.products, programs.check_products, ["grouped_product", "grouped_outer"]),
     ],
-    ids=["selections", "uses", "reductions"],
+    ids=["selections", "uses", "reductions", "products"],
 )
 def test_kernels_are_captured_in_command_buffers_and_replayed(program, check, kernels, tmp_path):
-    if program is programs.reductions and jax.__version_info__ < (0, 11):
+    if program in (programs.reductions, programs.products) and jax.__version_info__ < (0, 11):
         pytest.skip("Triton kernels are captured from jax 0.11 on")
     compiled = jax.jit(program, compiler_options=GRAPHS)
     check(compiled, 3, "gpu")

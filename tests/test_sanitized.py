@@ -4,12 +4,14 @@ import emulator
 import numpy as np
 import pytest
 import test_dispatch
+import test_expert_kernels
 import test_mask
 import test_max_over_ranks
 import test_reduce_gradients
 import test_reduce_grouped
 import test_route
 import test_sampling
+from expert_cases import Layer, Matmul
 from implementations import Implementation
 from inputs import BF16, F32, make_rows
 from reductions import Reduction
@@ -110,3 +112,22 @@ def test_the_triton_kernels():
     )
     x = np.full((3, 70), 3, F32)
     np.testing.assert_array_equal(mx.dequantize(mx.quantize(x, mx.Format("e2m1"))), x)
+
+
+EXPERT_CASES = [
+    Matmul(
+        "bf16", sizes=(300, -1, 7, 2**31 - 1), spare=100 - 2**31, depth=72, width=264, bias="f32"
+    ),
+    Matmul("f16", sizes=(9, 0, 150) * 12, depth=328, width=72, transposed=True, spare=150),
+    Matmul("bf16", "e4m3", depth=128, width=72, transposed=True),
+    Matmul("f32", depth=33, width=17, bias="f16", activation="swiglu"),
+    Layer("bf16", tokens=150, experts=2, width=256, hidden=72, is_pair=True, bias="bf16"),
+    Layer("bf16", "e2m1", 9, width=320, hidden=64, transposed=True, activation="gpt-oss"),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", EXPERT_CASES, ids=str)
+@pytest.mark.parametrize("name", [None, "triton"])
+def test_the_grouped_products(name, case):
+    case.check_all(*test_expert_kernels.training(case, name)())

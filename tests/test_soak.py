@@ -9,9 +9,9 @@ import jax_topk
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads its memory from /proc")
 def test_a_short_soak():
-    arguments = "--cases", "20", "--threads", "2", "--repeats", "2"
+    arguments = "--cases", "22", "--threads", "2", "--repeats", "2"
     report = python(ROOT / "tests" / "soak.py", *arguments, JAX_PLATFORMS="cpu").stdout
-    assert "20 cases from 2 threads are right" in report
+    assert "22 cases from 2 threads are right" in report
 
 
 def test_the_soak_notices_a_wrong_answer(monkeypatch):
