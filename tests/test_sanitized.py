@@ -119,6 +119,7 @@ EXPERT_CASES = [
         "bf16", sizes=(300, -1, 7, 2**31 - 1), spare=100 - 2**31, depth=72, width=264, bias="f32"
     ),
     Matmul("f16", sizes=(9, 0, 150) * 12, depth=328, width=72, transposed=True, spare=150),
+    Matmul("bf16", sizes=(3,) * 700, depth=8, width=8),  # The ring goes round.
     Matmul("bf16", "e4m3", depth=128, width=72, transposed=True),
     Matmul("f32", depth=33, width=17, bias="f16", activation="swiglu"),
     Layer("bf16", tokens=150, experts=2, width=256, hidden=72, is_pair=True, bias="bf16"),

@@ -41,7 +41,7 @@ def _why_unsuitable(types: Sequence[Any], widths: Sequence[int], rows: int) -> s
 
 def why_no_product(factors: Factors, options: Options) -> str | None:
     weights, depth = factors.weights[0], factors.rows[0].shape[-1]
-    types = [factors.rows[0].dtype, options.out_type]
+    types: list[Any] = [factors.rows[0].dtype, options.out_type]
     types += [jnp.bfloat16 if isinstance(x, MXArray) else x.dtype for x in factors.weights]
     types += [options.sums_type] * bool(options.activation)
     widths = [depth, columns := options.columns(weights)]

@@ -41,6 +41,8 @@ from jax_topk.mx._storage import (
     to_buffers,
 )
 
+_STRIP_COLUMNS = 256
+
 
 @dataclasses.dataclass(frozen=True)
 class _Spec:
@@ -54,6 +56,7 @@ class _Spec:
     out_scale_stride: int
     height: int
     width: int  # In columns of x.
+    goes_by_strips: bool
 
 
 @triton.jit
@@ -127,6 +130,8 @@ def jax_topk_reduce_grouped(
     row_tiles: tl.constexpr = (source.output_rows + spec.height - 1) // spec.height
     column_tile, row_tile = tl.program_id(0) % column_tiles, tl.program_id(0) // column_tiles
     stack = (row_tile // row_tiles).to(tl.int64)
+    if spec.goes_by_strips:
+        column_tile, row_tile = tl.program_id(0) // row_tiles % column_tiles, tl.program_id(0)
     tokens = row_tile % row_tiles * spec.height + tl.arange(0, spec.height)[:, None]
     live = tokens < source.output_rows
     first, out_first = column_tile * spec.width, column_tile * out_width
@@ -152,6 +157,12 @@ def jax_topk_reduce_grouped(
         store_tile(out, out_scales, out_rows, live, out_first, y, spec.out)
 
 
+def _repeats_rows(source: Source) -> bool:
+    """As when tokens are copied to their experts. Programs then run through all rows before the
+    next columns, so that the strip of x in use stays in the L2 cache."""
+    return source.slots == 1 and source.output_rows >= 2 * source.rows
+
+
 def choose_tile(source: Source, stack: int) -> runtime.Tile:
     """A thread reads 16 bytes of each row. Small problems take small tiles, to fill the chip."""
     per_warp = 32 * min(128 // source.x.bits, 16)
@@ -160,7 +171,8 @@ def choose_tile(source: Source, stack: int) -> runtime.Tile:
     is_small = stack * source.output_rows * source.x.columns < 1024 * 4 * per_warp
     warps = 2 if is_small else 4
     widths = [width * source.reduction for width in (32, 64, 128, 256, 512, 1024)]
-    widths = [width for width in widths if width <= warps * per_warp] or widths[:1]
+    most = _STRIP_COLUMNS if _repeats_rows(source) else warps * per_warp
+    widths = [width for width in widths if width <= most] or widths[:1]
     return runtime.fit_tile(
         source.output_rows, source.x.columns, entries=warps * per_warp, warps=warps, widths=widths
     )
@@ -182,6 +194,7 @@ def reduce(operands: Operands, options: Options) -> Any:
         out_scale_stride=stride_of(operands.out_scale),
         height=tile.rows,
         width=tile.columns,
+        goes_by_strips=_repeats_rows(source),
     )
     elements, scales, summary = runtime.launch(
         jax_topk_reduce_grouped,
