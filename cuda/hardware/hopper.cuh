@@ -43,8 +43,7 @@ JAX_TOPK_DEVICE void sync_warpgroup(uint32_t number) {
   asm volatile("bar.sync %0, 128;" ::"r"(number) : "memory");
 }
 
-// True in one lane, the same each time. The compiler then knows that the branch has a single
-// thread.
+// True in one lane, the same each time. The compiler then knows that one thread takes the branch.
 JAX_TOPK_DEVICE bool is_elected() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }"
@@ -58,6 +57,10 @@ struct Barrier {
   JAX_TOPK_DEVICE void init(uint32_t arrivals) const {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address), "r"(arrivals)
                  : "memory");
+  }
+
+  JAX_TOPK_DEVICE void arrive() const {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address) : "memory");
   }
 
   // At this barrier's twin in a block of the cluster.

@@ -7,8 +7,7 @@
 
 #include "hopper.cuh"
 
-// For a large lambda round these products. Were it called, the assembler would wait for each in
-// turn.
+// For a large lambda round these products. Were it called, the assembler would wait for each.
 #define JAX_TOPK_INLINED __attribute__((always_inline))
 
 namespace jax_topk {

@@ -23,8 +23,6 @@ constexpr int kTileColumns = kPanels * kPanel, kMaxTileRows = kMaxProductColumns
 constexpr int kSlices = kPanel / kProductDepth;
 constexpr int kOutgoingRows = 48;
 constexpr int kPlainBits = 16;
-// The three warpgroups share 504 registers for each of their 128 lanes.
-constexpr int kProducerRegisters = 72, kConsumerRegisters = 216;
 constexpr int kHopperSharedBytes = 227 << 10;
 
 using OwnSums = Sums[kOwnPanels];
@@ -58,7 +56,7 @@ struct MatmulStorage {
   uint64_t filled[kStages], emptied[kStages];
 };
 
-// Shows the compiler that a value is the same in every lane.
+// The first lane's value. The compiler then knows that every lane has the same.
 JAX_TOPK_DEVICE int32_t uniform(int32_t value) { return __shfl_sync(kAllLanes, value, 0); }
 
 // A consumer thread has the sums of this column of each of its panels, and of the one 8 further on.
@@ -138,7 +136,8 @@ class Ring {
 
   // Each consumer warp calls it once it has read the stage.
   JAX_TOPK_DEVICE void release() const {
-    if (lane_id() < cluster_) emptied().arrive_in(lane_id());
+    if (lane_id() == 0) emptied().arrive();
+    if (lane_id() == 0 && cluster_ > 1) emptied().arrive_in(1 - blockIdx.x % 2);
   }
 
   // The bytes arrive whichever block of the cluster loads them.
@@ -156,21 +155,23 @@ class Ring {
 
  private:
   static constexpr int kConsumerWarps = kConsumers * kWarpgroup / 32;
+  // The three warpgroups share 504 registers for each of their 128 lanes. Decoding needs more.
+  static constexpr int kConsumerRegisters = kBits == kPlainBits ? 216 : 224;
+  static constexpr int kProducerRegisters = 504 - kConsumers * kConsumerRegisters;
   static constexpr int32_t kNoMoreTiles = -1;
 
   JAX_TOPK_DEVICE Barrier emptied() const { return {shared_address(storage().emptied + place_)}; }
 
   JAX_TOPK_DEVICE Tile next_tile() {
     wait_until_filled();
-    Tile tile = storage().tiles[place_];
-    tile.height = uniform(tile.height);
-    tile.steps = uniform(tile.steps);
-    tile.rows.count = uniform(tile.rows.count);
-    if (tile.steps == 0) {
-      __syncwarp();
-      release();
-      advance();
-    }
+    // Only the lane that releases the stage reads it.
+    const Tile read = lane_id() == 0 ? storage().tiles[place_] : Tile{};
+    const Tile tile{{uniform(read.rows.entry), uniform(read.rows.first), uniform(read.rows.count)},
+                    uniform(read.height),
+                    uniform(read.group),
+                    uniform(read.first_column),
+                    uniform(read.steps)};
+    if (tile.steps == 0) release(), advance();
     return tile;
   }
 
