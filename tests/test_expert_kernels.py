@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from expert_cases import LAYERS, MATMULS, Layer, Matmul, wide
 from inputs import BF16
+from triton_backends import skip_unless_it_multiplies
 
 from jax_topk import grouped_matmul, mx
 from jax_topk._core import capability
@@ -171,14 +172,14 @@ HOPPER_CASES = [
 @pytest.mark.parametrize("case", HOPPER_CASES, ids=str)
 @pytest.mark.parametrize("name", ["cuda", "triton"])
 def test_many_tiles(name, case):
-    if name == "cuda" and not capability.is_hopper():
-        pytest.skip("it needs a Hopper GPU")
+    skip_unless_it_multiplies(name)
     case.check_all(*training(case, name)())
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", [MATMULS[0], LAYERS[1]], ids=str)
 def test_float32_takes_the_tensor_cores_by_default(case):
+    skip_unless_it_multiplies("triton")
     error = np.abs(wide(case.run("triton", precision=None)) - case.exact[0]).max()
     assert 1e-5 < error / np.abs(case.exact[0]).max() < 5e-3
 
@@ -187,6 +188,7 @@ def test_float32_takes_the_tensor_cores_by_default(case):
 @pytest.mark.large
 @pytest.mark.parametrize("name", [None, "triton"])
 def test_arrays_past_32_bit_offsets(name):
+    skip_unless_it_multiplies(name)
     count, width = 2**21 + 8, 1024
     rows = jnp.zeros((count, width), BF16).at[-5:].set(jnp.arange(1, 6, dtype=BF16)[:, None])
     weights = jnp.stack([jnp.eye(width, dtype=BF16), 2 * jnp.eye(width, dtype=BF16)])

@@ -9,9 +9,9 @@ import pytest
 from expert_cases import Layer
 from implementations import on_gpu
 from programs import SELECTIONS_N, N, check_products, check_selections, check_uses, selections, uses
+from triton_backends import skip_unless_it_multiplies
 
 import jax_topk
-from jax_topk._core import capability
 
 # The programs as they were first exported, for both platforms. Never make them again: they stand
 # for those that users have saved.
@@ -70,8 +70,8 @@ def test_the_reduction_round_trips(platform, is_symbolic):
 
 @platforms
 def test_saved_grouped_products_still_run(platform):
-    if platform == "gpu" and not capability.is_hopper():
-        pytest.skip("it was saved on a Hopper GPU")
+    if platform == "gpu":
+        skip_unless_it_multiplies("cuda")
     saved = bytearray((SAVED / "products-0.2.0.jaxexport").read_bytes())
     check_products(jax.export.deserialize(saved).call, 12, platform)
 

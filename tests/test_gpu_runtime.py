@@ -17,6 +17,7 @@ from inputs import make_rows
 from jax.experimental import compute_on
 from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from triton_backends import skip_unless_it_multiplies
 
 import jax_topk
 from jax_topk._core.native import LIBRARIES
@@ -55,6 +56,8 @@ def our_launches(work, folder):
 def test_kernels_are_captured_in_command_buffers_and_replayed(program, check, kernels, tmp_path):
     if program in (programs.reductions, programs.products) and jax.__version_info__ < (0, 11):
         pytest.skip("Triton kernels are captured from jax 0.11 on")
+    if program is programs.products:
+        skip_unless_it_multiplies(None)
     compiled = jax.jit(program, compiler_options=GRAPHS)
     check(compiled, 3, "gpu")
     ours = our_launches(lambda: [check(compiled, 3, "gpu", seed) for seed in (1, 2, 3)], tmp_path)

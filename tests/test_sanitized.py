@@ -15,6 +15,7 @@ from expert_cases import Layer, Matmul
 from implementations import Implementation
 from inputs import BF16, F32, make_rows
 from reductions import Reduction
+from triton_backends import skip_unless_it_multiplies
 
 from jax_topk import mx
 
@@ -131,4 +132,5 @@ EXPERT_CASES = [
 @pytest.mark.parametrize("case", EXPERT_CASES, ids=str)
 @pytest.mark.parametrize("name", [None, "triton"])
 def test_the_grouped_products(name, case):
+    skip_unless_it_multiplies(name)
     case.check_all(*test_expert_kernels.training(case, name)())

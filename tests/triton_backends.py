@@ -9,6 +9,7 @@ import jax
 import numpy as np
 import pytest
 
+from jax_topk._core import capability
 from jax_topk._core import triton as runtime
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -116,8 +117,17 @@ def backend(request):
         yield chosen
 
 
+def skip_unless_it_multiplies(implementation):
+    if implementation == "cuda" and not capability.is_hopper():
+        pytest.skip("it needs a Hopper GPU")
+    if implementation in ("triton", None) and capability.compute_capability() < 80:
+        pytest.skip("the grouped products' kernels need sm_80 or later")
+
+
 # On Hopper the default is the CUDA kernel wherever that fits, which test_expert_kernels.py checks.
 @pytest.fixture(params=[*BACKENDS, pytest.param((None, "gpu"), id="gpu", marks=pytest.mark.gpu)])
 def expert_backend(request):
+    if request.param[1] == "gpu":
+        skip_unless_it_multiplies(request.param[0])
     with running_on(*request.param) as chosen:
         yield chosen
