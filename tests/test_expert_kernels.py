@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from expert_cases import LAYERS, MATMULS, Layer, Matmul, wide
 from inputs import BF16
+from jax.sharding import PartitionSpec as P
 from triton_backends import skip_unless_it_multiplies
 
 from jax_topk import grouped_matmul, mx
@@ -196,3 +197,25 @@ def test_arrays_past_32_bit_offsets(name):
     y, pull_back = jax.vjp(lambda weights: multiply(weights, [count - 3, 2]), weights)
     assert y[-6:, -1].tolist() == [0, 1, 2, 6, 8, 0]
     assert pull_back(y)[0][:, -1, -1].tolist() == [1 + 4, 18 + 32]
+
+
+@needs_compilers
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("axis_name", [None, "a"])
+def test_on_a_mesh_each_device_runs_the_kernels(lower_for, architecture, axis_name):
+    case = Layer("bf16", tokens=44, is_pair=True, bias="f32", capacity=axis_name and 5, devices=4)
+
+    def layer(operands):
+        return case.run(None, axis_name=axis_name, **operands)
+
+    if axis_name:
+        layer = jax.shard_map(layer, in_specs=P("a"), out_specs=P("a"))
+
+    def step(operands):
+        return case.with_gradients(lambda **own: jax.sharding.reshard(layer(own), P()), operands)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("a",), devices=jax.devices("cpu")[:4])):
+        text = lower_for(architecture, step, jax.device_put(case.operands, P("a")))
+    assert products_in(text) == {"cuda": 7 * (architecture == 90), "xla": 0}
+    own_rows = 4 * 5 if axis_name else 11 * case.k
+    assert re.search(rf"custom_call @\w*(triton|grouped_product).*<1x{own_rows}x24xbf16>", text)
