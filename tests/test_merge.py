@@ -98,3 +98,18 @@ def test_signalling_nans_survive_padding(implementation, dtype, width, k):
     )
     oracle.assert_same_bits(got[0], oracle.merge_top_k(pair, pair, k)[0])
     implementation.check(x, k, lengths=width)
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("u4", 2**31), ("i8", 2**32 + 1), ("u8", 2**63)])
+def test_indices_too_large_for_int32(dtype, large):
+    def merge(indices):
+        return jax_topk.merge_top_k((np.array([9.0, 5.0]), indices), (np.ones(1), [7]), 3)
+
+    with jax.enable_x64():
+        indices = jax.numpy.asarray(np.array([large, 3], dtype))
+        for call in (lambda: merge(indices), jax.jit(lambda: merge(indices))):
+            with pytest.raises(ValueError, match=f"a's indices must fit int32, got {large}"):
+                call()
+        values, found = jax.jit(merge)(indices)
+    assert (values.tolist(), found.tolist()) == ([5, 1, -np.inf], [3, 7, -1])
+    assert found.dtype == np.int32

@@ -36,7 +36,8 @@ def merge_top_k(
     (Array([9., 9., 5.], dtype=float32), Array([1, 3, 5], dtype=int32))
 
     Args:
-        a: `(values, indices)`, in any order. An entry with a negative index is padding.
+        a: `(values, indices)`, in any order. An entry with a negative index is padding, as is one
+            with a traced index of 2**31 or more.
         b: Another such pair, of any width, whose indices have the same numbering. Entries that
             are in both are kept twice.
         k: How many to take; by default, the wider one's width. Spare slots are padded as in
@@ -63,15 +64,24 @@ def _checked_pair(name: str, pair: Any) -> Selection:
         raise TypeError(f"{name} must be a (values, indices) pair, got {type(pair).__name__}")
     values = arguments.real_array(f"{name}'s values", pair[0])
     indices = arguments.integers(f"{name}'s indices", pair[1])
-    if isinstance(indices, np.ndarray) and indices.size and indices.max() >= arguments.AXIS_LIMIT:
-        raise ValueError(f"{name}'s indices must fit int32, got {indices.max()}")
-    if indices.dtype == np.int64:  # Narrowing could make padding positive.
-        indices = indices.clip(min=-1)
+    if jnp.iinfo(indices.dtype).max >= arguments.AXIS_LIMIT:
+        indices = _narrowed(name, indices)
     if values.shape != indices.shape:
         raise ValueError(
             f"{name} has values of shape {values.shape} but indices of {indices.shape}"
         )
     return values, jnp.asarray(indices.astype(jnp.int32))
+
+
+def _narrowed(name: str, indices: Any) -> Any:
+    """As int32, with none wrapping round. A traced one that is too large becomes padding."""
+    most = arguments.AXIS_LIMIT - 1
+    xp = np if isinstance(indices, np.ndarray) else jnp
+    # Concrete indices stay so, even where a jitted function has closed over them.
+    with jax.ensure_compile_time_eval():
+        if not isinstance(indices, jax.core.Tracer) and indices.size and indices.max() > most:
+            raise ValueError(f"{name}'s indices must fit int32, got {indices.max()}")
+    return xp.where((indices >= 0) & (indices <= most), indices.astype(np.int32), -1)
 
 
 @jax.custom_jvp
