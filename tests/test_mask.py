@@ -113,3 +113,8 @@ def test_a_window_is_read_once_and_the_rest_never(device):
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         jax_topk.top_k_mask(np.ones((2, 5)), **arguments)
+
+
+def test_a_k_of_any_size():
+    got = jax_topk.top_k_mask(np.array([[1.0, 2.0]] * 3), [10**20, 1, -(10**20)])
+    assert got.tolist() == [[True, True], [False, True], [False, False]]

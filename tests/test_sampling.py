@@ -249,3 +249,18 @@ def test_strict_promotion_and_a_huge_integer_setting():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         jax_topk.sample(**{"key": KEY, "logits": LOGITS, **arguments})
+
+
+def test_settings_as_lists_and_as_integers_of_any_size():
+    logits = np.array([[1.0, 3.0, 2.0]] * 2, "f4")
+    np.testing.assert_array_equal(jax_topk.filter_logits(logits, top_k=10**20), logits)
+    got = jax_topk.filter_logits(logits, top_k=[2, 2**63], temperature=[1.0, 0.5])
+    assert got.tolist() == [[-np.inf, 3, 2], [2, 6, 4]]
+    with pytest.raises(TypeError, match="top_p must be an array of numbers"):
+        jax_topk.filter_logits(logits, top_p=[0.5, "all"])
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_settings_for_the_leading_axis_get_a_hint(steps):
+    with pytest.raises(ValueError, match=r"pass temperature\[:, None\]"):
+        jax_topk.filter_logits(np.ones((3, steps, 5)), temperature=np.ones(3))

@@ -100,6 +100,15 @@ def integers(name: str, value: Any) -> jax.Array | np.ndarray:
     return array
 
 
+def counts(name: str, value: Any) -> jax.Array | np.ndarray:
+    """Integers that stand for "all" once they are large, so Python's own may have any size."""
+
+    def clipped(leaf: Any) -> Any:
+        return max(0, min(leaf, AXIS_LIMIT - 1)) if type(leaf) is int else leaf
+
+    return integers(name, jax.tree.map(clipped, value))
+
+
 def axis_of(name: str, array: jax.Array, axis: Any) -> int:
     """`axis` as a non-negative number, for an axis short enough to index with int32."""
     axis = static_int("axis", axis)
@@ -121,7 +130,11 @@ def check_axis_lengths(name: str, shape: tuple[int, ...]) -> None:
 def check_broadcasts(name: str, shape: tuple[int, ...], rows: tuple[int, ...]) -> None:
     pairs = zip(reversed(shape), reversed(rows), strict=False)
     if len(shape) > len(rows) or any(size != 1 and size != wanted for size, wanted in pairs):
-        raise ValueError(f"{name} has shape {shape}, which does not broadcast to the rows' {rows}")
+        index = ", ".join([":"] * len(shape) + ["None"] * (len(rows) - len(shape)))
+        hint = f"; for the leading axes, pass {name}[{index}]" * (shape == rows[: len(shape)])
+        raise ValueError(
+            f"{name} has shape {shape}, which does not broadcast to the rows' {rows}{hint}"
+        )
 
 
 def out_sharding(value: Any, shape: tuple[int, ...], operands: Any) -> NamedSharding | None:

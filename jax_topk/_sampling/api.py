@@ -116,9 +116,14 @@ def _checked(
 
     def floats(name: str, value: Any) -> jax.Array:
         value = float(value) if isinstance(value, int) else value  # It may not fit int32.
+        if isinstance(value, list | tuple):
+            try:
+                value = jnp.asarray(value, jnp.float32)
+            except (TypeError, ValueError) as error:
+                raise TypeError(f"{name} must be an array of numbers, got {value!r}") from error
         return per_row(name, arguments.real_array(name, value).astype(jnp.float32))
 
-    counts = per_row("top_k", arguments.integers("top_k", 0 if top_k is None else top_k))
+    counts = per_row("top_k", arguments.counts("top_k", 0 if top_k is None else top_k))
     request = Request(
         floats("temperature", temperature),
         jnp.asarray(as_int32_counts(counts)),

@@ -13,7 +13,7 @@ from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
 from jax_topk._core.rowwise import align_rows
 from jax_topk._select.keys import is_largest
 from jax_topk._select.mask.primitive import top_k_mask_p
-from jax_topk._select.windows import as_int32_counts, checked_window, per_row_integers, static_most
+from jax_topk._select.windows import as_int32_counts, checked_window, static_most
 
 
 def top_k_mask(
@@ -47,9 +47,10 @@ def top_k_mask(
     position = arguments.axis_of("operand", operand, axis)
     arguments.one_of("implementation", implementation, CUDA_IMPLEMENTATIONS)
     rows = operand.shape[:position] + operand.shape[position + 1 :]
-    counts = per_row_integers("k", k, rows)
-    if counts is None:
+    if k is None:
         raise TypeError("k must be an integer or an array of integers, got None")
+    counts = arguments.counts("k", k)
+    arguments.check_broadcasts("k", counts.shape, rows)
     window = checked_window(starts, lengths, rows)
     return _top_k_mask(
         operand,
