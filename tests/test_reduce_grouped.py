@@ -238,3 +238,15 @@ def test_bad_arguments_are_named(arguments, error, message):
 def test_bad_options_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize("transform", [jax.jit, jax.grad])
+@pytest.mark.parametrize("name", ["activation", "epilogue"])
+def test_a_function_that_closes_over_a_traced_value(transform, name):
+    def total(shift):
+        fused = {name: jax_topk.Fused(lambda block: block + shift)}
+        return jax_topk.reduce_grouped(np.ones((2, 2)), **fused).sum()
+
+    assert total(jnp.array(1.0)) == 8
+    with pytest.raises(TypeError, match=f"{name}'s reference uses a traced value"):
+        transform(total)(1.0)

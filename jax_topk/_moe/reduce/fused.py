@@ -28,7 +28,8 @@ class Fused:
     Array([[-1.,  3.]], dtype=float32)
 
     Args:
-        reference: `reference(block, *args)` in `jax.numpy`. Gradients come from it.
+        reference: `reference(block, *args)` in `jax.numpy`. Gradients come from it. It may not
+            close over a traced value.
         kernel: The same function under `@triton.jit`. Without one, it runs in XLA.
         args: Python scalars, fixed when the kernel is compiled.
         reduction: How many input columns make one output column.
@@ -59,9 +60,15 @@ def apply(fused: Fused | None, block: jax.Array) -> jax.Array:
 
 
 @functools.lru_cache(maxsize=256)
-def _shape_made(fused: Fused, n: int) -> Any:
-    block = jax.ShapeDtypeStruct((2, n), jnp.float32)
-    return getattr(jax.eval_shape(lambda x: fused.reference(x, *fused.args), block), "shape", None)
+def _shape_made(name: str, fused: Fused, n: int) -> Any:
+    trace = jax.make_jaxpr(lambda x: fused.reference(x, *fused.args), return_shape=True)
+    program, made = trace(jax.ShapeDtypeStruct((2, n), jnp.float32))
+    if any(isinstance(constant, jax.core.Tracer) for constant in program.consts):
+        raise TypeError(
+            f"{name}'s reference uses a traced value, but is compiled apart from the caller; make "
+            "that value a Python scalar in args, or apply it outside the call"
+        )
+    return getattr(made, "shape", None)
 
 
 def checked_width(name: str, fused: Any, n: int, owner: str) -> int:
@@ -74,7 +81,7 @@ def checked_width(name: str, fused: Any, n: int, owner: str) -> int:
         raise ValueError(
             f"{name}'s reduction={fused.reduction} does not divide the {n} columns of {owner}"
         )
-    if (made := _shape_made(fused, n)) != (2, n // fused.reduction):
+    if (made := _shape_made(name, fused, n)) != (2, n // fused.reduction):
         raise ValueError(
             f"{name} has reduction={fused.reduction}, but its reference turns a block of "
             f"{(2, n)} into {made}"
