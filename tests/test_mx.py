@@ -181,3 +181,19 @@ DATA, SCALES = np.zeros((2, 40), ELEMENTS["e4m3"]), np.zeros((2, 2), "u1")
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [jax.grad, lambda f: jax.vmap(jax.grad(f)), lambda f: jax.jit(jax.jacfwd(f))],
+    ids=["grad", "vmap", "forward"],
+)
+def test_only_a_derivative_that_is_used_is_an_error(derive):
+    def round_trip(x):
+        return mx.dequantize(mx.quantize(x))
+
+    x = jnp.full((2, 40), 1.1)
+    straight_through = derive(lambda x: (x + jax.lax.stop_gradient(round_trip(x) - x)).sum())
+    np.testing.assert_array_equal(straight_through(x), np.ones(x.shape))
+    with pytest.raises(TypeError, match="have no derivative"):
+        derive(lambda x: round_trip(x).sum())(x)

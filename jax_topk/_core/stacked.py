@@ -13,6 +13,7 @@ from jax.interpreters import ad, batching
 from jax.sharding import PartitionSpec
 
 from jax_topk._core.lowering import lower_by_platform
+from jax_topk._core.no_derivative import refused_tangent
 from jax_topk._core.rowwise import new_primitive, spec_of, vary_together, with_spec
 
 
@@ -109,7 +110,8 @@ class StackedPrimitive:
 
     def _jvp(self, primals: Any, tangents: Any, *, tree: Any, options: Any) -> Any:
         if self._no_derivative:
-            raise TypeError(self._no_derivative)
+            results = self._primitive.bind(*primals, tree=tree, options=options)
+            return results, [refused_tangent(y, tangents, self._no_derivative) for y in results]
 
         def flat(*arrays: jax.Array) -> list[jax.Array]:
             return jax.tree.leaves(self.reference(tree.unflatten(arrays), options))
