@@ -27,4 +27,5 @@ NB_MODULE(_cpu, module) {
     return handlers;
   });
   module.attr("description") = JAX_TOPK_DESCRIPTION;
+  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
 }

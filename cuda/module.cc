@@ -2,10 +2,13 @@
 // so neither may change.
 #include <nanobind/nanobind.h>
 
-#include "handlers/matmul.h"
 #include "handlers/moe.h"
 #include "handlers/sampling.h"
 #include "handlers/selection.h"
+
+#ifdef JAX_TOPK_WITH_HOPPER
+#include "handlers/matmul.h"
+#endif
 
 NB_MODULE(_cuda, module) {
   module.def("handlers", [] {
@@ -16,8 +19,10 @@ NB_MODULE(_cuda, module) {
                                           {"jax_topk_group_slots", jax_topk::kGroupSlots},
                                           {"jax_topk_route", jax_topk::kRoute},
                                           {"jax_topk_dispatch", jax_topk::kDispatch},
+#ifdef JAX_TOPK_WITH_HOPPER
                                           {"jax_topk_grouped_product", jax_topk::kGroupedProduct},
                                           {"jax_topk_grouped_outer", jax_topk::kGroupedOuter},
+#endif
                                           {"jax_topk_filter_logits", jax_topk::kFilterLogits},
                                           {"jax_topk_sample", jax_topk::kSample}}) {
       handlers[target] = nanobind::capsule(reinterpret_cast<void*>(handler));
@@ -25,4 +30,5 @@ NB_MODULE(_cuda, module) {
     return handlers;
   });
   module.attr("description") = JAX_TOPK_DESCRIPTION;
+  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
 }

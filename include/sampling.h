@@ -15,6 +15,23 @@ namespace jax_topk {
 // each other, which lets more entries through the cutoff.
 constexpr float kGroupLoad = 0.15f;
 
+// Sizing a sample delays every row, and needs few digits. All other float arithmetic is IEEE's.
+JAX_TOPK_SHARED float rough_quotient(float a, float b) {
+#ifdef __CUDA_ARCH__
+  return __fdividef(a, b);
+#else
+  return a / b;
+#endif
+}
+
+JAX_TOPK_SHARED float rough_sqrt(float value) {
+#ifdef __CUDA_ARCH__
+  return value * rsqrtf(fmaxf(value, 1e-6f));
+#else
+  return sqrtf(value);
+#endif
+}
+
 struct Strata {
   uint32_t threads;
   uint32_t depth;
@@ -24,7 +41,8 @@ struct Strata {
   JAX_TOPK_SHARED Strata(uint32_t vectors, uint32_t length, uint32_t k, uint32_t block_threads,
                          uint32_t most_depth) {
     threads = lesser(block_threads, vectors);
-    const float wanted = lesser(kGroupLoad * length / k + 0.5f, static_cast<float>(most_depth));
+    const float wanted =
+        lesser(rough_quotient(kGroupLoad * length, k) + 0.5f, static_cast<float>(most_depth));
     depth = greater(1u, static_cast<uint32_t>(wanted));
     while (depth > 1 && depth * threads > vectors) depth /= 2;
     const uint32_t strata = greater(1u, count());
@@ -46,7 +64,7 @@ struct Strata {
 // How far the number of sampled winners may stray from `expected`. On a sorted row it is off by
 // up to one vector, whatever its size.
 JAX_TOPK_SHARED float sample_margin(float expected, float deviations, int vector_length) {
-  return deviations * sqrtf(expected) + vector_length + 1;
+  return deviations * rough_sqrt(expected) + vector_length + 1;
 }
 
 // About one row of independent entries in 10^4 lands outside this many standard deviations.

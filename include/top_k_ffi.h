@@ -3,6 +3,8 @@
 //   operands    operand [*batch, n], then starts and lengths, int32 [*batch], each if flagged
 //   results     values [*batch, k], indices int32 [*batch, k], workspace uint8 [*batch, bytes]
 //   attributes  largest, sorted, has_starts, has_lengths (bool); family (int32)
+//
+// The operand's batch may be smaller than the others', as `shared_rows_of` says.
 #pragma once
 
 #include <limits>
@@ -54,7 +56,8 @@ ffi::Error decode_top_k(Context context, ffi::AnyBuffer operand, ffi::RemainingA
   }
   const int64_t n = last_dimension(operand), k = last_dimension(*indices);
   const size_t rows = indices->element_count() / k;
-  if (k > n || n > std::numeric_limits<int32_t>::max() || operand.element_count() != rows * n ||
+  const auto shared_rows = shared_rows_of(operand, *indices);
+  if (k > n || n > std::numeric_limits<int32_t>::max() || !shared_rows ||
       values->element_count() != rows * k) {
     return ffi::Error::InvalidArgument("top_k: the operands do not match the results");
   }
@@ -64,7 +67,8 @@ ffi::Error decode_top_k(Context context, ffi::AnyBuffer operand, ffi::RemainingA
                         bytes_of(*type),
                         sorted,
                         has_starts || has_lengths,
-                        static_cast<int64_t>(workspace->element_count() / rows / 16 * 16)};
+                        static_cast<int64_t>(workspace->element_count() / rows / 16 * 16),
+                        *shared_rows};
   TopKProblem problem{
       shape,   make_codec(*type, largest), operand.untyped_data(), nullptr,
       nullptr, values->untyped_data(),     indices->typed_data(),  workspace->typed_data()};

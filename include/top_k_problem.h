@@ -11,6 +11,18 @@ struct Window {
   int32_t length;
 };
 
+// Under vmap, many rows of the results may read one of the operand: each of its `rows` is read
+// `repeats` times running, and then all over again.
+struct SharedRows {
+  uint32_t rows = 0;  // 0 where every row has its own.
+  uint32_t repeats = 1;
+  uint32_t first = 0;  // Of a slice, in the whole results.
+
+  JAX_TOPK_SHARED int64_t source_of(int64_t row) const {
+    return rows ? (first + static_cast<uint32_t>(row)) / repeats % rows : row;
+  }
+};
+
 struct TopKShape {
   int64_t rows;
   int32_t n;
@@ -19,6 +31,7 @@ struct TopKShape {
   bool sorted;
   bool ragged;
   int64_t workspace_bytes;  // For each row; a multiple of 16.
+  SharedRows shared_rows;
 
   int64_t row_bytes() const { return int64_t{n} * element_bytes; }
   int vector_length() const { return kVectorBytes / element_bytes; }
@@ -43,7 +56,7 @@ struct TopKProblem : TopKShape {
 
   template <typename Bits>
   JAX_TOPK_SHARED const Bits* entries(int64_t row, Window window) const {
-    return static_cast<const Bits*>(operand) + row * n + window.begin;
+    return static_cast<const Bits*>(operand) + shared_rows.source_of(row) * n + window.begin;
   }
 
   // `slot` counts through the whole result: row * k + place.
@@ -64,7 +77,11 @@ struct TopKProblem : TopKShape {
   TopKProblem slice(int64_t first_row, int64_t count) const {
     TopKProblem part = *this;
     part.rows = count;
-    part.operand = static_cast<const char*>(operand) + first_row * n * element_bytes;
+    if (shared_rows.rows) {
+      part.shared_rows.first += first_row;
+    } else {
+      part.operand = static_cast<const char*>(operand) + first_row * n * element_bytes;
+    }
     if (starts) part.starts += first_row;
     if (lengths) part.lengths += first_row;
     part.values = static_cast<char*>(values) + first_row * k * element_bytes;

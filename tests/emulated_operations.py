@@ -50,9 +50,14 @@ def _cut_logits(x, noise, device, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0
     settings = np.stack([column.view(np.uint32) for column in columns], -1)
     result = Guarded(len(x), np.int32) if noise else Guarded(x.shape, np.float32)
     results = (None, result.array) if noise else (result.array, None)
-    buffers = [np.ascontiguousarray(x), settings, *results]
+    x = np.ascontiguousarray(x)
     error = library().emulate_logits(
-        *_rows(x, device), *map(pointer, buffers), ctypes.byref(bytes_read)
+        *_rows(x, device),
+        pointer(x),
+        pointer(settings),
+        len(columns),
+        *map(pointer, results),
+        ctypes.byref(bytes_read),
     )
     return finished(error, [result])[0]
 
@@ -63,7 +68,10 @@ def filter_logits(x, *, device, **settings):
 
 def sample(key, x, *, device, **settings):
     words = np.asarray(jax.random.key_data(key))
-    return _cut_logits(x, (*words.T, 0 if key.ndim else np.arange(len(x))), device, **settings)
+    noise = [*words.T, 0 if key.ndim else np.arange(len(x))]
+    if jax.config.jax_high_dynamic_range_gumbel:
+        noise.append(1 if key.ndim else len(x))
+    return _cut_logits(x, noise, device, **settings)
 
 
 def route(

@@ -4,8 +4,10 @@ import ctypes
 import fcntl
 import functools
 import json
+import math
 import subprocess
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from inputs import NATIVE_TYPES
@@ -26,7 +28,16 @@ class Shape(ctypes.Structure):
         ("sorted", ctypes.c_bool),
         ("ragged", ctypes.c_bool),
         ("workspace_bytes", ctypes.c_int64),
+        ("shared_rows", ctypes.c_uint32 * 3),
     )
+
+
+class Launch(NamedTuple):
+    blocks_along_x: int
+    blocks_along_y: int
+    threads: int
+    shared_bytes: int
+    cluster_blocks: int
 
 
 class Device(ctypes.Structure):
@@ -56,8 +67,11 @@ def library():
     return loaded
 
 
-def shape_of(rows, n, k, dtype, is_sorted=True, ragged=False):
-    return ctypes.byref(Shape(rows, n, k, dtype.itemsize, is_sorted, ragged, workspace_bytes(n, k)))
+def shape_of(rows, n, k, dtype, is_sorted=True, ragged=False, shared_rows=(0, 1)):
+    workspace = workspace_bytes(n, k)
+    return ctypes.byref(
+        Shape(rows, n, k, dtype.itemsize, is_sorted, ragged, workspace, shared_rows)
+    )
 
 
 def pointer(array):
@@ -67,7 +81,10 @@ def pointer(array):
 def plan(rows, n, k, dtype, device, family=None, is_sorted=True):
     shape = shape_of(rows, n, k, dtype, is_sorted)
     text = library().describe_plan(shape, ctypes.byref(device), FAMILIES[family])
-    return text and json.loads(text)
+    if text is None:
+        return None
+    chosen = json.loads(text)
+    return chosen | {"launches": [Launch(*launch) for launch in chosen["launches"]]}
 
 
 def sampled_entries(rows, n, k, dtype, device):
@@ -75,7 +92,8 @@ def sampled_entries(rows, n, k, dtype, device):
     chosen, per_vector = plan(rows, n, k, dtype, device, "sampled"), 16 // dtype.itemsize
     flags = np.zeros(n // per_vector, bool)
     shape = shape_of(rows, n, k, dtype)
-    library().flag_sampled_vectors(shape, chosen["threads"], chosen["sample_depth"], pointer(flags))
+    threads = chosen["launches"][0].threads
+    library().flag_sampled_vectors(shape, threads, chosen["sample_depth"], pointer(flags))
     return flags.repeat(per_vector)
 
 
@@ -103,9 +121,15 @@ def per_row(rows, *values, dtype=np.int32):
     ]
 
 
-def top_k(x, k, *, device, family, mode="largest", sorted=True, starts=None, lengths=None):
-    """Returns the values, the indices and how many bytes of `x` were loaded."""
-    rows, n = x.shape
+def top_k(
+    x, k, *, device, family, mode="largest", sorted=True, starts=None, lengths=None, repeats=None
+):
+    """Returns the values, the indices and how many bytes of `x` were loaded.
+
+    `repeats` is how often the whole of `x` is read, and how often running each of its rows is.
+    """
+    rows, n = len(x) * math.prod(repeats or ()), x.shape[1]
+    shared_rows = (len(x), repeats[1]) if repeats else (0, 1)
     x = np.ascontiguousarray(x)
     starts, lengths = per_row(rows, starts, lengths)
     results = [
@@ -116,7 +140,9 @@ def top_k(x, k, *, device, family, mode="largest", sorted=True, starts=None, len
     buffers = [x, starts, lengths, *(result.array for result in results)]
     bytes_read = ctypes.c_int64()
     error = library().emulate_top_k(
-        shape_of(rows, n, k, x.dtype, sorted, starts is not None or lengths is not None),
+        shape_of(
+            rows, n, k, x.dtype, sorted, starts is not None or lengths is not None, shared_rows
+        ),
         ctypes.byref(device),
         FAMILIES[family],
         NATIVE_TYPES.index(x.dtype),

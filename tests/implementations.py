@@ -71,7 +71,7 @@ def on_gpu(value, id):
 
 
 needs_cute = pytest.mark.skipif(
-    importlib.util.find_spec("cutlass") is None or compute_capability() < 80,
+    importlib.util.find_spec("cutlass") is None or compute_capability(80) < 80,
     reason="needs nvidia-cutlass-dsl, and no GPU older than sm_80",
 )
 

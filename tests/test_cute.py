@@ -17,6 +17,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_topk
+from jax_topk._core import capability
 from jax_topk._select.top_k.cute import call, networks
 from jax_topk._select.top_k.cute.plan import choose_plan
 from jax_topk._select.top_k.kernels import top_k_kernel
@@ -162,6 +163,6 @@ def test_it_says_why_it_cannot_run(monkeypatch):
     monkeypatch.setitem(sys.modules, "cutlass", None)
     with pytest.raises(ValueError, match=r"'cute' cannot run: .*install jax-topk's cute extra"):
         lowered(select, np.ones(11, F32))
-    monkeypatch.setattr(call, "compute_capability", lambda: 75)
+    monkeypatch.setattr(capability, "visible", lambda: {75})
     with pytest.raises(ValueError, match=r"'cute' cannot run: .*compute capability 8.0"):
         lowered(select, np.ones(12, F32))

@@ -229,3 +229,15 @@ def test_64_bit_tokens():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         jax_topk.dispatch(**{"x": X, "experts": EXPERTS, "num_experts": 4, **arguments})
+
+
+@cuda_through_jax
+@pytest.mark.parametrize("options", [{}, {"capacity": 3}, {"expert_capacity": 2}], ids=str)
+def test_forward_mode_sends_the_tangent_the_same_way(implementation, options):
+    x, moved = implementation.put(make_rows("normal", (2, 3, 4)))
+    experts = np.array([[1, 0], [-1, 1], [1, 2]])
+
+    def rows(x):
+        return jax_topk.dispatch(x, experts, 3, implementation=implementation.name, **options).rows
+
+    np.testing.assert_array_equal(jax.jvp(rows, (x,), (moved,)), (rows(x), rows(moved)))

@@ -11,6 +11,7 @@ import pytest
 from expert_cases import LAYERS, MATMULS, Layer, Matmul, wide
 from inputs import BF16
 from jax.sharding import PartitionSpec as P
+from lowered import SHARED_KIB, triton_kernels
 from triton_backends import skip_unless_it_multiplies
 
 from jax_topk import grouped_matmul, mx
@@ -22,17 +23,14 @@ needs_compilers = pytest.mark.skipif(
     bool(runtime.why_missing() or LIBRARIES["cuda"].problem),
     reason=str(runtime.why_missing() or LIBRARIES["cuda"].problem),
 )
-# From the CUDA programming guide's table of compute capabilities.
-SHARED_KIB = {80: 163, 89: 99, 90: 227}
 
 
 @pytest.fixture
 def lower_for(monkeypatch):
     def lower(architecture, function, *operands):
-        monkeypatch.setattr(capability, "_capabilities", lambda: {architecture})
-        monkeypatch.setattr(capability, "is_hopper", lambda: architecture == 90)
+        monkeypatch.setattr(capability, "visible", lambda: {architecture})
         jax.clear_caches()
-        return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+        return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",))
 
     yield lower
     jax.clear_caches()
@@ -63,13 +61,16 @@ def training(case, implementation=None, **options):
     ids=str,
 )
 def test_every_product_is_in_a_kernel(lower_for, architecture, case, cuda):
-    assert products_in(lower_for(architecture, training(case))) == {"cuda": cuda, "xla": 0}
+    assert products_in(lower_for(architecture, training(case)).as_text()) == {
+        "cuda": cuda,
+        "xla": 0,
+    }
 
 
 @needs_compilers
 def test_what_no_kernel_takes(lower_for):
     case = Matmul("bf16")
-    assert products_in(lower_for(75, training(case))) == {"cuda": 0, "xla": 3}
+    assert products_in(lower_for(75, training(case)).as_text()) == {"cuda": 0, "xla": 3}
     for architecture, name, other, message in (
         (75, "triton", case, "it needs sm_80 or later"),
         (80, "cuda", case, "it needs a Hopper GPU"),
@@ -84,13 +85,13 @@ def test_what_no_kernel_takes(lower_for):
 def test_vmap_makes_one_call_and_copies_no_weights(lower_for):
     mapped = jax.vmap(jax.vmap(grouped_matmul, (0, None, 0)), (0, None, None))
     operands = jnp.ones((2, 3, 9, 16), BF16), jnp.ones((5, 16, 24), BF16), jnp.ones((3, 5), int)
-    text = lower_for(90, mapped, *operands)
+    text = lower_for(90, mapped, *operands).as_text()
     assert products_in(text) == {"cuda": 1, "xla": 0}
     assert "6x5x16x24" not in text
 
 
 @needs_compilers
-@pytest.mark.parametrize("architecture", SHARED_KIB)
+@pytest.mark.parametrize("architecture", [80, 89, 90])
 @pytest.mark.parametrize(
     ("rows", "weights", "tokens", "precision"),
     [
@@ -101,18 +102,7 @@ def test_vmap_makes_one_call_and_copies_no_weights(lower_for):
         ("bfloat16", "float4_e2m1fn", 4096, None),
     ],
 )
-def test_tritons_tiles_fit(lower_for, monkeypatch, architecture, rows, weights, tokens, precision):
-    from jax_triton import triton_lib
-
-    needed, compile_kernel = [], triton_lib.compile_ttir_inplace
-
-    def record(*arguments, **options):
-        compiled = compile_kernel(*arguments, **options)
-        needed.append(compiled.shared_mem_bytes)
-        return compiled
-
-    monkeypatch.setattr(triton_lib, "compile_ttir_inplace", record)
-    monkeypatch.setattr(triton_lib, "_COMPILED_KERNEL_CACHE", {})
+def test_tritons_tiles_fit(lower_for, architecture, rows, weights, tokens, precision):
     matrices = jax.ShapeDtypeStruct((8, 1024, 1024), weights)
     if weights == "float4_e2m1fn":
         matrices = jax.eval_shape(mx.MXArray, matrices, np.zeros((8, 1024, 32), "u1"))
@@ -126,9 +116,9 @@ def test_tritons_tiles_fit(lower_for, monkeypatch, architecture, rows, weights, 
             y, pull_back = jax.vjp(multiply, rows, matrices)
         return y, pull_back(y)
 
-    lower_for(
-        architecture, both, jax.ShapeDtypeStruct((tokens, 1024), rows), matrices, np.ones(8, "i4")
-    )
+    operands = jax.ShapeDtypeStruct((tokens, 1024), rows), matrices, np.ones(8, "i4")
+    kernels = triton_kernels(lower_for(architecture, both, *operands))
+    needed = [kernel.shared_bytes for kernel in kernels]
     assert len(needed) == (2 if weights == "float4_e2m1fn" else 3)
     assert 0 < max(needed) <= SHARED_KIB[architecture] << 10
 
@@ -215,7 +205,7 @@ def test_on_a_mesh_each_device_runs_the_kernels(lower_for, architecture, axis_na
         return case.with_gradients(lambda **own: jax.sharding.reshard(layer(own), P()), operands)
 
     with jax.set_mesh(jax.make_mesh((4,), ("a",), devices=jax.devices("cpu")[:4])):
-        text = lower_for(architecture, step, jax.device_put(case.operands, P("a")))
+        text = lower_for(architecture, step, jax.device_put(case.operands, P("a"))).as_text()
     assert products_in(text) == {"cuda": 7 * (architecture == 90), "xla": 0}
     own_rows = 4 * 5 if axis_name else 11 * case.k
     assert re.search(rf"custom_call @\w*(triton|grouped_product).*<1x{own_rows}x24xbf16>", text)

@@ -97,7 +97,7 @@ def test_a_window_is_read_once_and_the_rest_never(device):
     emulated_operations.top_k_mask(
         make_rows("normal", (1, 200000)), 100, device=device, starts=9, lengths=60000
     )
-    assert emulated_operations.bytes_read.value < 1.2 * 4 * 60000
+    assert 4 * 60000 <= emulated_operations.bytes_read.value < 1.2 * 4 * 60000
 
 
 @pytest.mark.parametrize(
@@ -118,3 +118,10 @@ def test_bad_arguments(arguments, error, message):
 def test_a_k_of_any_size():
     got = jax_topk.top_k_mask(np.array([[1.0, 2.0]] * 3), [10**20, 1, -(10**20)])
     assert got.tolist() == [[True, True], [False, True], [False, False]]
+
+
+@pytest.mark.parametrize("most", [128, 129, 562, 563])
+def test_a_traced_k_on_a_cpu_ranks_far_enough(most):
+    x, k = make_rows("few values", (2, 9000)), np.array([3, most])
+    got = jax_topk.top_k_mask(*jax.device_put((x, k), jax.devices("cpu")[0]))
+    oracle.assert_same_bits(got, oracle.top_k_mask(x, k))

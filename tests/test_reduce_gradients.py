@@ -149,3 +149,18 @@ def test_a_quantised_result_has_no_gradient(out):
 def test_a_quantised_input_has_no_gradient():
     with pytest.raises(TypeError, match="x is an MXArray"):
         jax.grad(lambda x: reduce_grouped(x).sum())(mx.quantize(jnp.ones((2, 32))))
+
+
+@pytest.mark.parametrize("case", GRADIENT_CASES[:4], ids=str)
+def test_forward_mode_is_the_transpose_of_reverse_mode(backend, case):
+    wrt = jax.tree.map(lambda x: np.asarray(x, F32), differentiable(case))
+    moved = jax.tree.map(lambda x: make_rows("normal", x.size, seed=3).reshape(x.shape), wrt)
+
+    def run(wrt):
+        return case.run(backend.name, **wrt).astype(F32)
+
+    y, dy = jax.jvp(run, (wrt,), (moved,))
+    pulled = jax.vjp(run, wrt)[1](jnp.sign(dy))[0]
+    products = jax.tree.leaves(jax.tree.map(np.vdot, pulled, moved))
+    assert_same_bits(y, run(wrt))
+    np.testing.assert_allclose(np.abs(dy).sum(), sum(products), rtol=1e-2)

@@ -9,6 +9,7 @@ from implementations import (
     CUDA_THROUGH_JAX,
     EMULATED,
     cuda_anywhere,
+    cuda_everywhere,
     cuda_through_jax,
 )
 from inputs import F32, NATIVE_TYPES, make_rows
@@ -318,3 +319,13 @@ def test_more_experts_than_the_kernel_takes():
 def test_bad_arguments(arguments, error, message):
     with pytest.raises(error, match=message):
         jax_topk.route(**{"logits": np.ones((2, 8)), "k": 3, **arguments})
+
+
+@cuda_everywhere
+def test_weights_are_divided_as_ieee_says(implementation):
+    scores = np.abs(make_rows("normal", (500, 2)))
+    weights, _ = implementation.run("route", scores, 2, score="identity")
+    want = -np.sort(-scores) / scores.sum(1, keepdims=True)
+    # XLA multiplies by a reciprocal.
+    is_kernel = implementation.platform == "gpu" or hasattr(implementation, "device")
+    np.testing.assert_allclose(weights, want, rtol=0 if is_kernel else 2e-7)

@@ -1,4 +1,6 @@
+import contextlib
 import functools
+import re
 
 import emulated_operations
 import emulator
@@ -8,12 +10,12 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from implementations import cuda_everywhere, cuda_kernels, cuda_through_jax
+from implementations import Implementation, cuda_everywhere, cuda_kernels, cuda_through_jax
 from inputs import BF16, F32, KINDS, NATIVE_TYPES, make_rows
 from sampling_oracle import check_filtered
 
 import jax_topk
-from jax_topk._sampling.noise import _high_word_of_product
+from jax_topk._sampling.noise import _high_word_of_product, gumbel, noise_source
 
 KEY = jax.random.key(7)
 NAN, INF = np.nan, np.inf
@@ -55,10 +57,11 @@ def test_every_kind_of_row_with_every_kind_of_request(implementation, n, dtype):
         ]
         if kind == "normal":
             requests = REQUESTS
-        if kind not in ("bits", "extremes"):  # They have subnormal numbers, and the test below.
-            check(
-                implementation, make_rows(kind, (len(requests), n), dtype), **as_settings(requests)
-            )
+        logits = make_rows(kind, (len(requests), n), dtype)
+        # Devices differ in whether subnormal logits count as zero, which the contract allows.
+        with np.errstate(invalid="ignore"):
+            logits[np.abs(logits.astype(F32)) < np.finfo(F32).tiny] *= 0
+        check(implementation, logits, **as_settings(requests))
 
 
 @cuda_everywhere
@@ -122,7 +125,7 @@ def test_a_row_does_not_depend_on_its_batch(implementation):
 def test_how_often_a_row_is_read(options, reads):
     logits = 3 * make_rows("normal", (1, 151936))
     emulated_operations.sample(KEY, logits, device=emulator.ONE_MULTIPROCESSOR, **options)
-    assert emulated_operations.bytes_read.value < (reads + 0.1) * logits.nbytes
+    assert reads <= emulated_operations.bytes_read.value / logits.nbytes < reads + 0.1
 
 
 LOGITS = 2 * make_rows("normal", (2, 3, 50))
@@ -151,22 +154,85 @@ def test_static_settings_narrow_floats_and_empty_batches(implementation):
     assert implementation.run("filter_logits", LOGITS[..., :0]).shape == (2, 3, 0)
 
 
-@cuda_through_jax
-@pytest.mark.parametrize(
-    "setting",
-    ["jax_threefry_partitionable", "jax_high_dynamic_range_gumbel", "jax_legacy_random_uniform"],
-)
-def test_settings_that_change_the_noise(implementation, setting):
+@contextlib.contextmanager
+def flipped(setting):
     if not hasattr(jax.config, setting):
         pytest.skip("this JAX has no such setting")
     usual = getattr(jax.config, setting)
     jax.config.update(setting, not usual)
     try:
         jax.clear_caches()
-        check(implementation, LOGITS, top_p=0.95)
+        yield
     finally:
         jax.config.update(setting, usual)
         jax.clear_caches()
+
+
+@cuda_through_jax
+@pytest.mark.parametrize(
+    "setting",
+    ["jax_threefry_partitionable", "jax_high_dynamic_range_gumbel", "jax_legacy_random_uniform"],
+)
+def test_settings_that_change_the_noise(implementation, setting):
+    with flipped(setting):
+        check(implementation, LOGITS, top_p=0.95)
+
+
+@cuda_everywhere
+@pytest.mark.parametrize("key", [KEY, jax.random.split(KEY, 6)], ids=["one key", "row keys"])
+def test_wide_noise(implementation, key):
+    # In so long a row, the second uniform number decides between the luckiest entries.
+    with flipped("jax_high_dynamic_range_gumbel"):
+        check(implementation, np.zeros((6, 40000), F32), key)
+        check(implementation, make_rows("normal", (6, 3000)), key, top_k=40)
+
+
+def test_wide_noise_is_jaxs_own_and_stays_in_the_kernel():
+    with flipped("jax_high_dynamic_range_gumbel"):
+        ours = gumbel(noise_source(KEY, (3,)), 9000, jnp.arange(9000)[None])
+        np.testing.assert_allclose(ours, jax.random.gumbel(KEY, (3, 9000)), rtol=1e-6, atol=1e-6)
+        assert "jax_topk_sample" in str(jax.make_jaxpr(jax_topk.sample)(KEY, LOGITS))
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("shape", [(), (2, 3)], ids=str)
+def test_a_reused_key_is_caught(wrap, shape):
+    def twice(key):
+        return [jax_topk.sample(key, LOGITS) for _ in range(2)]
+
+    with flipped("jax_debug_key_reuse"):
+        wrap(jax_topk.sample)(jax.random.split(jax.random.key(1), shape), LOGITS)
+        with pytest.raises(jax.errors.KeyReuseError):
+            wrap(twice)(jax.random.split(jax.random.key(1), shape))
+
+
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [(1, 50, 0.9, 0), (0, 0, 0.5, 0)],
+        [(1, 128, 1, 0), (1, 129, 1, 0.001)],
+        [(1, 562, 0.99, 0), (1, 563, 1, 0)],
+        [(1, 128, 1, 0), (0.5, 0, 1, 0.1)],
+        [(1, 562, 1, 0), (1, 9000, 1, 0)],
+        [(1, 0, 1, 0), (1, 0, 1, 2)],
+        [(1, 0, 0.9, 0), (1, 0, 1, 0)],
+    ],
+    ids=str,
+)
+def test_traced_settings_on_a_cpu_rank_far_enough(requests):
+    logits, options = make_rows("normal", (2, 9000)), as_settings(requests)
+    check(Implementation(None, "cpu"), logits, **jax.device_put(options, jax.devices("cpu")[0]))
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks"),
+    [({"min_p": 0.1}, {1}), ({"top_k": 0, "top_p": 1.0}, {1}), ({"top_k": 50, "top_p": 0.9}, {50})],
+    ids=str,
+)
+def test_a_cpu_ranks_only_what_the_settings_need(options, ranks):
+    traced = jax.jit(functools.partial(jax_topk.sample, **options)).trace(KEY, np.ones((2, 9000)))
+    text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    assert set(map(int, re.findall(r"@jax_topk_top_k.*-> \(tensor<2x(\d+)x", text))) == ranks
 
 
 def test_counters_past_32_bits():

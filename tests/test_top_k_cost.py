@@ -11,6 +11,7 @@ from implementations import GPU_KERNELS, Implementation
 from inputs import BF16, F32, KINDS, make_rows
 
 import jax_topk
+from jax_topk._core.native import LIBRARIES
 from jax_topk._select.top_k.kernels import BITONIC_MOST_K, BITONIC_MOST_N, workspace_bytes
 
 DEVICES = {"h100": emulator.H100, "a100": emulator.A100, "t4": emulator.T4}
@@ -27,9 +28,16 @@ def test_every_shape_has_a_plan_that_fits(device, dtype):
         for family, is_sorted in itertools.product((None, "sampled"), (True, False)):
             plan = emulator.plan(rows, n, k, dtype, device, family, is_sorted)
             assert plan, (rows, n, k)
-            assert plan.get("shared_bytes", 0) <= device.shared_bytes
-            assert plan.get("cluster_blocks", 1) <= device.cluster_blocks
-            assert plan.get("capacity", k) >= k
+            assert plan["launches"]
+            for launch in plan["launches"]:
+                assert 0 < launch.blocks_along_x < 2**31
+                assert 0 < launch.blocks_along_y < 2**16
+                assert launch.threads in range(32, 1025, 32)
+                assert 0 <= launch.shared_bytes <= device.shared_bytes
+                assert 0 < launch.cluster_blocks <= device.cluster_blocks
+                assert launch.blocks_along_x % launch.cluster_blocks == 0
+            if plan["kernel"] in ("block", "grid"):
+                assert plan["capacity"] >= k
         in_range = n <= BITONIC_MOST_N and k <= BITONIC_MOST_K
         assert bool(emulator.plan(rows, n, k, dtype, device, "bitonic")) == in_range
 
@@ -90,18 +98,19 @@ def test_a_misled_sample_costs_more_reads():
 @pytest.mark.parametrize(("n", "k"), [(256, 8), (512, 200), (2**20, 50), (2**20, 30000)])
 def test_a_short_window_costs_what_it_holds(device, n, k):
     x = make_rows("normal", (2, n))
-    assert reads(x, k, device, starts=[3, 150], lengths=100) <= 3 * 2 * 100 * 4
+    window_bytes = 2 * 100 * 4
+    assert window_bytes <= reads(x, k, device, starts=[3, 150], lengths=100) <= 3 * window_bytes
 
 
-def test_vmap_makes_one_call():
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_vmap_makes_one_call(platform):
+    if problem := LIBRARIES[platform].problem:
+        pytest.skip(problem)
     mapped = jax.vmap(jax.vmap(lambda x, length: jax_topk.top_k(x, 3, lengths=length), (0, None)))
     traced = jax.jit(mapped).trace(jnp.zeros((2, 5, 4, 9)), jnp.zeros((2, 4), int))
-    for platform in ("cpu", "cuda"):
-        if platform == "cuda" and jax_topk._core.native.LIBRARIES["cuda"].problem:
-            continue
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        assert text.count("custom_call @jax_topk_top_k") == 1
-        assert "while" not in text
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert text.count("custom_call @jax_topk_top_k") == 1
+    assert "while" not in text
 
 
 @devices

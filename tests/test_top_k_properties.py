@@ -80,7 +80,10 @@ def plan_changes(plan_at, sizes):
     """The sizes on both sides of each point where the kernel or its shape changes."""
 
     def outline(size):
-        return {name: value for name, value in plan_at(size).items() if name not in SLIDING}
+        plan = plan_at(size)
+        threads_slide = plan["kernel"] == "resident"
+        blocks = [(threads_slide or one.threads, one.cluster_blocks) for one in plan["launches"]]
+        return blocks, {name: value for name, value in plan.items() if name not in SLIDING}
 
     def split(low, high):
         if outline(low) == outline(high):
@@ -91,7 +94,7 @@ def plan_changes(plan_at, sizes):
     return sorted(set(split(*sizes)))
 
 
-SLIDING = ("capacity", "shared_bytes", "sample_depth", "warps")
+SLIDING = ("capacity", "sample_depth", "launches")
 
 
 def device_of(implementation):

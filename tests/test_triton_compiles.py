@@ -10,6 +10,7 @@ import pytest
 from reductions import GRADIENT_CASES, Reduction, covering, differentiable
 
 from jax_topk import Fused, mx, reduce_grouped
+from jax_topk._core import capability
 from jax_topk._core import triton as runtime
 
 pytestmark = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
@@ -17,7 +18,7 @@ pytestmark = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.
 
 @pytest.fixture(params=[75, 80, 90], ids="sm_{}".format)
 def architecture(request, monkeypatch):
-    monkeypatch.setattr(runtime, "compute_capability", lambda: request.param)
+    monkeypatch.setattr(capability, "visible", lambda: {request.param})
     yield
     jax.clear_caches()
 

@@ -90,7 +90,7 @@ def interpreting():
         patch.setattr(runtime, "PLATFORM", "cpu")
         patch.setattr(runtime, "launch", interpret)
         patch.setattr(runtime, "why_missing", lambda: None)
-        patch.setattr(runtime, "compute_capability", lambda: 80)
+        patch.setattr(capability, "visible", lambda: {80})
         yield
     jax.clear_caches()
 

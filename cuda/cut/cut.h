@@ -50,11 +50,14 @@ struct NoiseSource {
 
 constexpr int kFilterWords = sizeof(Request) / 4;
 constexpr int kSampleWords = kFilterWords + sizeof(NoiseSource) / 4;
+// One more word, how many rows share the key, asks for jax_high_dynamic_range_gumbel's noise.
+constexpr int kWideSampleWords = kSampleWords + 1;
 
 struct LogitsProblem {
   TopKProblem input;
   ElementType type;
   const uint32_t* settings;
+  int32_t words;    // Of settings, for each row.
   float* filtered;  // One of these two is null.
   int32_t* tokens;
 };

@@ -26,10 +26,22 @@ JAX_TOPK_DEVICE uint32_t random_bits(const uint32_t (&key)[2], uint64_t counter)
   return a ^ b;
 }
 
+JAX_TOPK_DEVICE float uniform(const NoiseSource& source, uint64_t counter) {
+  return __uint_as_float(random_bits(source.key, counter) >> 9 | 0x3F800000u) - 1;
+}
+
 JAX_TOPK_DEVICE float gumbel(const NoiseSource& source, uint32_t n, uint32_t index) {
-  const uint32_t bits = random_bits(source.key, uint64_t{source.row} * n + index);
-  const float uniform = __uint_as_float(bits >> 9 | 0x3F800000u) - 1;
-  return -logf(-logf(fmaxf(uniform, FLT_MIN)));
+  return -logf(-logf(fmaxf(uniform(source, uint64_t{source.row} * n + index), FLT_MIN)));
+}
+
+// JAX's mode="high". A second uniform number, from after those of all `rows`, lengthens the tail.
+JAX_TOPK_DEVICE float wide_gumbel(const NoiseSource& source, uint32_t rows, uint32_t n,
+                                  uint32_t index) {
+  const uint64_t counter = uint64_t{source.row} * n + index;
+  float tail = uniform(source, counter);
+  if (tail < 0.5f)
+    tail = tail + 0x1p-23f * uniform(source, counter + uint64_t{rows} * n) + 0x1p-47f;
+  return -logf(-log1pf(-tail));
 }
 
 }  // namespace jax_topk

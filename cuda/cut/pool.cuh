@@ -33,7 +33,7 @@ class Pool {
       __syncthreads();
     }
     widen();
-    return bracket(tally.census(count_own()));
+    return bracket(tally.census(Tally::kRowKeys, count_own()));
   }
 
   // If the list is short, every block takes a copy, and spares itself the cluster's barriers. The
@@ -102,7 +102,7 @@ class Pool {
     for (uint32_t i = threadIdx.x; i < listed_; i += blockDim.x) {
       count(words()[i] = word_of_collected(row_, words()[i]), own);
     }
-    return tally.census(own);
+    return tally.census(Tally::kListedKeys, own);
   }
 
   JAX_TOPK_DEVICE void count(Word word, Census& census) const {

@@ -55,7 +55,7 @@ JAX_TOPK_DEVICE Mass mass_of_pool(const Pool<Bits>& pool, const Survivors<Bits>&
   Census own;
   pool.for_each(
       [&](Word word) { own.weight += kept.range.holds(word) ? kept.scale.weight(word) : 0; });
-  return tally.census(own).weight;
+  return tally.census(Tally::kPoolMass, own).weight;
 }
 
 template <typename Bits>
@@ -70,7 +70,7 @@ JAX_TOPK_DEVICE Mass mass_of_row(const Row<Bits>& row, Team team, const ByMass<B
     for (int place = 0; place < entries.kLength; ++place) add(entries[place], 0);
   };
   for_each_vector(row, team, add_vector, add);
-  return tally.census(own).weight;
+  return tally.census(Tally::kRowMass, own).weight;
 }
 
 // The last word of the shortest prefix that holds `top_p` of the mass in `kept.range`.

@@ -41,9 +41,11 @@ class Tally {
   // From here on, each block has all the words to itself.
   JAX_TOPK_DEVICE void go_alone() { team_ = {0, 1}; }
 
-  // May be called kMostCensuses times.
-  JAX_TOPK_DEVICE Census census(Census own) {
-    Slot& slot = scratch().censuses[censuses_++];
+  // Each is taken at most once, into a slot of its own, since other blocks may be reading the last.
+  enum Subject { kListedKeys, kRowKeys, kPoolMass, kRowMass, kSubjects };
+
+  JAX_TOPK_DEVICE Census census(Subject subject, Census own) {
+    Slot& slot = scratch().censuses[subject];
     own = {{warp_min(own.keys.least), warp_max(own.keys.most)}, warp_wide_sum(own.weight)};
     if (lane_id() == 0) {
       atomicMax(&slot.least_inverted, ~own.keys.least);
@@ -78,8 +80,6 @@ class Tally {
   }
 
  private:
-  static constexpr int kMostCensuses = 4;
-
   struct Slot {
     uint32_t least_inverted, most;
     Mass weight;
@@ -88,7 +88,7 @@ class Tally {
   // Rounds take turns with the bins, since other blocks may still be reading the last round's.
   struct Scratch {
     Mass bins[2][kDescentBins];
-    Slot censuses[kMostCensuses];
+    Slot censuses[kSubjects];
     Mass totals[kDescentBins];
     BracketOf<Mass> found_by_mass;
   };
@@ -144,7 +144,7 @@ class Tally {
   }
 
   Team team_;
-  uint32_t censuses_ = 0, rounds_ = 0;
+  uint32_t rounds_ = 0;
 };
 
 }  // namespace jax_topk

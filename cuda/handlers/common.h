@@ -37,12 +37,16 @@ inline std::optional<ElementType> float_type_of(const ffi::AnyBuffer& buffer) {
   return type == ElementType::kInt32 || type == ElementType::kUint32 ? std::nullopt : type;
 }
 
-// The whole rows of a buffer that is not empty, for a kernel with a block or more for each.
-inline std::optional<TopKProblem> rows_of(const ffi::AnyBuffer& operand,
-                                          std::optional<ElementType> type, bool largest) {
-  const int64_t n = last_dimension(operand), rows = operand.element_count() / n;
-  if (!type || n > INT32_MAX || rows > INT32_MAX) return std::nullopt;
-  const TopKShape shape{rows, static_cast<int32_t>(n), static_cast<int32_t>(n), bytes_of(*type)};
+// The operand's whole rows, one for each row of `result`, for a kernel with a block or more for
+// each. Neither buffer is empty.
+template <typename Buffer>
+std::optional<TopKProblem> rows_of(const ffi::AnyBuffer& operand, const Buffer& result,
+                                   std::optional<ElementType> type, bool largest) {
+  const int64_t n = last_dimension(operand), rows = result.element_count() / last_dimension(result);
+  const auto shared_rows = shared_rows_of(operand, result);
+  if (!type || !shared_rows || n > INT32_MAX || rows > INT32_MAX) return std::nullopt;
+  TopKShape shape{rows, static_cast<int32_t>(n), static_cast<int32_t>(n), bytes_of(*type)};
+  shape.shared_rows = *shared_rows;
   return TopKProblem{shape, make_codec(*type, largest), operand.untyped_data()};
 }
 

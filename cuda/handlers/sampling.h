@@ -11,15 +11,18 @@ namespace jax_topk {
 template <bool kDraws>
 ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::Buffer<ffi::U32> settings,
                       ffi::ResultBuffer<kDraws ? ffi::S32 : ffi::F32> result) {
-  if (logits.element_count() == 0) return ffi::Error::Success();
+  if (logits.element_count() == 0 || result->element_count() == 0) return ffi::Error::Success();
   const auto type = float_type_of(logits);
-  const auto input = rows_of(logits, type, true);
-  const size_t rows = input ? input->rows : 0;
-  if (!input || settings.element_count() != rows * (kDraws ? kSampleWords : kFilterWords) ||
-      result->element_count() != (kDraws ? rows : logits.element_count())) {
+  const auto input = rows_of(logits, *result, type, true);
+  const int64_t words = last_dimension(settings);
+  const bool has_words =
+      kDraws ? words == kSampleWords || words == kWideSampleWords : words == kFilterWords;
+  if (!input || !has_words ||
+      static_cast<int64_t>(settings.element_count()) != input->rows * words ||
+      last_dimension(*result) != (kDraws ? 1 : input->n)) {
     return mismatch(kDraws ? "sample" : "filter_logits");
   }
-  LogitsProblem problem{*input, *type, settings.typed_data()};
+  LogitsProblem problem{*input, *type, settings.typed_data(), static_cast<int32_t>(words)};
   if constexpr (kDraws) {
     problem.tokens = result->typed_data();
   } else {

@@ -56,11 +56,11 @@ inline ffi::Error run_top_k_mask(cudaStream_t handle, ffi::AnyBuffer operand,
                                  ffi::Buffer<ffi::S32> ks, ffi::RemainingArgs bounds,
                                  ffi::ResultBuffer<ffi::PRED> mask, bool largest, bool has_starts,
                                  bool has_lengths) {
-  if (operand.element_count() == 0) return ffi::Error::Success();
-  auto input = rows_of(operand, element_type_of(operand.element_type()), largest);
+  if (operand.element_count() == 0 || mask->element_count() == 0) return ffi::Error::Success();
+  auto input = rows_of(operand, *mask, element_type_of(operand.element_type()), largest);
   if (!input || !decode_windows(bounds, has_starts, has_lengths, *input) ||
       static_cast<int64_t>(ks.element_count()) != input->rows ||
-      mask->element_count() != operand.element_count()) {
+      last_dimension(*mask) != input->n) {
     return mismatch("top_k_mask");
   }
   const MaskProblem problem{*input, ks.typed_data(), static_cast<uint8_t*>(mask->untyped_data())};

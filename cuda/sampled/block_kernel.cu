@@ -72,7 +72,7 @@ JAX_TOPK_DEVICE void recover(const TopKProblem& problem, const BlockPlan& plan, 
   float rank_scale = 1;
 #pragma unroll 1
   for (int attempt = 1; attempt < kSampleAttempts && !found.is_usable; ++attempt) {
-    rank_scale *= lesser(4.0f, 0.5f * (winners + list.capacity) / (found.count + 1));
+    rank_scale *= lesser(4.0f, rough_quotient(0.5f * (winners + list.capacity), found.count + 1));
     team.publish();  // All have read the counts.
     collect_again<Bits>(problem, plan, rank_scale);
     found = count_candidates(list, team, winners);

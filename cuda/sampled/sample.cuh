@@ -24,13 +24,14 @@ class Sample {
 
   // How many of the sampled entries should be winners.
   JAX_TOPK_DEVICE float expected() const {
-    return static_cast<float>(strata_.count() * kLength) * row_.winners / row_.length();
+    return rough_quotient(static_cast<float>(strata_.count() * kLength) * row_.winners,
+                          row_.length());
   }
 
   // How many groups should hold one: winners that share a group count once.
   JAX_TOPK_DEVICE float expected_groups() const {
-    const float load = expected() / greater(1u, all_.inside);
-    return expected() * (1 - 0.5f * (1 - 1.0f / strata_.depth) * load);
+    const float load = rough_quotient(expected(), greater(1u, all_.inside));
+    return expected() * (1 - 0.5f * (1 - rough_quotient(1, strata_.depth)) * load);
   }
 
   // A word of the row that about `rank` groups are as good as, and no fewer. It takes in all ties

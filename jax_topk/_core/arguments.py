@@ -25,6 +25,16 @@ def static_int(name: str, value: Any) -> int:
     raise TypeError(f"{name} must be a static integer, got {value!r}{hint}")
 
 
+def static_size(name: str, value: Any) -> Any:
+    """A static integer or, under jax.export, a symbolic one."""
+    if jax.export.is_symbolic_dim(value):
+        return value
+    size = static_int(name, value)
+    if not 0 <= size < AXIS_LIMIT - 1:
+        raise ValueError(f"{name} must be from 0 to 2**31 - 2, got {size}")
+    return size
+
+
 def static_k(k: Any) -> int:
     k = static_int("k", k)
     if not 0 <= k < AXIS_LIMIT:
@@ -43,6 +53,12 @@ def one_of(name: str, value: Any, choices: Collection[str | None]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, got {value!r}")
 
 
+def from_host(settings: Any, dtype: Any = None) -> Any:
+    """Numbers that JAX's own functions would take as static must not trip `jax.transfer_guard`."""
+    with jax.transfer_guard_host_to_device("allow"):
+        return None if settings is None else jnp.asarray(settings, dtype)
+
+
 def real_array(name: str, value: Any) -> jax.Array:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | bool | int | float):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
@@ -51,7 +67,7 @@ def real_array(name: str, value: Any) -> jax.Array:
         raise TypeError(f"{name} must have a real type, got {dtype}")
     if dtype.name.startswith("float6_"):  # XLA has no integers of that width to hold their bits.
         raise TypeError(f"{name} has type {dtype}, which is not supported; convert it to float8")
-    return jnp.asarray(value)
+    return jnp.asarray(value) if isinstance(value, jax.Array | np.ndarray) else from_host(value)
 
 
 def float_array(name: str, value: Any) -> jax.Array:

@@ -1,14 +1,16 @@
 """Calls an FFI handler, where it has batch axes in a way that XLA can split along them."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax import lax
+import jax.numpy as jnp
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
+from jax_topk._core.lowering import may_be_split
 from jax_topk._core.rowwise import new_primitive
 
 TARGETS: list[str] = []
@@ -44,14 +46,14 @@ def _partitioning(
     return extra
 
 
-def _may_be_split(ctx: mlir.LoweringRuleContext) -> bool:
-    devices = ctx.module_context.axis_context
-    if isinstance(devices, mlir.SPMDAxisContext):
-        return any(
-            size > 1 and name not in devices.manual_axes
-            for name, size in devices.mesh.shape.items()
-        )
-    return not isinstance(devices, mlir.ShardingContext) or devices.num_devices > 1
+def _least_batch(own: tuple[int, ...], batch: tuple[int, ...]) -> tuple[int, ...]:
+    """What a handler takes for a first operand: some first and some last axes may stay at 1."""
+    if isinstance(count := math.prod(batch), int) and count >= 2**31:
+        return batch
+    full = [axis for axis, size in enumerate(own) if size != 1]
+    return tuple(
+        size if full and full[0] <= axis <= full[-1] else 1 for axis, size in enumerate(batch)
+    )
 
 
 def _lower(
@@ -63,15 +65,28 @@ def _lower(
     shared: int,
     attributes: Any,
 ) -> Any:
-    # XLA splits every operand of a call, so one that the rows share is repeated for each. Where
-    # nothing can be split, the call declares no batch axes instead.
-    def repeated(*arrays: jax.Array) -> list[jax.Array]:
-        copies = [lax.broadcast(x, arrays[0].shape[:batch_rank]) for x in arrays[-shared:]]
-        return _call(target, [*arrays[:-shared], *copies], results, batch_rank, **dict(attributes))
+    # XLA splits every operand of a call, so what rows share is repeated for each. Where nothing can
+    # be split, the call declares no batch axes instead.
+    batch, is_split = results[0].shape[:batch_rank], may_be_split(ctx)
+    types: Any = ctx.avals_in
+    own = len(operands) - shared
+    shapes = [(*batch, *x.shape[batch_rank:]) for x in types[:own]]
+    shapes += [(*batch, *x.shape) if is_split else x.shape for x in types[own:]]
+    if not is_split:
+        least = _least_batch(types[0].shape[:batch_rank], batch)
+        shapes[0] = (*least, *shapes[0][batch_rank:])
 
-    if shared and _may_be_split(ctx):
+    def repeated(*arrays: jax.Array) -> list[jax.Array]:
+        copies = list(map(jnp.broadcast_to, arrays, shapes))
+        count = len(copies) if is_split else own
+        return _call(
+            target, copies[:count], results, batch_rank, copies[count:], **dict(attributes)
+        )
+
+    if shapes != [x.shape for x in types] or (shared and is_split):
         return mlir.lower_fun(repeated, multiple_results=True)(ctx, *operands)
-    extra = _partitioning(ctx.avals_in, results, 0 if shared else batch_rank)
+    is_shared = shared or shapes[0][:batch_rank] != batch
+    extra = _partitioning(types, results, 0 if is_shared else batch_rank)
     return jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *operands, **dict(attributes))
 
 

@@ -3,7 +3,7 @@
 import jax
 
 from jax_topk._core.custom_call import TARGETS
-from jax_topk._core.triton_ffi import FFI_TARGET, PLAIN_TARGET
+from jax_topk._core.triton_call import FFI_TARGET, PLAIN_TARGET
 
 _CUTE_TARGET = "CuteDSLRT_NvJaxCutlassCall_v2"
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import importlib.util
+import re
 from pathlib import Path
 
 import jax
@@ -33,12 +34,23 @@ def _fix(platform: str) -> str:
     return _REBUILD
 
 
+def _ffi_version() -> tuple[int, ...]:
+    header = Path(jax.ffi.include_dir(), "xla/ffi/api/c_api.h").read_text(encoding="utf-8")
+    return tuple(map(int, re.findall(r"#define XLA_FFI_API_M(?:AJ|IN)OR (\d+)", header)))
+
+
 def _load(platform: str, xla_platform: str) -> Library:
     try:
         module = importlib.import_module(f"jax_topk._core._{platform}")
     except ImportError as error:
         cause = "not built" if isinstance(error, ModuleNotFoundError) else f"unusable ({error})"
         return Library(problem=f"the {platform.upper()} kernels are {cause}; {_fix(platform)}")
+    # Registering such a handler would keep JAX's whole backend from starting.
+    if module.ffi_version > _ffi_version():
+        cause = f"were built for a later jax than {jax.__version__}"
+        return Library(
+            problem=f"the {platform.upper()} kernels {cause}; upgrade jax, or {_REBUILD}"
+        )
     for target, handler in module.handlers().items():
         jax.ffi.register_ffi_target(target, handler, platform=xla_platform)
     return Library(description=module.description)

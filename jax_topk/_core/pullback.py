@@ -69,6 +69,14 @@ ad.primitive_jvps[_tangent_p] = _jvp
 batching.primitive_batchers[_tangent_p] = _batch
 
 
+def tangent(
+    result: jax.Array, constants: Sequence[Any], tangents: Sequence[Any], *, push: Any, pull: Any
+) -> jax.Array:
+    """That of `result`: `push(constants, tangents)`, whose transpose is `pull(constants, dy)`."""
+    params = {"saved": len(constants), "push": push, "pull": pull, "aval": jax.typeof(result)}
+    return _tangent_p.bind(*constants, *tangents, **params)
+
+
 def jvp_in(function: Callable[..., Any], primals: Sequence[Any], tangents: dict[int, Any]) -> Any:
     """`jax.jvp`, in only the arguments whose places `tangents` has."""
 
@@ -113,14 +121,7 @@ def with_pullback(forward: Callable[..., Any], backward: Callable[..., Any]) -> 
             gradients = tree.flatten_up_to(backward(operands, options, kept, dy, wanted))
             return [gradients[i] for i in moving]
 
-        return result, _tangent_p.bind(
-            *constants,
-            *(leaves[i] for i in moving),
-            saved=len(constants),
-            push=push,
-            pull=pull,
-            aval=jax.typeof(result),
-        )
+        return result, tangent(result, constants, [leaves[i] for i in moving], push=push, pull=pull)
 
     function = jax.custom_jvp(plain, nondiff_argnums=(1,))
     function.defjvp(with_tangent, symbolic_zeros=True)

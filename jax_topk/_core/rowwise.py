@@ -1,7 +1,7 @@
 """Primitives whose operands and results all start with the same batch axes, one row to an entry.
 
 The batch axes are never flattened, so they keep their sharding. Operands after the first are one
-value for each row.
+value for each row. On an axis that vmap added, an operand that it does not map has size 1.
 """
 
 import functools
@@ -93,11 +93,46 @@ def new_primitive(name: str, abstract_eval: Callable[..., Sequence[Any]]) -> Pri
     return primitive
 
 
+def full_type(rows: Any, *per_row: Any) -> Any:
+    """The type that `rows` would have if every row of the results had its own."""
+    batch = lax.broadcast_shapes(rows.shape[:-1], *(x.shape for x in per_row))
+    aval = jax.typeof(rows) if isinstance(rows, jax.Array) else rows
+    return aval.update(shape=(*batch, rows.shape[-1]))
+
+
+def unshared(rows: jax.Array, *per_row: jax.Array) -> list[jax.Array]:
+    """Gives every row of the results its own copy of each operand."""
+    return align_rows(jnp.broadcast_to(rows, full_type(rows, *per_row).shape), *per_row)
+
+
+def over_shared_axes(function: Callable[..., Any], *operands: Any) -> Any:
+    """Applies a function whose operands must agree in their batch axes. Any may be None."""
+    rank = operands[0].ndim - 1
+    for axis in range(rank):
+        is_shared = [x is None or x.shape[axis] == 1 for x in operands]
+        if not all(is_shared) and any(x.shape[axis] == 1 for x in jax.tree.leaves(operands)):
+            axes = tuple(None if shared else axis for shared in is_shared)
+            squeezed = [
+                x if x is None or own is not None else x.squeeze(axis)
+                for x, own in zip(operands, axes, strict=True)
+            ]
+            return jax.vmap(functools.partial(over_shared_axes, function), axes, axis)(*squeezed)
+    return function(*operands)
+
+
 def rowwise_primitive(name: str, abstract_eval: Callable[..., Sequence[Any]]) -> Primitive:
-    primitive = new_primitive(name, abstract_eval)
+    """`abstract_eval` gets the rows' `full_type`."""
+    primitive = new_primitive(
+        name, lambda *avals, **params: abstract_eval(full_type(*avals), **params)
+    )
 
     def batch(operands: Sequence[jax.Array], axes: Sequence[int | None], **params: Any) -> Any:
-        results = primitive.bind(*align_rows(*mapped_first(operands, axes)), **params)
+        moved = [
+            x[None] if axis is None else jnp.moveaxis(x, axis, 0)
+            for x, axis in zip(operands, axes, strict=True)
+        ]
+        is_sharded = any(any(spec_of(x)) for x in moved)
+        results = primitive.bind(*(unshared if is_sharded else vary_together)(*moved), **params)
         return results, [0] * len(results)
 
     batching.primitive_batchers[primitive] = batch

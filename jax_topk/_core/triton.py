@@ -1,18 +1,16 @@
-"""The one place that imports jax-triton, which only the GPU extras install."""
+"""Whether a Triton kernel can run, its tiles, and its launch."""
 
 import dataclasses
-import functools
 import importlib
-import os
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 
+from jax_topk._core import assembler, capability
 from jax_topk._core.bits import ceil_power_of_two
-from jax_topk._core.capability import compute_capability
 from jax_topk._core.choice import use_kernel, why_not_here
-from jax_topk._core.triton_ffi import capturable
+from jax_topk._core.triton_call import Launch, triton_call_p, why_unusable
 
 IMPLEMENTATIONS = (None, "xla", "triton")
 PLATFORM = "cuda"
@@ -37,25 +35,8 @@ def fit_tile(rows: int, columns: int, *, entries: int, warps: int, widths: Seque
     return Tile(height, width, max(1, min(8, warps * height * width // entries)))
 
 
-@functools.cache
-def _jax_triton() -> Any:
-    # Importing it blanks this variable, which other users of Triton in the process rely on.
-    cache = os.environ.get("TRITON_CACHE_DIR")
-    try:
-        return importlib.import_module("jax_triton")
-    finally:
-        os.environ.pop("TRITON_CACHE_DIR", None)
-        if cache is not None:
-            os.environ["TRITON_CACHE_DIR"] = cache
-
-
 def why_missing() -> str | None:
-    try:
-        importlib.import_module("triton")
-        _jax_triton()
-    except ImportError as error:
-        return f"jax-triton cannot be imported ({error}); install jax-topk's cuda12 or cuda13 extra"
-    return None
+    return why_unusable() or assembler.why_unassemblable()
 
 
 def use_triton(
@@ -71,7 +52,7 @@ def use_triton(
 
 
 def has_float8_instructions() -> bool:
-    return compute_capability() >= 89
+    return capability.compute_capability() >= 89
 
 
 def _as_constants(value: Any) -> Any:
@@ -95,6 +76,7 @@ def launch(
     stages: int = 1,
     zeroed: Sequence[int] = (),
     in_place: dict[int, int] | None = None,
+    least_capability: int = capability.OLDEST,
 ) -> list[Any]:
     """Runs `kernel(*inputs, *outputs, spec)`. It must not touch the pointer given for a None.
 
@@ -103,23 +85,19 @@ def launch(
     """
     stand_in = next(array for array in inputs if array is not None)
     operands = [stand_in if array is None else array for array in inputs]
-    shapes = [_UNUSED if shape is None else shape for shape in outputs]
-    call = functools.partial(
-        _jax_triton().triton_call,
-        kernel=kernel,
-        out_shape=shapes,
-        grid=programs,
-        name=kernel.__name__,
-        num_warps=warps,
-        num_stages=stages,
-        compute_capability=compute_capability(),
-        # Fusing is left to the kernels, so that a row's rounding cannot depend on the tile.
-        enable_fp_fusion=False,
-        zeroed_outputs=tuple(zeroed),
-        input_output_aliases=in_place,
+    call = Launch(
+        kernel,
+        outputs=tuple(_UNUSED if shape is None else shape for shape in outputs),
         spec=_as_constants(spec).value,
+        programs=programs,
+        warps=warps,
+        stages=stages,
+        zeroed=tuple(zeroed),
+        in_place=tuple((in_place or {}).items()),
+        capability=capability.compute_capability(least_capability),
+        ptx_version=assembler.ptx_version(),
     )
-    results = capturable(call, operands, shapes, in_place or {})
+    results = triton_call_p.bind(*operands, launch=call)
     return [
         None if shape is None else result for shape, result in zip(outputs, results, strict=True)
     ]

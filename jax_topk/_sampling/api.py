@@ -16,7 +16,8 @@ from jax_topk._core.rowwise import align_rows
 from jax_topk._sampling.noise import is_reproducible, noise_source
 from jax_topk._sampling.primitive import filter_logits_p, sample_p
 from jax_topk._sampling.reference import Request
-from jax_topk._select.windows import as_int32_counts, static_most
+from jax_topk._select.tiers import static_most
+from jax_topk._select.windows import as_int32_counts
 
 
 def filter_logits(
@@ -101,7 +102,7 @@ def sample(
 def _checked(
     logits: Any, temperature: Any, top_k: Any, top_p: Any, min_p: Any, implementation: str | None
 ) -> tuple[jax.Array, Request, int | None]:
-    """Also returns the reference's `most`, from what is known while tracing."""
+    """Also returns the most entries that a row can keep, or None if no row needs ranking."""
     logits = arguments.float_array("logits", logits)
     if logits.ndim == 0:
         raise ValueError("logits must be [..., n], got a scalar")
@@ -118,7 +119,7 @@ def _checked(
         value = float(value) if isinstance(value, int) else value  # It may not fit int32.
         if isinstance(value, list | tuple):
             try:
-                value = jnp.asarray(value, jnp.float32)
+                value = arguments.from_host(value, jnp.float32)
             except (TypeError, ValueError) as error:
                 raise TypeError(f"{name} must be an array of numbers, got {value!r}") from error
         return per_row(name, arguments.real_array(name, value).astype(jnp.float32))
@@ -126,16 +127,17 @@ def _checked(
     counts = per_row("top_k", arguments.counts("top_k", 0 if top_k is None else top_k))
     request = Request(
         floats("temperature", temperature),
-        jnp.asarray(as_int32_counts(counts)),
+        arguments.from_host(as_int32_counts(counts)),
         floats("top_p", 1.0 if top_p is None else top_p),
         floats("min_p", 0.0 if min_p is None else min_p),
     )
     if isinstance(temperature, int | float) and temperature <= 0:
         return logits, request, 1
-    if top_k is None and top_p is None and min_p is None:
+    if not isinstance(counts, np.ndarray) or counts.size == 0:
+        return logits, request, n
+    if counts.max() <= 0 and (top_p is None or (isinstance(top_p, int | float) and top_p >= 1)):
         return logits, request, None
-    is_bounded = isinstance(counts, np.ndarray) and counts.size and counts.min() > 0
-    return logits, request, static_most(counts, n) if is_bounded else n
+    return logits, request, static_most(counts, logits, n) if counts.min() > 0 else n
 
 
 def _checked_keys(key: Any, rows: tuple[int, ...]) -> jax.Array:
@@ -164,5 +166,5 @@ def _filter_logits(logits: jax.Array, request: Request, **options: Any) -> jax.A
 
 @functools.partial(jax.jit, static_argnames=("most", "implementation"))
 def _sample(keys: jax.Array, logits: jax.Array, request: Request, **options: Any) -> jax.Array:
-    noise = noise_source(keys, logits.shape[:-1])
+    noise = jax.tree.leaves(noise_source(keys, logits.shape[:-1]))
     return sample_p.bind(*align_rows(logits, *request, *noise), **options)[0][..., 0]

@@ -8,15 +8,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.random import threefry2x32_p
 
 
 class NoiseSource(NamedTuple):
-    """uint32 for each row: a threefry key, and the row's number among those that share it."""
+    """uint32 for each row: a threefry key, and the row's number among those that share it.
+
+    `rows` is how many do, and is given only to ask for jax_high_dynamic_range_gumbel's noise.
+    """
 
     key_high: jax.Array
     key_low: jax.Array
     row: jax.Array
+    rows: jax.Array | None = None
 
 
 @functools.cache
@@ -30,7 +33,6 @@ def is_reproducible(key: jax.Array) -> bool:
     return (
         key.dtype == _threefry_type()
         and config.jax_threefry_partitionable
-        and not config.jax_high_dynamic_range_gumbel
         and getattr(config, "jax_legacy_random_uniform", True)
     )
 
@@ -40,7 +42,12 @@ def noise_source(key: jax.Array, rows: tuple[int, ...]) -> NoiseSource:
     words = jax.random.key_data(key)
     count = math.prod(rows)
     row = jnp.zeros((), jnp.uint32) if key.ndim else lax.iota(jnp.uint32, count).reshape(rows)
-    return NoiseSource(words[..., 0], words[..., 1], row)
+    config: Any = jax.config
+    if config.jax_debug_key_reuse:  # Reading a key's words does not count as using it.
+        jax.vmap(jax.random.bits)(key.reshape(-1))
+    sharing = jnp.asarray(1 if key.ndim else count, jnp.uint32)
+    is_wide = config.jax_high_dynamic_range_gumbel
+    return NoiseSource(words[..., 0], words[..., 1], row, sharing if is_wide else None)
 
 
 def _high_word_of_product(a: jax.Array, b: int) -> jax.Array:
@@ -49,13 +56,33 @@ def _high_word_of_product(a: jax.Array, b: int) -> jax.Array:
     return a_high * b_high + (middle >> 16) + ((middle & 0xFFFF) + a_low * b_high >> 16)
 
 
+def _random_bits(key_high: jax.Array, key_low: jax.Array, high: Any, low: Any) -> jax.Array:
+    """Threefry-2x32. JAX's own is a loop on a CPU, which goes through memory in every round."""
+    schedule = key_high, key_low, key_high ^ key_low ^ np.uint32(0x1BD11BDA)
+    a, b = high + key_high, low + key_low
+    for step in range(1, 6):
+        for rotation in (13, 15, 26, 6) if step % 2 else (17, 29, 16, 24):
+            a += b
+            b = (b << rotation | b >> 32 - rotation) ^ a
+        a, b = a + schedule[step % 3], b + schedule[(step + 1) % 3] + step
+    return a ^ b
+
+
+def _uniform(source: NoiseSource, n: int, tokens: jax.Array, skipped_rows: Any = None) -> jax.Array:
+    """An entry's counter is its place in the flattened logits, after `skipped_rows` rows."""
+    low, high = tokens.astype(jnp.uint32), np.uint32(0)
+    for rows in jax.tree.leaves((source.row, skipped_rows)):
+        first = rows[..., None] * np.uint32(n)
+        low += first
+        high = high + _high_word_of_product(rows[..., None], n) + (low < first).astype(jnp.uint32)
+    bits = _random_bits(source.key_high[..., None], source.key_low[..., None], high, low)
+    return lax.bitcast_convert_type(bits >> 9 | np.uint32(0x3F800000), jnp.float32) - 1
+
+
 def gumbel(source: NoiseSource, n: int, tokens: jax.Array) -> jax.Array:
-    """The twin of gumbel.cuh. An entry's counter is its place in the flattened logits."""
-    key_high, key_low, row = (words[..., None] for words in source)
-    first = row * np.uint32(n)
-    low = first + tokens.astype(jnp.uint32)
-    high = _high_word_of_product(row, n) + (low < first).astype(jnp.uint32)
-    zeros = jnp.zeros_like(low)
-    a, b = threefry2x32_p.bind(key_high + zeros, key_low + zeros, high, low)
-    uniform = lax.bitcast_convert_type((a ^ b) >> 9 | np.uint32(0x3F800000), jnp.float32) - 1
-    return -jnp.log(-jnp.log(jnp.maximum(uniform, jnp.finfo(jnp.float32).tiny)))
+    """The twin of gumbel.cuh."""
+    uniform = _uniform(source, n, tokens)
+    if source.rows is None:
+        return -jnp.log(-jnp.log(jnp.maximum(uniform, jnp.finfo(jnp.float32).tiny)))
+    finer = uniform + 2.0**-23 * _uniform(source, n, tokens, source.rows) + 2.0**-47
+    return -jnp.log(-jnp.log1p(-jnp.where(uniform < 0.5, finer, uniform)))

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_topk._core.bits import bit_width
 from jax_topk._core.rowwise import columns_of
@@ -20,6 +21,12 @@ class Request(NamedTuple):
     top_k: jax.Array
     top_p: jax.Array
     min_p: jax.Array
+
+    def ranks_needed(self, n: int) -> jax.Array:
+        """How far each row must be ranked: 0 if neither top_k nor top_p limits it."""
+        has_top_k = (self.top_k > 0) & (self.top_k < n)
+        ranks = jnp.where(has_top_k, self.top_k, jnp.where(self.top_p < 1, n, 0))
+        return jnp.where(self.temperature > 0, ranks, 1)
 
 
 def without_nans(logits: jax.Array) -> jax.Array:
@@ -39,17 +46,22 @@ def is_greedy(best: jax.Array, temperature: jax.Array) -> jax.Array:
     return ~(is_positive & jnp.isfinite(divide(best, temperature)))
 
 
+def _log_ratios(logits: jax.Array, best: jax.Array, temperature: jax.Array) -> jax.Array:
+    """Of each probability to the best one. Halves cannot overflow when they are subtracted."""
+    halves = logits.astype(jnp.float32) / 2 - best.astype(jnp.float32) / 2
+    return divide(halves, temperature) * 2
+
+
 def _prefix_length(ranked: jax.Array, request: Request) -> jax.Array:
     """How many of the best-first logits survive, if the row is not greedy."""
     temperature, top_k, top_p, min_p = (setting[..., None] for setting in request)
     is_kept = ((columns_of(ranked) < top_k) | (top_k <= 0)) & (ranked > -jnp.inf)
-    # Halves cannot overflow when they are subtracted.
-    ratios = jnp.exp(divide(ranked / 2 - ranked[..., :1] / 2, temperature) * 2)
-    masses = jnp.where(is_kept, ratios, 0)
+    log_ratios = _log_ratios(ranked, ranked[..., :1], temperature)
+    masses = jnp.where(is_kept, jnp.exp(log_ratios), 0)
     # Summing from the worst entry up keeps a long tail from being rounded away.
-    from_here = jax.lax.cumsum(masses, masses.ndim - 1, reverse=True)
+    from_here = lax.cumsum(masses, masses.ndim - 1, reverse=True)
     is_kept &= ~(top_p < 1) | (from_here[..., :1] - from_here < top_p * from_here[..., :1])
-    is_kept &= ~(ratios < min_p)
+    is_kept &= ~(log_ratios < jnp.log(min_p))
     return is_kept.sum(-1, dtype=jnp.int32)
 
 
@@ -59,7 +71,7 @@ def _survivors(
     """The best `most` logits, their tokens, how many survive, and whether the row is greedy."""
     ranked, ranking = select_rows(logits, most, largest=True, implementation=implementation)
     greedy = is_greedy(ranked[..., 0], request.temperature)
-    length = _prefix_length(ranked.astype(jnp.float32), request)
+    length = _prefix_length(ranked, request)
     return ranked, ranking, jnp.where(greedy, 1, jnp.maximum(length, 1)), greedy
 
 
@@ -73,39 +85,31 @@ def _divided_or_dropped(
 
 
 def filter_reference(
-    logits: jax.Array, request: Request, most: int | None, implementation: str | None
+    logits: jax.Array, request: Request, most: int, implementation: str | None
 ) -> jax.Array:
-    """No row keeps more than `most`; None promises that only the temperature applies.
-
-    `implementation` is top_k's.
-    """
+    """No row needs more than `most` ranks, which is at least 1. `implementation` is top_k's."""
     logits = without_nans(logits)
-    _, ranking, count, greedy = _survivors(logits, request, most or 1, implementation)
-    is_kept = up_to_place(logits, ranking, count, True)
-    if most is None:
-        is_kept |= ~greedy[..., None]
+    ranked, ranking, count, greedy = _survivors(logits, request, most, implementation)
+    is_unranked = ~greedy & (request.ranks_needed(logits.shape[-1]) == 0)
+    log_ratios = _log_ratios(logits, ranked[..., :1], request.temperature[..., None])
+    meets_min_p = ~(log_ratios < jnp.log(request.min_p)[..., None])
+    is_kept = up_to_place(logits, ranking, count, True) | (is_unranked[..., None] & meets_min_p)
     return _divided_or_dropped(logits, is_kept, greedy, request)
 
 
-def sample_reference(
-    logits: jax.Array,
-    request: Request,
-    noise: NoiseSource,
-    most: int | None,
-    implementation: str | None,
-) -> jax.Array:
-    n = logits.shape[-1]
-    if most is None:
-        tokens, filtered = (
-            columns_of(logits),
-            filter_reference(logits, request, most, implementation),
-        )
-    else:
-        ranked, tokens, count, greedy = _survivors(
-            without_nans(logits), request, most, implementation
-        )
-        filtered = _divided_or_dropped(
-            ranked, columns_of(ranked) < count[..., None], greedy, request
-        )
+def _draw_among(filtered: jax.Array, tokens: jax.Array, noise: NoiseSource, n: int) -> jax.Array:
     noisy = filtered + gumbel(noise, n, tokens)
     return jnp.where(noisy == noisy.max(-1, keepdims=True), tokens, n).min(-1, keepdims=True)
+
+
+def draw(filtered: jax.Array, noise: NoiseSource) -> jax.Array:
+    return _draw_among(filtered, columns_of(filtered), noise, filtered.shape[-1])
+
+
+def draw_from_ranking(
+    logits: jax.Array, request: Request, noise: NoiseSource, most: int, implementation: str | None
+) -> jax.Array:
+    """No row keeps more than `most` entries, so only those get noise."""
+    ranked, tokens, count, greedy = _survivors(without_nans(logits), request, most, implementation)
+    filtered = _divided_or_dropped(ranked, columns_of(ranked) < count[..., None], greedy, request)
+    return _draw_among(filtered, tokens, noise, logits.shape[-1])

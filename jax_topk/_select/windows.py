@@ -75,11 +75,6 @@ def as_int32_window(
     )
 
 
-def static_most(counts: Integers | None, n: int) -> int:
-    """A bound on counts that are cut to `n`, which is tight if they are known while tracing."""
-    return min(n, int(counts.max(initial=0))) if isinstance(counts, np.ndarray) else n
-
-
 def window_ends(
     n: int, starts: jax.Array | None, lengths: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:

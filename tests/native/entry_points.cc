@@ -18,7 +18,7 @@ std::string json(const char* kernel, std::initializer_list<std::pair<const char*
   for (const auto& [name, size] : sizes) {
     text += std::string(", \"") + name + "\": " + std::to_string(size);
   }
-  return text + '}';
+  return text;
 }
 
 std::string describe(const NetworkPlan& plan) {
@@ -34,29 +34,36 @@ std::string describe(const ScreenedPlan& plan) {
 }
 
 std::string describe(const ResidentPlan& plan) {
-  return json("resident", {{"warps", plan.threads / 32},
-                           {"cluster_blocks", plan.cluster_blocks},
-                           {"digit_bits", plan.digit_bits},
-                           {"shared_bytes", plan.shared_bytes}});
+  return json("resident", {{"digit_bits", plan.digit_bits}});
 }
 
-std::string describe(const BestPlan& plan) {
-  return json("best", {{"threads", plan.threads}, {"cluster_blocks", plan.cluster_blocks}});
-}
+std::string describe(const BestPlan&) { return json("best", {}); }
 
 std::string describe(const BlockPlan& plan) {
-  return json("block", {{"threads", plan.threads},
-                        {"cluster_blocks", plan.cluster_blocks},
-                        {"sample_depth", plan.sample_depth},
-                        {"capacity", plan.shared.capacity},
-                        {"shared_bytes", plan.shared.bytes()}});
+  return json("block", {{"sample_depth", plan.sample_depth}, {"capacity", plan.shared.capacity}});
 }
 
 std::string describe(const GridPlan& plan) {
-  return json(plan.marks ? "marks" : "grid",
-              {{"threads", 1024},
-               {"sample_depth", plan.sample_depth},
-               {"shared_bytes", plan.marks ? 0 : plan.shared.bytes()}});
+  if (plan.marks) return json("marks", {{"sample_depth", plan.sample_depth}});
+  return json("grid", {{"sample_depth", plan.sample_depth}, {"capacity", plan.shared.capacity}});
+}
+
+// What the plan's launches really ask for, as lists of blocks along x and y, threads, bytes of
+// shared memory and blocks in a cluster.
+std::string describe_launches(const TopKShape& shape, const TopKPlan& plan) {
+  std::vector<LaunchShape> launches;
+  Stream stream(launches);
+  launch_top_k(stream, TopKProblem{shape}, plan);
+  std::string text;
+  for (const LaunchShape& launch : launches) {
+    text += text.empty() ? "[[" : ", [";
+    for (const int64_t size : {int64_t{launch.grid.x}, int64_t{launch.grid.y},
+                               int64_t{launch.threads}, int64_t{launch.shared_bytes}}) {
+      text += std::to_string(size) + ", ";
+    }
+    text += std::to_string(launch.cluster_blocks) + ']';
+  }
+  return text + ']';
 }
 
 TopKProblem whole_rows(const TopKShape& shape, ElementType type, bool largest,
@@ -65,7 +72,9 @@ TopKProblem whole_rows(const TopKShape& shape, ElementType type, bool largest,
 }
 
 Stream stream_watching(const TopKProblem& input, const DeviceLimits& device) {
-  return {device.shared_bytes, input.operand, input.slice(input.rows, 0).operand};
+  const int64_t rows = input.shared_rows.rows ? input.shared_rows.rows : input.rows;
+  const auto* first = static_cast<const char*>(input.operand);
+  return {device.shared_bytes, first, first + rows * input.row_bytes()};
 }
 
 }  // namespace
@@ -78,6 +87,7 @@ const char* describe_plan(const TopKShape* shape, const DeviceLimits* device, Ke
   const auto plan = plan_top_k(*shape, *device, family);
   if (!plan) return nullptr;
   text = std::visit([](const auto& chosen) { return describe(chosen); }, *plan);
+  text += ", \"launches\": " + describe_launches(*shape, *plan) + '}';
   return text.c_str();
 }
 
@@ -127,10 +137,10 @@ const char* emulate_top_k_mask(const TopKShape* shape, const DeviceLimits* devic
 }
 
 const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, ElementType type,
-                           const void* logits, const uint32_t* settings, float* filtered,
-                           int32_t* tokens, int64_t* bytes_read) {
-  const LogitsProblem problem{whole_rows(*shape, type, true, logits), type, settings, filtered,
-                              tokens};
+                           const void* logits, const uint32_t* settings, int32_t words,
+                           float* filtered, int32_t* tokens, int64_t* bytes_read) {
+  const LogitsProblem problem{
+      whole_rows(*shape, type, true, logits), type, settings, words, filtered, tokens};
   Stream stream = stream_watching(problem.input, *device);
   launch_logits(stream, problem, *device);
   *bytes_read = stream.bytes_read();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <hardware.cuh>
+#include <vector>
 
 namespace jax_topk {
 
@@ -16,9 +17,12 @@ class Stream {
  public:
   // Reads between `watched` and `watched_end` are counted.
   Stream(int shared_limit, const void* watched, const void* watched_end);
+  // Lists the launches in place of running them.
+  explicit Stream(std::vector<LaunchShape>& launches) : launches_(&launches) {}
 
   template <typename... Parameters>
   void launch(void (*kernel)(Parameters...), LaunchShape shape, Parameters... arguments) {
+    if (launches_) return launches_->push_back(shape);
     run(shape, [&] { kernel(arguments...); });
   }
 
@@ -28,7 +32,8 @@ class Stream {
  private:
   void run(LaunchShape shape, const std::function<void()>& kernel);
 
-  int shared_limit_;
+  int shared_limit_ = 0;
+  std::vector<LaunchShape>* launches_ = nullptr;
 };
 
 }  // namespace jax_topk

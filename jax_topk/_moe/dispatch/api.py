@@ -49,10 +49,12 @@ def dispatch(
         implementation: "xla" or "cuda". None picks the fastest.
 
     Returns:
-        A `Dispatch`. Gradients of its `rows` reach an array `x`, in reverse mode only.
+        A `Dispatch`. Gradients of its `rows` reach an array `x`.
     """
     x = MXArray(x.data, x.scales) if isinstance(x, MXArray) else arguments.real_array("x", x)
-    num_experts = _checked_size("num_experts", num_experts)
+    num_experts = arguments.static_size(
+        "num_experts", arguments.static_int("num_experts", num_experts)
+    )
     experts = checked_indices("experts", experts, num_experts)
     if not x.shape or x.shape[:-1] != experts.shape[:-1]:
         raise ValueError(
@@ -60,27 +62,20 @@ def dispatch(
             f"and {experts.shape}"
         )
     arguments.one_of("implementation", implementation, CUDA_IMPLEMENTATIONS)
-    capacity = None if capacity is None else _checked_size("capacity", capacity)
+    capacity = None if capacity is None else arguments.static_size("capacity", capacity)
     if expert_capacity is not None:
         expert_capacity = _checked_expert_capacity(expert_capacity, capacity, num_experts)
     return _dispatch(x, experts, Options(num_experts, capacity, implementation, expert_capacity))
 
 
-def _checked_size(name: str, value: Any) -> int:
-    size = arguments.static_int(name, value)
-    if not 0 <= size < arguments.AXIS_LIMIT - 1:
-        raise ValueError(f"{name} must be from 0 to 2**31 - 2, got {size}")
-    return size
-
-
 def _checked_expert_capacity(value: Any, capacity: int | None, num_experts: int) -> int:
-    size = _checked_size("expert_capacity", value)
+    size = arguments.static_size("expert_capacity", value)
     if capacity is not None:
         raise ValueError(
             f"give capacity or expert_capacity, not both; got capacity={capacity} and "
             f"expert_capacity={size}"
         )
-    _checked_size("num_experts * expert_capacity", num_experts * size)
+    arguments.static_size("num_experts * expert_capacity", num_experts * size)
     return size
 
 

@@ -1,14 +1,16 @@
 """The dispatch primitive, and its gradient."""
 
-import functools
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 
 from jax_topk._core.bits import bit_width
 from jax_topk._core.choice import inner_implementation, use_cuda
 from jax_topk._core.custom_call import partitionable_call
+from jax_topk._core.pullback import tangent
 from jax_topk._core.stacked import StackedPrimitive, stack_size
 from jax_topk._moe.dispatch.expert_capacity import spread_out
 from jax_topk._moe.dispatch.reference import Dispatch, Options, dispatch_reference, take_or_zero
@@ -54,8 +56,7 @@ def _lower(
 dispatch_p = StackedPrimitive("jax_topk_dispatch", dispatch_reference, _lower)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
-def dispatch_tokens(x: jax.Array, experts: jax.Array, options: Options) -> Dispatch:
+def _send(x: jax.Array, experts: jax.Array, options: Options) -> Dispatch:
     if options.expert_capacity is None:
         return dispatch_p((x, experts), options)
     # Tokens of no width cost nothing to copy, and give the placement alone.
@@ -63,19 +64,28 @@ def dispatch_tokens(x: jax.Array, experts: jax.Array, options: Options) -> Dispa
     return spread_out(x, experts, packed, options.expert_capacity)
 
 
-def _forward(x: jax.Array, experts: jax.Array, options: Options) -> tuple[Dispatch, jax.Array]:
-    sent = dispatch_tokens(x, experts, options)
-    return sent, sent.slots
-
-
-def _backward(options: Options, slots: jax.Array, cotangent: Dispatch) -> tuple[Any, None]:
-    rows = cotangent.rows
-    if not jnp.issubdtype(rows.dtype, jnp.floating):
-        return None, None
+def _sum_back(slots: jax.Array, rows: jax.Array, options: Options) -> jax.Array:
     if bit_width(rows.dtype) > 32:  # reduce_grouped sums in float32.
-        return take_or_zero(rows, slots).sum(1), None
+        return take_or_zero(rows, slots).sum(1)
     implementation = inner_implementation(options.implementation)
-    return reduce_grouped(rows, slots, out_type=rows.dtype, implementation=implementation), None
+    return reduce_grouped(rows, slots, out_type=rows.dtype, implementation=implementation)
 
 
-dispatch_tokens.defvjp(_forward, _backward)
+def _jvp(options: Options, primals: Any, tangents: Any) -> tuple[Dispatch, Dispatch]:
+    sent = dispatch_tokens(*primals, options)
+    moved = jax.tree.map(lambda y: SymbolicZero(jax.typeof(y).to_tangent_aval()), sent)
+    if isinstance(tangents[0], SymbolicZero) or not jnp.issubdtype(sent.rows.dtype, jnp.floating):
+        return sent, moved
+    choices = jax.core.max_dim(primals[1].shape[1], 1)
+    rows = tangent(
+        sent.rows,
+        [sent.row_sources, sent.slots],
+        [tangents[0]],
+        push=lambda places, x: take_or_zero(x[0], places[0] // choices),
+        pull=lambda places, rows: [_sum_back(places[1], rows, options)],
+    )
+    return sent, dataclasses.replace(moved, rows=rows)
+
+
+dispatch_tokens = jax.custom_jvp(_send, nondiff_argnums=(2,))
+dispatch_tokens.defjvp(_jvp, symbolic_zeros=True)

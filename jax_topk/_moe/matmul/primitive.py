@@ -7,19 +7,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jax_topk._core import capability
 from jax_topk._core import triton as runtime
 from jax_topk._core.choice import use_cuda
 from jax_topk._core.native import LIBRARIES
 from jax_topk._core.stacked import StackedPrimitive, over_stack, stack_size
 from jax_topk._moe.matmul import hopper, reference
 from jax_topk._moe.matmul.activation import activate
-from jax_topk._moe.matmul.problem import Factors, Options, OuterFactors, Product
+from jax_topk._moe.matmul.problem import LEAST_CAPABILITY, Factors, Options, OuterFactors, Product
 from jax_topk._moe.matmul.tiles import group_bounds
 from jax_topk._moe.reduce.fused import is_swiglu, why_no_kernel
 from jax_topk.mx._array import MXArray
 
 IMPLEMENTATIONS = (None, "xla", "triton", "cuda")
-_LEAST_CAPABILITY = 80
 
 
 def _choose(factors: Any, options: Options, platform: str | None, why_not_cuda: str | None) -> str:
@@ -31,8 +31,10 @@ def _choose(factors: Any, options: Options, platform: str | None, why_not_cuda: 
     if asked == "cuda" or (asked is None and not LIBRARIES["cuda"].problem):  # noqa: SIM102
         if use_cuda(asked, platform, unsuitable or why_not_cuda):
             return "xla" if is_empty else "cuda"
-    if platform == runtime.PLATFORM and runtime.compute_capability() < _LEAST_CAPABILITY:
-        unsuitable = f"it needs sm_{_LEAST_CAPABILITY} or later"
+    # With no GPU here, the default must suit any. One that is named is taken to suit the user's.
+    least = LEAST_CAPABILITY if asked else capability.OLDEST
+    if platform == runtime.PLATFORM and capability.compute_capability(least) < LEAST_CAPABILITY:
+        unsuitable = f"it needs sm_{LEAST_CAPABILITY} or later"
     return "triton" if runtime.use_triton(asked, platform, factors, unsuitable) else "xla"
 
 

@@ -10,16 +10,15 @@ from jax import lax
 
 from jax_topk._core import triton as runtime
 from jax_topk._core.bits import ceil_power_of_two
+from jax_topk._core.capability import LEAST_SHARED_BYTES_FROM_SM_80, shared_bytes
 from jax_topk._core.stacked import over_stack, stack_size
 from jax_topk._moe.matmul import triton_kernels as kernels
-from jax_topk._moe.matmul.problem import Factors, Options, OuterFactors, Product
+from jax_topk._moe.matmul.problem import LEAST_CAPABILITY, Factors, Options, OuterFactors, Product
 from jax_topk._moe.matmul.tiles import group_bounds, list_tiles
 from jax_topk._moe.reduce.triton_rows import function_of, stride_of
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._storage import storage_of, to_buffers
 
-# What one block may have. Every other GPU from sm_80 on allows the least.
-_SHARED_BYTES, _LEAST_SHARED_BYTES = {80: 163 << 10, 90: 227 << 10, 100: 227 << 10}, 99 << 10
 _LEAST_SIDE, _MOST_HEIGHT, _LEAST_WIDTH = 16, 128, 32
 _STEP_BYTES = 128  # Of each row.
 _MOST_STAGES = 4
@@ -34,10 +33,6 @@ class Shape(NamedTuple):
     depth: int
     warps: int
     stages: int
-
-
-def shared_bytes() -> int:
-    return _SHARED_BYTES.get(runtime.compute_capability(), _LEAST_SHARED_BYTES)
 
 
 def _uses_tensor_cores(dtype: Any, options: Options) -> bool:
@@ -60,7 +55,7 @@ def choose_shape(
     """
     size, is_fast = jnp.dtype(dtype).itemsize, _uses_tensor_cores(dtype, options)
     height = min(max(ceil_power_of_two(rows), _LEAST_SIDE), _MOST_HEIGHT)
-    is_roomy = shared_bytes() > _LEAST_SHARED_BYTES and size == 2 and not converts
+    is_roomy = shared_bytes() > LEAST_SHARED_BYTES_FROM_SM_80 and size == 2 and not converts
     width = min(256 if is_roomy and height == _MOST_HEIGHT else 128, ceil_power_of_two(columns))
     while (
         results * -(-rows // height) * -(-columns // width) < _LEAST_PROGRAMS
@@ -149,6 +144,7 @@ def product(factors: Factors, options: Options) -> Product:
         programs=stack * spec.tiling.down * spec.tiling.across,
         warps=shape.warps,
         stages=shape.stages,
+        least_capability=LEAST_CAPABILITY,
         spec=spec,
     )
     return Product(result, tuple(sums[: len(kept)]))
@@ -169,5 +165,6 @@ def outer(factors: OuterFactors, options: Options) -> jax.Array:
         programs=stack * groups * tiling.down * tiling.across,
         warps=shape.warps,
         stages=shape.stages,
+        least_capability=LEAST_CAPABILITY,
         spec=kernels.OuterSpec(tiling, _matrix(left), _matrix(right), groups, stride_of(bounds)),
     )[0]

@@ -107,7 +107,8 @@ def expert_mlp(
         arguments.shaped_floats("weights", weights, experts.shape, "experts"),  # type: ignore[arg-type]
         arguments.shaped_floats("residual", residual, x.shape, "x"),
     )
-    if capacity is not None and (capacity := arguments.static_int("capacity", capacity)) < 0:
+    is_fixed = capacity is not None and not jax.export.is_symbolic_dim(capacity)
+    if is_fixed and (capacity := arguments.static_int("capacity", capacity)) < 0:
         raise ValueError(f"capacity must be 0 or more, got {capacity}")
     precision = checks.checked_precision(precision)
     options = Options(

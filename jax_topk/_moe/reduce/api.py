@@ -24,7 +24,7 @@ from jax_topk._moe.reduce.flexpoint import (
 )
 from jax_topk._moe.reduce.fused import Fused, checked_width
 from jax_topk._moe.reduce.gradients import reduce_to_floats
-from jax_topk._moe.reduce.primitive import forward_p
+from jax_topk._moe.reduce.primitive import quantised_sum_p
 from jax_topk._moe.reduce.problem import Operands, Options
 from jax_topk._moe.slots import checked_indices
 from jax_topk.mx._api import with_rows_sharded, with_sharding
@@ -97,7 +97,9 @@ def reduce_grouped(
         else arguments.shaped_floats("weights", weights, slots.shape, "indices"),
         None if scale is None else arguments.float32_scalar("scale", scale),
         arguments.shaped_floats("residual", residual, (*rows, width), "the result"),
-        jnp.asarray(out_type.scale, jnp.float32) if isinstance(out_type, Flexpoint) else None,
+        arguments.from_host(out_type.scale, jnp.float32)
+        if isinstance(out_type, Flexpoint)
+        else None,
     )
     options = Options(activation, epilogue, _checked_out_type(out_type, x, width), implementation)
     sharding = arguments.out_sharding(out_sharding, (*rows, width), operands)
@@ -173,9 +175,9 @@ def _reduce_whole(given: Operands, options: Options) -> tuple[Any, jax.Array | N
         residual=flatten(given.residual),
     )
     if isinstance(options.out_type, FlexFormat):
-        data, summary = forward_p(operands, options)
+        data, summary = quantised_sum_p(operands, options)
         return unflatten(data), summary
-    reduce = forward_p if isinstance(options.out_type, Format) else reduce_to_floats
+    reduce = quantised_sum_p if isinstance(options.out_type, Format) else reduce_to_floats
     return unflatten(reduce(operands, options)), None
 
 

@@ -1,48 +1,26 @@
-"""Reverse-mode derivatives of reduce_grouped with a float result."""
+"""Derivatives of reduce_grouped with a float result."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jax_topk._core.arguments import WIDE_TYPES
+from jax_topk._core.pullback import with_pullback
 from jax_topk._moe.reduce import fused
-from jax_topk._moe.reduce.primitive import backward_p, forward_p
+from jax_topk._moe.reduce.primitive import backward_p, float_sum_p
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
 from jax_topk.mx._array import MXArray
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Wanted:
-    gradients: Gradients
-    residual: bool
+def _forward(operands: Operands, options: Options, keeps: bool) -> tuple[jax.Array, None]:
+    return float_sum_p(operands, options), None
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
-def reduce_to_floats(operands: Operands, options: Options) -> jax.Array:
-    return forward_p(operands, options)
-
-
-def _forward(marked: Operands, options: Options) -> tuple[jax.Array, tuple[Operands, _Wanted]]:
-    def is_wanted(operand: Any) -> bool:
-        return any(leaf.perturbed for leaf in jax.tree.leaves(operand))
-
-    if isinstance(marked.x, MXArray) and is_wanted(marked.x):
+def _backward(operands: Operands, options: Options, _: None, dy: Any, wanted: Any) -> Operands:
+    if isinstance(operands.x, MXArray) and any(jax.tree.leaves(wanted.x)):
         raise TypeError("x is an MXArray, which has no gradient; put jax.lax.stop_gradient on it")
-    operands = custom_vjp_primal_tree_values(marked)
-    gradients = Gradients(*map(is_wanted, (marked.x, marked.weights, marked.scale)))
-    wanted = _Wanted(gradients, is_wanted(marked.residual))
-    return reduce_to_floats(operands, options), (operands, wanted)
-
-
-def _backward(options: Options, saved: tuple[Operands, _Wanted], dy: Any) -> tuple[Operands]:
-    operands, wanted = saved
-    if isinstance(dy, SymbolicZero):
-        return (Operands(None),)
     if dy.dtype not in WIDE_TYPES or options.epilogue:
         dy = dy.astype(jnp.float32)
     if epilogue := options.epilogue:
@@ -50,12 +28,18 @@ def _backward(options: Options, saved: tuple[Operands, _Wanted], dy: Any) -> tup
         plain = dataclasses.replace(options, epilogue=None, out_type=jnp.dtype(jnp.float32))
         total = reduce_to_floats(operands, plain)
         dy = jax.vjp(lambda block: fused.apply(epilogue, block), total)[1](dy)[0]
+    flags = Gradients(*(flag is True for flag in (wanted.x, wanted.weights, wanted.scale)))
     gradients = Gradients(None, None, None)
-    if any(wanted.gradients):
-        gradients = backward_p((operands._replace(residual=None), dy), (options, wanted.gradients))
+    if any(flags):
+        gradients = backward_p((operands._replace(residual=None), dy), (options, flags))
     residual = operands.residual
-    dresidual = dy.astype(residual.dtype) if residual is not None and wanted.residual else None
-    return (Operands(gradients.x, None, gradients.weights, gradients.scale, dresidual),)
+    return Operands(
+        gradients.x if flags.x else jax.tree.map(lambda _: None, operands.x),
+        None,
+        gradients.weights,
+        gradients.scale,
+        None if residual is None else dy.astype(residual.dtype),
+    )
 
 
-reduce_to_floats.defvjp(_forward, _backward, symbolic_zeros=True)
+reduce_to_floats = with_pullback(_forward, _backward)

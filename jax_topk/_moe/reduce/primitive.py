@@ -35,7 +35,7 @@ def _lower_forward(operands: Operands, options: Options, platform: str | None) -
     if not use_triton(
         options.implementation, platform, operands, why_unsuitable(operands, options)
     ):
-        return forward_p.reference(operands, options)
+        return float_sum_p.reference(operands, options)
     from jax_topk._moe.reduce.triton_forward import reduce
 
     return reduce(operands, options)
@@ -61,15 +61,15 @@ def _lower_backward(
     return backward(*arrays, *settings, platform)
 
 
-forward_p = StackedPrimitive(
-    "jax_topk_reduce_grouped",
+quantised_sum_p = StackedPrimitive(
+    "jax_topk_reduce_grouped_quantised",
     reference.reduce,
     _lower_forward,
     no_derivative="reduce_grouped has no gradient through a quantised result; use a float "
     "out_type, or jax.lax.stop_gradient on its arguments",
 )
-# For an operation with a backward pass of its own. Any other derivative is the reference's.
-_inner_sum_p = StackedPrimitive("jax_topk_inner_sum", reference.reduce, _lower_forward)
+# Its callers have backward passes of their own. Any other derivative is the reference's.
+float_sum_p = StackedPrimitive("jax_topk_reduce_grouped", reference.reduce, _lower_forward)
 backward_p = StackedPrimitive("jax_topk_reduce_grouped_backward", _backward_in_xla, _lower_backward)
 
 
@@ -82,7 +82,7 @@ def sum_rows(
 ) -> jax.Array:
     """reduce_grouped inside another operation, in the type of `rows`."""
     operands = Operands(rows[None], slots, weights, residual=residual)
-    return _inner_sum_p(operands, Options(None, None, rows.dtype, implementation))
+    return float_sum_p(operands, Options(None, None, rows.dtype, implementation))
 
 
 def copy_rows(

@@ -34,10 +34,8 @@ def _take_rows(x: Any, rows: jax.Array) -> Any:
 
 def sum_splits(x: Any) -> jax.Array:
     values = mx_reference.decode(x) if isinstance(x, MXArray) else x.astype(jnp.float32)
-    if len(values) == 0:
-        return values.sum(0)
-    if len(values) <= _UNROLL:
-        return sum(values[1:], values[0])
+    if isinstance(splits := values.shape[0], int) and splits <= _UNROLL:
+        return sum(values[1:], values[0]) if splits else values.sum(0)
     return lax.scan(lambda total, part: (total + part, None), values[0], values[1:])[0]
 
 
@@ -82,18 +80,40 @@ def reduce(operands: Operands, options: Options) -> Any:
     return round_to(y, options.out_type)
 
 
-def _sum_by_row(rows: jax.Array, terms: jax.Array, m: int, scatter_is_ordered: bool) -> jax.Array:
-    """Sums the `terms` of each row below `m`, the same way in every run."""
-    if scatter_is_ordered or len(rows) == 0:
-        return jnp.zeros_like(terms, shape=(m, terms.shape[1])).at[rows].add(terms, mode="drop")
+def _running_sums(rows: jax.Array, terms: jax.Array) -> jax.Array:
+    """For ascending `rows`, each term plus the earlier ones of its row."""
+    count: Any = rows.shape[0]
 
     def join(left: Any, right: Any) -> Any:
         return right[0], jnp.where((left[0] == right[0])[:, None], left[1] + right[1], right[1])
 
-    order = jnp.argsort(rows)
-    rows, sums = lax.associative_scan(join, (rows[order], terms[order]))
-    last = jnp.searchsorted(rows, jnp.arange(m, dtype=rows.dtype), side="right") - 1
-    return jnp.where((rows[last] == jnp.arange(m))[:, None], sums[last], 0)
+    if isinstance(count, int):
+        return lax.associative_scan(join, (rows, terms))[1]
+
+    # That needs a fixed length. Here the reach doubles until no row has more terms.
+    def behind(reach: jax.Array, array: jax.Array, fill: int) -> jax.Array:
+        places = lax.iota(jnp.int32, count) - reach
+        return array.at[places].get(mode="fill", fill_value=fill, wrap_negative_indices=False)
+
+    def double(state: Any) -> Any:
+        reach, sums = state
+        return 2 * reach, join((behind(reach, rows, -1), behind(reach, sums, 0)), (rows, sums))[1]
+
+    def has_more(state: Any) -> jax.Array:
+        return (state[0] > 0) & (behind(state[0], rows, -1) == rows).any()
+
+    return lax.while_loop(has_more, double, (jnp.int32(1), terms))[1]
+
+
+def _sum_by_row(rows: jax.Array, terms: jax.Array, m: int, scatter_is_ordered: bool) -> jax.Array:
+    """Sums the `terms` of each row below `m`, the same way in every run."""
+    zeros = jnp.zeros_like(terms, shape=(m, terms.shape[1]))
+    if scatter_is_ordered or rows.shape[0] == 0:
+        return zeros.at[rows].add(terms, mode="drop")
+    rows, order = lax.sort((rows, lax.iota(jnp.int32, rows.shape[0])), num_keys=1)
+    lasts = jnp.full_like(rows, -1, shape=(m,))
+    lasts = lasts.at[rows].max(lax.iota(jnp.int32, rows.shape[0]), mode="drop")
+    return jnp.where(lasts[:, None] >= 0, _running_sums(rows, terms[order])[lasts], zeros)
 
 
 def pull_back_rows(
@@ -131,7 +151,7 @@ def backward(
         if operands.weights is not None:
             terms *= operands.weights.astype(jnp.float32)[..., None]
         rows = filled_or_last(operands.indices, m).ravel()
-        row_gradients = _sum_by_row(rows, terms.reshape(len(rows), shape[2]), m, scatter_is_ordered)
+        row_gradients = _sum_by_row(rows, terms.reshape(rows.size, shape[2]), m, scatter_is_ordered)
     if wanted.weights:
         assert operands.weights is not None
 

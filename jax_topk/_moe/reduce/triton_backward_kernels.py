@@ -139,7 +139,7 @@ def jax_topk_reduce_grouped_backward(
     starts: tl.tensor,
     order: tl.tensor,
     sums: tl.tensor,
-    chunk_dots: tl.tensor,  # The same buffer as `dots`.
+    chunk_dots: tl.tensor,  # It becomes `dots`, and is reached through that.
     dx: tl.tensor,
     dots: tl.tensor,
     dscale: tl.tensor,

@@ -65,7 +65,9 @@ def route(
         bias = arguments.real_array("selection_bias", selection_bias)
         if bias.shape != (count,):
             raise ValueError(f"selection_bias must have shape ({count},), got {bias.shape}")
-    is_static = isinstance(scale, int | float | np.integer | np.floating)
+    # The kernel applies a static scale, but eager calls would be compiled again for each.
+    is_number = isinstance(scale, int | float | np.integer | np.floating)
+    is_static = is_number and (isinstance(logits, jax.core.Tracer) or scale == 1)
     router = Router(
         k,
         score,

@@ -13,7 +13,8 @@ from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
 from jax_topk._core.rowwise import align_rows
 from jax_topk._select.keys import is_largest
 from jax_topk._select.mask.primitive import top_k_mask_p
-from jax_topk._select.windows import as_int32_counts, checked_window, static_most
+from jax_topk._select.tiers import static_most
+from jax_topk._select.windows import as_int32_counts, checked_window
 
 
 def top_k_mask(
@@ -54,10 +55,9 @@ def top_k_mask(
     window = checked_window(starts, lengths, rows)
     return _top_k_mask(
         operand,
-        as_int32_counts(counts),
-        *window,
+        *map(arguments.from_host, (as_int32_counts(counts), *window)),
         axis=position,
-        most=static_most(counts, operand.shape[position]),
+        most=static_most(counts, operand, operand.shape[position]),
         largest=is_largest(mode),
         implementation=implementation,
     )

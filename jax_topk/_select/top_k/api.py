@@ -90,8 +90,7 @@ def top_k(
         raise ValueError(f"index_offset={index_offset} takes indices outside int32")
     return _top_k(
         operand,
-        *window,
-        offset,
+        *map(arguments.from_host, (*window, offset)),
         k=k,
         axis=position,
         axis_name=axis_name,

@@ -11,7 +11,7 @@ import numpy as np
 from jax_topk._core.choice import why_too_wide
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.native import LIBRARIES
-from jax_topk._core.rowwise import rows_like
+from jax_topk._core.rowwise import full_type, over_shared_axes, rows_like
 from jax_topk._select.gather import take_exactly
 from jax_topk._select.keys import NATIVE_TYPES, to_keys
 from jax_topk._select.top_k.cute import call as cute
@@ -71,9 +71,10 @@ def _top_k_ffi(
     is_sorted: bool,
     family: int,
 ) -> tuple[jax.Array, jax.Array]:
-    aval = jax.typeof(rows)
+    operands = jax.tree.leaves((rows, starts, lengths))
+    aval = full_type(*operands)
     values, indices, _ = _call(
-        [array for array in (rows, starts, lengths) if array is not None],
+        operands,
         [
             rows_like(aval, k, rows.dtype),
             rows_like(aval, k, jnp.int32),
@@ -109,4 +110,6 @@ def top_k_kernel(
     values, indices = select(
         operand, starts, lengths, k=k, largest=largest and is_native, is_sorted=is_sorted
     )
-    return (values if is_native else take_exactly(rows, indices, largest)), indices
+    if not is_native:
+        values = over_shared_axes(functools.partial(take_exactly, largest=largest), rows, indices)
+    return values, indices

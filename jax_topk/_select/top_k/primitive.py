@@ -1,5 +1,6 @@
 """The top_k primitive, over the last axis: shapes, derivatives and the choice of kernel."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,13 @@ from jax.interpreters import ad
 
 from jax_topk._core.choice import use_kernel, why_not_here
 from jax_topk._core.lowering import lower_by_platform
-from jax_topk._core.rowwise import align_rows, rows_like, rowwise_primitive
+from jax_topk._core.rowwise import (
+    align_rows,
+    over_shared_axes,
+    rows_like,
+    rowwise_primitive,
+    unshared,
+)
 from jax_topk._select.gather import pad_to, take_or
 from jax_topk._select.top_k.kernels import (
     PLATFORMS,
@@ -24,7 +31,7 @@ from jax_topk._select.top_k.reference import top_k_reference
 IMPLEMENTATIONS = (None, "xla", *PLATFORMS)
 
 
-def _abstract_eval(rows: Any, *_: Any, k: int, **__: Any) -> list[Any]:
+def _abstract_eval(rows: Any, *, k: int, **__: Any) -> list[Any]:
     values = rows_like(rows, k, rows.dtype).update(weak_type=rows.weak_type)
     return [values, rows_like(rows, k, jnp.int32)]
 
@@ -34,7 +41,7 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -
     no_tangent = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in (values, indices)]
     if isinstance(tangents[0], ad.Zero):
         return [values, indices], no_tangent
-    tangent = take_or(tangents[0], indices, np.zeros((), values.dtype))
+    tangent = take_or(unshared(tangents[0], *primals[1:])[0], indices, np.zeros((), values.dtype))
     return [values, indices], [tangent, no_tangent[1]]
 
 
@@ -57,7 +64,7 @@ def _lower(
     missing = why_missing(implementation, platform) if platform and not unsuitable else None
     if use_kernel(implementation, unsuitable=unsuitable, missing=missing):
         return top_k_kernel(*operands, implementation=implementation, **selection)
-    return top_k_reference(*operands, **selection)
+    return over_shared_axes(functools.partial(top_k_reference, **selection), *operands)
 
 
 top_k_p = rowwise_primitive("jax_topk_top_k", _abstract_eval)

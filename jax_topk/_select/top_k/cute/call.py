@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_topk._core.capability import compute_capability
-from jax_topk._core.rowwise import align_rows
+from jax_topk._core.rowwise import align_rows, unshared
 from jax_topk._select.top_k.cute.plan import choose_plan
 from jax_topk._select.windows import window_ends
 
@@ -20,7 +20,7 @@ def _dsl() -> Any:
 
 
 def why_missing() -> str | None:
-    if compute_capability() < _LEAST_CAPABILITY:
+    if compute_capability(_LEAST_CAPABILITY) < _LEAST_CAPABILITY:
         return "CuTe DSL needs compute capability 8.0 or later; use implementation='bitonic'"
     try:
         _dsl()
@@ -38,6 +38,8 @@ def top_k_cute(
     largest: bool,
     is_sorted: bool,
 ) -> tuple[jax.Array, jax.Array]:
+    operands, tree = jax.tree.flatten((rows, starts, lengths))
+    rows, starts, lengths = jax.tree.unflatten(tree, unshared(*operands))
     *batch, n = rows.shape
     count = math.prod(batch)
     if count == 0:  # CUDA refuses an empty grid.
