@@ -3,18 +3,17 @@ PYTHON ?= python3
 VENV ?= .venv
 # A release, such as 0.10.2, replaces the jax in VENV. The kernels are not built again.
 JAX ?= newest
+# Likewise for Triton, such as 3.6. pip finds the jax-triton that goes with both.
+TRITON ?= newest
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
 
 NATIVE := $(shell find cpu cuda include tests/native -name '*.h' -o -name '*.cc' -o -name '*.cu*')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter-out tests/%,$(NATIVE))
 
-# The newest CUDA that the driver runs; empty where there is no NVIDIA GPU.
-DRIVER_CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: \([0-9]*\).*/\1/p')
-GPU_EXTRA := $(if $(DRIVER_CUDA),$(if $(filter 11 12,$(DRIVER_CUDA)),cuda12,cuda13))
-comma := ,
-EXTRAS := test,lint$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
-PLUGIN := jax-$(or $(GPU_EXTRA),cuda13)-plugin
+# cuda12 or cuda13, as the driver allows; empty where there is no NVIDIA GPU.
+GPU_EXTRA := $(shell $(PYTHON) -I jax_topk/_core/driver.py)
+JAX_CUDA := jax-$(or $(GPU_EXTRA),cuda13)
 CUTE_EXTRA := $(if $(filter cuda12,$(GPU_EXTRA)),cute-cuda12,cute)
 
 # With a GPU but no toolkit, CUDA 13's compiler comes from NVIDIA's wheels.
@@ -23,11 +22,13 @@ TOOLKIT := $(abspath $(VENV))/toolkit/nvidia/cu13
 endif
 
 # The tests compile the Triton and CuTe kernels even without a GPU. Both compilers need Linux.
-COMPILERS := $(if $(filter Linux,$(shell uname)),$(VENV)/compilers)
+COMPILERS := $(if $(filter Linux,$(shell uname)),$(VENV)/compilers-$(TRITON))
+JAX_INSTALLED := $(VENV)/jax-$(JAX)$(GPU_EXTRA)
 
 .PHONY: demo test test-gpu test-installs sanitize soak lint format
 
-demo: $(VENV)/installed
+# The tests' build, where there is one, serves the demo too.
+demo: $(or $(wildcard $(VENV)/installed),$(VENV)/installed-for-demo)
 	$(BIN)/python -m jax_topk
 	$(BIN)/python -m benchmarks.top_k --quick
 
@@ -65,27 +66,42 @@ $(BIN)/pip:
 	ln -s lib $@/lib64
 	ln -s libcudart.so.13 $@/lib/libcudart.so
 
-$(VENV)/jax-$(JAX): | $(BIN)/pip
+$(JAX_INSTALLED): | $(BIN)/pip
 	rm -f $(VENV)/jax-*
-	$(BIN)/pip install --quiet --upgrade 'jax[$(GPU_EXTRA)]$(filter-out ==newest,==$(JAX))'
+	$(BIN)/pip install --upgrade 'jax[$(GPU_EXTRA)]$(filter-out ==newest,==$(JAX))'
 	touch $@
 
-$(VENV)/installed: $(BUILD_INPUTS) | $(VENV)/jax-$(JAX) $(TOOLKIT)
-	@echo "Installing JAX and compiling the kernels. This takes a few minutes."
-	$(if $(TOOLKIT),CUDACXX=$(TOOLKIT)/bin/nvcc )$(BIN)/pip install --quiet \
-	  $(PIP_FLAGS) --editable '.[$(EXTRAS)]'
+# Naming our extras to pip would build the kernels again, so their requirements are read out. With
+# them goes the jax that is there, which none of them may replace.
+requirements = $(BIN)/python -c 'import importlib.metadata as m, sys, tomllib; \
+  extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; \
+  names = [name for extra in sys.argv[1:] for name in extras[extra] if "jax-topk" not in name]; \
+  print(*names, "jax==" + m.version("jax"), sep="\n")'
+INSTALL_LISTED := $(BIN)/pip install --requirement /dev/stdin
+# Only --verbose shows the compiler's progress.
+BUILD := $(if $(TOOLKIT),CUDACXX=$(TOOLKIT)/bin/nvcc )$(BIN)/pip install --verbose --no-deps --editable .
+
+$(VENV)/installed: $(BUILD_INPUTS) | $(JAX_INSTALLED) $(TOOLKIT)
+	@$(requirements) benchmarks notebooks test lint $(GPU_EXTRA) | $(INSTALL_LISTED)
+	$(BUILD) $(PIP_FLAGS)
 	touch $@
 
-# Naming our extras would build the kernels again, so their requirements are read out instead.
-requirements = $(BIN)/python -c 'import tomllib; \
-  print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]["$1"], sep="\n")'
+# Only what this machine can run.
+$(VENV)/installed-for-demo: $(BUILD_INPUTS) | $(JAX_INSTALLED) $(TOOLKIT)
+	@$(requirements) benchmarks $(GPU_EXTRA) | $(INSTALL_LISTED)
+	$(if $(GPU_EXTRA),CUDAARCHS=$(or $(CUDAARCHS),native),CMAKE_ARGS=-DJAX_TOPK_CUDA=OFF) $(BUILD)
+	touch $@
 
-# jax-triton imports JAX's CUDA plugin, but none of the gigabytes of libraries behind it. The plugin
-# can be published later than jax; until then, the tests that need it skip.
-$(VENV)/compilers: pyproject.toml $(VENV)/jax-$(JAX) | $(VENV)/installed
-	{ $(call requirements,$(CUTE_EXTRA)) && $(call requirements,cuda13) | grep triton; } > $@.txt
-	$(BIN)/pip install --quiet --requirement $@.txt
-	$(BIN)/pip install --quiet --no-deps $(PLUGIN)==$$( \
-	  $(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)') || \
-	  $(BIN)/pip uninstall --quiet --yes $(PLUGIN)
+# jax-triton imports JAX's CUDA plugin, and the tests compile with its PJRT half, but neither needs
+# the gigabytes of libraries behind them. They can be published later than jax; until then, those
+# tests skip. The PJRT half stays off the import path, where JAX would look for a GPU and complain.
+$(VENV)/compilers-$(TRITON): pyproject.toml $(JAX_INSTALLED) | $(VENV)/installed
+	rm -rf $(VENV)/compilers-* $(VENV)/pjrt $(VENV)/oldest-ptxas
+	@$(requirements) $(CUTE_EXTRA) cuda13 | grep -v '^jax\[' | $(INSTALL_LISTED) --upgrade \
+	  $(filter-out 'triton==newest.*','triton==$(TRITON).*')
+	$(BIN)/pip install --no-deps --target $(VENV)/oldest-ptxas 'nvidia-cuda-nvcc-cu12==12.0.*'
+	version=$$($(BIN)/python -c 'import jaxlib; print(jaxlib.__version__)'); \
+	$(BIN)/pip install --no-deps $(JAX_CUDA)-plugin==$$version && \
+	$(BIN)/pip install --no-deps --target $(VENV)/pjrt $(JAX_CUDA)-pjrt==$$version || \
+	$(BIN)/pip uninstall --yes $(JAX_CUDA)-plugin
 	touch $@

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 import jax_topk
+from jax_topk._core import capability, driver, triton
 from jax_topk._core.native import LIBRARIES
 
 # Rows, n and k: one shape for each main kernel.
@@ -24,10 +25,23 @@ def _is_exact(device: jax.Device) -> bool:
     return True
 
 
+def _report_on_the_gpu() -> None:
+    if capability.visible():
+        print(f"triton kernels: {triton.why_missing() or 'ready'}")
+        return
+    extra, problem = driver.find()
+    if extra:
+        fix = f"install jax-topk's {extra} extra, and check that JAX_PLATFORMS does not hide it"
+        problem = driver.unused(f"JAX does not see it; {fix}")
+    if problem:
+        print(f"Warning: {problem}")
+
+
 def main() -> int:
     print(f"jax_topk on jax {jax.__version__}")
     for platform, library in LIBRARIES.items():
         print(f"{platform} kernels: {library.description or library.problem}")
+    _report_on_the_gpu()
     passed = True
     for device in dict.fromkeys([*jax.local_devices(), jax.local_devices(backend="cpu")[0]]):
         is_exact = _is_exact(device)
