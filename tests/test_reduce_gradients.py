@@ -162,5 +162,6 @@ def test_forward_mode_is_the_transpose_of_reverse_mode(backend, case):
     y, dy = jax.jvp(run, (wrt,), (moved,))
     pulled = jax.vjp(run, wrt)[1](jnp.sign(dy))[0]
     products = jax.tree.leaves(jax.tree.map(np.vdot, pulled, moved))
-    assert_same_bits(y, run(wrt))
+    np.testing.assert_allclose(y, run(wrt), rtol=2**-22)  # Beside the tangent, XLA fuses otherwise.
+    assert_same_bits(jax.jit(lambda w: jax.jvp(run, (w,), (moved,))[0])(wrt), jax.jit(run)(wrt))
     np.testing.assert_allclose(np.abs(dy).sum(), sum(products), rtol=1e-2)

@@ -189,7 +189,8 @@ def test_wide_noise(implementation, key):
 
 def test_wide_noise_is_jaxs_own_and_stays_in_the_kernel():
     with flipped("jax_high_dynamic_range_gumbel"):
-        ours = gumbel(noise_source(KEY, (3,)), 9000, jnp.arange(9000)[None])
+        source = jax.tree.map(lambda word: jnp.broadcast_to(word, 3), noise_source(KEY, (3,)))
+        ours = gumbel(source, 9000, jnp.arange(9000)[None])
         np.testing.assert_allclose(ours, jax.random.gumbel(KEY, (3, 9000)), rtol=1e-6, atol=1e-6)
         assert "jax_topk_sample" in str(jax.make_jaxpr(jax_topk.sample)(KEY, LOGITS))
 

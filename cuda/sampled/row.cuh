@@ -64,7 +64,7 @@ struct Row {
     if (threadIdx.x >= 2 * kVectorLength) return;
     const uint32_t head = first_vector * kVectorLength;
     const uint32_t position = threadIdx.x + (threadIdx.x < head ? 0 : vectors * kVectorLength);
-    if (position >= first && position < end) visit(origin[position], position);
+    if (position >= first && position < end) visit(__ldg(origin + position), position);
   }
 
   // Shows each word to one thread of the `blocks` blocks that share the row.

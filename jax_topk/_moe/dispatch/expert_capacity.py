@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from jax_topk._moe.dispatch.reference import Dispatch, take_or_zero, take_tokens
 
@@ -13,7 +14,9 @@ def spread_out(x: jax.Array, experts: jax.Array, packed: Dispatch, capacity: int
     ranks = packed.slots - take_or_zero(starts, experts)
     slots = jnp.where((packed.slots >= 0) & (ranks < capacity), experts * capacity + ranks, -1)
 
-    row_experts, row_ranks = jnp.indices((len(sizes), capacity), jnp.int32)
+    row_experts, row_ranks = (
+        lax.broadcasted_iota(jnp.int32, (len(sizes), capacity), axis) for axis in (0, 1)
+    )
     is_used = row_ranks < sizes[:, None]
     sources = take_or_zero(packed.row_sources, starts[:, None] + row_ranks)
     sources = jnp.where(is_used, sources, -1).ravel()

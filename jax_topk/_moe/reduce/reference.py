@@ -36,7 +36,7 @@ def sum_splits(x: Any) -> jax.Array:
     values = mx_reference.decode(x) if isinstance(x, MXArray) else x.astype(jnp.float32)
     if isinstance(splits := values.shape[0], int) and splits <= _UNROLL:
         return sum(values[1:], values[0]) if splits else values.sum(0)
-    return lax.scan(lambda total, part: (total + part, None), values[0], values[1:])[0]
+    return lax.fori_loop(1, splits, lambda split, total: total + values[split], values[0])
 
 
 def activate(total: jax.Array, scale: jax.Array | None, options: Options) -> jax.Array:
@@ -55,7 +55,8 @@ def _fold_slots(operands: Operands, options: Options, step: Callable[..., Any], 
         return step(carry, activated, weights, (rows < m)[:, None])
 
     slots = jax.tree.map(jnp.transpose, (operands.indices, operands.weights))
-    return lax.scan(visit, first, slots, unroll=_UNROLL)
+    is_symbolic = not isinstance(operands.indices.shape[1], int)
+    return lax.scan(visit, first, slots, unroll=1 if is_symbolic else _UNROLL)
 
 
 def reduce(operands: Operands, options: Options) -> Any:
