@@ -1,8 +1,8 @@
 // The FFI handler for the CPU, as a Python module.
 #include <nanobind/nanobind.h>
 
+#include "common/top_k_ffi.h"
 #include "top_k.h"
-#include "top_k_ffi.h"
 
 namespace jax_topk {
 namespace {

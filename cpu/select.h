@@ -1,8 +1,8 @@
 // One thread selects from one run of entries.
 #pragma once
 
-#include "keys.h"
-#include "word.h"
+#include "common/key_index.h"
+#include "common/keys.h"
 
 namespace jax_topk {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "top_k_problem.h"
+#include "common/top_k_problem.h"
 #include "workers.h"
 
 namespace jax_topk {

@@ -7,7 +7,7 @@
 #include <memory>
 #include <mutex>
 
-#include "portable.h"
+#include "common/portable.h"
 
 namespace jax_topk {
 

@@ -2,12 +2,12 @@
 // so neither may change.
 #include <nanobind/nanobind.h>
 
-#include "handlers/moe.h"
-#include "handlers/sampling.h"
-#include "handlers/selection.h"
+#include "ops/dispatch/handler.h"
+#include "ops/logits/handler.h"
+#include "ops/top_k/handler.h"
 
 #ifdef JAX_TOPK_WITH_HOPPER
-#include "handlers/matmul.h"
+#include "ops/matmul/handler.h"
 #endif
 
 NB_MODULE(_cuda, module) {

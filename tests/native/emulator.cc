@@ -1,8 +1,8 @@
 // The scheduler behind hardware.cuh. It runs one cluster of blocks at a time.
 #undef _FORTIFY_SOURCE  // Its longjmp refuses to change stacks.
 #include <setjmp.h>
-#include <stream.h>
 #include <ucontext.h>
+#include "arch/stream.h"
 
 #include <algorithm>
 #include <memory>

@@ -1,13 +1,13 @@
 // What tests/emulator.py calls.
 #include <string>
 
-#include "cut/cut.h"
-#include "max_over_ranks.h"
-#include "moe/dispatch.h"
-#include "moe/group_slots.h"
-#include "moe/route.h"
-#include "sampling.h"
-#include "top_k.h"
+#include "ops/dispatch/dispatch.h"
+#include "ops/dispatch/group_slots.h"
+#include "ops/logits/logits.h"
+#include "ops/ranks/ranks.h"
+#include "ops/route/route.h"
+#include "ops/top_k/top_k.h"
+#include "select/strata.h"
 
 using namespace jax_topk;
 

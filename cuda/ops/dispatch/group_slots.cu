@@ -1,0 +1,113 @@
+// Each block owns a range of rows and reads the whole list, which the L2 cache holds. So no block
+// needs anything from another, and one launch does what a radix sort needs six for.
+#include "ops/dispatch/group_slots.h"
+
+#include "collectives/block.cuh"
+
+namespace jax_topk {
+namespace {
+
+constexpr int kInFlight = 16;
+constexpr uint32_t kNoRow = ~0u;
+
+// Shows each warp one stretch of the list, in order and 32 slots at a time.
+template <typename Visit>
+JAX_TOPK_DEVICE void for_each_slot(const uint32_t* indices, uint32_t count, Visit visit) {
+  const uint32_t stretch = round_up(ceil_div(count, warp_count()), 32u);
+  const uint32_t end = lesser(count, (warp_id() + 1) * stretch);
+#pragma unroll 1
+  for (uint32_t first = warp_id() * stretch; first < end; first += 32 * kInFlight) {
+    uint32_t rows[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const uint32_t slot = first + 32 * i + lane_id();
+      rows[i] = slot < end ? __ldg(indices + slot) : kNoRow;
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) visit(first + 32 * i + lane_id(), rows[i]);
+  }
+}
+
+// A block has at least `block_rows` threads.
+__global__ void __launch_bounds__(1024)
+    group_slots(SlotsProblem problem, uint32_t blocks, uint32_t block_rows) {
+  const uint32_t part = blockIdx.x / blocks, chunk = part % problem.chunks;
+  const uint32_t count = problem.first_slot(chunk + 1) - problem.first_slot(chunk);
+  const int64_t first_slot =
+      int64_t{part / problem.chunks} * problem.count + problem.first_slot(chunk);
+  const uint32_t first_row = blockIdx.x % blocks * block_rows;
+  const uint32_t own_rows = lesser(block_rows, problem.rows - first_row);
+  const uint32_t* indices = problem.indices + first_slot;
+  uint32_t* slots = problem.slots + first_slot;
+  const auto record = [&](uint32_t place, uint32_t slot) {
+    slots[problem.gives_places ? slot : place] = problem.gives_places ? place : slot;
+  };
+  auto& sums = *reinterpret_cast<uint32_t (*)[2][32]>(shared_memory());
+  uint32_t* some_slot = reinterpret_cast<uint32_t*>(&sums + 1);  // For each row.
+  uint32_t* cursors = some_slot + block_rows;                    // For each warp and row.
+  uint32_t* own_cursors = cursors + warp_id() * block_rows;
+
+  for (uint32_t row = lane_id(); row < block_rows; row += 32) own_cursors[row] = 0;
+  __syncwarp();
+  uint32_t earlier = 0;
+  for_each_slot(indices, count, [&](uint32_t slot, uint32_t row) {
+    earlier += row < first_row;
+    if (row - first_row >= own_rows) return;
+    atomicAdd(own_cursors + (row - first_row), 1u);
+    atomicExch(some_slot + (row - first_row), slot);
+  });
+  earlier = block_prefix_sum(earlier, sums[0]).total;
+
+  // A thread for each row turns the warps' counts into the places where they write.
+  const bool has_row = threadIdx.x < block_rows && threadIdx.x <= own_rows;
+  uint32_t size = 0;
+  if (has_row) {
+#pragma unroll 8
+    for (uint32_t warp = 0; warp < warp_count(); ++warp)
+      size += cursors[warp * block_rows + threadIdx.x];
+  }
+  uint32_t place = earlier + block_prefix_sum(size, sums[1]).before;
+  if (has_row) problem.starts[part * (problem.rows + int64_t{1}) + first_row + threadIdx.x] = place;
+  if (!__syncthreads_or(size > 1)) {  // As after dispatching to experts: no row needs ordering.
+    if (size) record(place, some_slot[threadIdx.x]);
+    return;
+  }
+  for (uint32_t warp = 0; has_row && warp < warp_count(); ++warp) {
+    const uint32_t count = cursors[warp * block_rows + threadIdx.x];
+    cursors[warp * block_rows + threadIdx.x] = place;
+    place += count;
+  }
+  __syncthreads();
+
+  for_each_slot(indices, count, [&](uint32_t slot, uint32_t row) {
+    const bool is_own = row - first_row < own_rows;
+    if (!__any_sync(kAllLanes, is_own)) return;
+    const uint32_t peers = __match_any_sync(kAllLanes, is_own ? row : kNoRow);
+    const uint32_t ahead = __popc(peers & ((1u << lane_id()) - 1));
+    const uint32_t cursor = is_own ? own_cursors[row - first_row] : 0;
+    __syncwarp();
+    if (is_own) record(cursor + ahead, slot);
+    if (is_own && ahead == 0) own_cursors[row - first_row] = cursor + __popc(peers);
+    __syncwarp();
+  });
+}
+
+}  // namespace
+
+void launch_group_slots(Stream& stream, const SlotsProblem& problem, const DeviceLimits& device) {
+  const int threads = problem.chunk_slots() > 2048 ? 1024 : 256;
+  const int64_t parts = problem.lists * problem.chunks;
+  const int fixed_bytes = 2 * 32 * 4, row_bytes = 4 * (1 + threads / 32);
+  // One block for each multiprocessor, if their rows fit. The end of the last row is a start too.
+  const int64_t starts = problem.rows + int64_t{1};
+  const int64_t block_rows =
+      clamped<int64_t>(ceil_div<int64_t>(parts * starts, device.multiprocessors), 1,
+                       lesser(threads, (device.shared_bytes - fixed_bytes) / row_bytes));
+  const int64_t blocks = ceil_div(starts, block_rows);
+  const LaunchShape shape{dim3(static_cast<unsigned>(parts * blocks)), threads,
+                          fixed_bytes + row_bytes * static_cast<int>(block_rows)};
+  stream.launch(group_slots, shape, problem, static_cast<uint32_t>(blocks),
+                static_cast<uint32_t>(block_rows));
+}
+
+}  // namespace jax_topk

@@ -1,0 +1,46 @@
+// The FFI handlers of filter_logits and sample.
+#pragma once
+
+#include "arch/ffi.h"
+#include "ops/logits/logits.h"
+
+namespace jax_topk {
+
+// `settings` is uint32 [*batch, words], laid out as cut/cut.h says. The result is float32
+// [*batch, n], or for a draw int32 [*batch, 1].
+template <bool kDraws>
+ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::Buffer<ffi::U32> settings,
+                      ffi::ResultBuffer<kDraws ? ffi::S32 : ffi::F32> result) {
+  if (logits.element_count() == 0 || result->element_count() == 0) return ffi::Error::Success();
+  const auto type = float_type_of(logits);
+  const auto input = rows_of(logits, *result, type, true);
+  const int64_t words = last_dimension(settings);
+  const bool has_words =
+      kDraws ? words == kSampleWords || words == kWideSampleWords : words == kFilterWords;
+  if (!input || !has_words ||
+      static_cast<int64_t>(settings.element_count()) != input->rows * words ||
+      last_dimension(*result) != (kDraws ? 1 : input->n)) {
+    return mismatch(kDraws ? "sample" : "filter_logits");
+  }
+  LogitsProblem problem{*input, *type, settings.typed_data(), static_cast<int32_t>(words)};
+  if constexpr (kDraws) {
+    problem.tokens = result->typed_data();
+  } else {
+    problem.filtered = result->typed_data();
+  }
+  return on_device(handle, [&](Stream& stream, const DeviceLimits& limits) {
+    launch_logits(stream, problem, limits);
+    return ffi::Error::Success();
+  });
+}
+
+inline auto bind_logits() {
+  return bind_stream().Arg<ffi::AnyBuffer>().Arg<ffi::Buffer<ffi::U32>>();
+}
+
+XLA_FFI_DEFINE_HANDLER(kFilterLogits, run_logits<false>, bind_logits().Ret<ffi::Buffer<ffi::F32>>(),
+                       {ffi::Traits::kCmdBufferCompatible});
+XLA_FFI_DEFINE_HANDLER(kSample, run_logits<true>, bind_logits().Ret<ffi::Buffer<ffi::S32>>(),
+                       {ffi::Traits::kCmdBufferCompatible});
+
+}  // namespace jax_topk

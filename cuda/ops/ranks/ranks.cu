@@ -1,0 +1,189 @@
+// The largest value over the ranks and the first rank that holds it, in one read.
+#include "ops/ranks/ranks.h"
+
+#include <type_traits>
+
+#include "arch/floats.cuh"
+#include "arch/vector.cuh"
+
+namespace jax_topk {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kInFlight = 4;
+// Up to here the time goes in fetching the code, and the kernel without vectors has less.
+constexpr int kMostEntriesOneByOne = 4096;
+
+// Unlike top-k's keys, these follow numpy.argmax: the larger wins, all NaNs tie above everything,
+// and the two zeros tie.
+template <ElementType kType>
+struct Element {
+  using Bits = std::conditional_t<bytes_of(kType) == 2, uint16_t, uint32_t>;
+
+  JAX_TOPK_DEVICE static int32_t key(uint32_t bits) {
+    if constexpr (kType == ElementType::kInt32) {
+      return bits;
+    } else if constexpr (kType == ElementType::kUint32) {
+      return bits ^ 0x80000000u;
+    } else {
+      constexpr uint32_t kSign = 1u << (8 * sizeof(Bits) - 1);
+      constexpr int32_t kInfinity = make_codec(kType, false).padding;
+      const int32_t magnitude = bits & (kSign - 1);
+      if (magnitude > kInfinity) return INT32_MAX;
+      return bits & kSign ? -magnitude : magnitude;
+    }
+  }
+
+  JAX_TOPK_DEVICE static uint32_t as_float32(uint32_t bits) {
+    if constexpr (kType == ElementType::kInt32) return __float_as_uint(static_cast<int32_t>(bits));
+    if constexpr (kType == ElementType::kUint32) return __float_as_uint(bits);
+    return __float_as_uint(to_float<Bits>(bits, kType));
+  }
+};
+
+struct Winner {
+  int32_t key;
+  uint32_t bits;
+  uint32_t rank;
+};
+
+// kLength neighbouring entries of one rank: a whole vector, or one entry.
+template <typename Bits, int kLength>
+JAX_TOPK_DEVICE Vector<Bits> load_unit(const Bits* first) {
+  if constexpr (kLength == 1) return {{__ldg(first)}};
+  return Vector<Bits>::of(load_streaming(reinterpret_cast<const uint4*>(first)));
+}
+
+template <int kCount>
+JAX_TOPK_DEVICE void store_words(void* address, const uint32_t (&words)[kCount]) {
+#pragma unroll
+  for (int i = 0; i < kCount / 4; ++i) {
+    static_cast<uint4*>(address)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2],
+                                       words[4 * i + 3]};
+  }
+#pragma unroll
+  for (int i = kCount / 4 * 4; i < kCount; ++i) static_cast<uint32_t*>(address)[i] = words[i];
+}
+
+template <ElementType kType, int kLength>
+JAX_TOPK_DEVICE void scan_ranks(const RanksProblem& problem, int64_t first, uint32_t slice,
+                                uint32_t slices, Winner (&best)[kLength]) {
+  using Bits = typename Element<kType>::Bits;
+  const int64_t outer = problem.outer == 1 ? 0 : first / problem.inner;
+  const Bits* x = static_cast<const Bits*>(problem.x) + first;
+  x += outer * (problem.ranks - 1) * problem.inner;
+  const auto ranks = static_cast<uint32_t>(problem.ranks);
+#pragma unroll 1
+  for (uint32_t done = slice; done < ranks; done += kInFlight * slices) {
+    Vector<Bits> units[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const uint32_t rank = done + i * slices;
+      if (rank < ranks) units[i] = load_unit<Bits, kLength>(x + rank * problem.inner);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const uint32_t rank = done + i * slices;
+      if (rank >= ranks) break;
+#pragma unroll
+      for (int place = 0; place < kLength; ++place) {
+        const Winner entry{Element<kType>::key(units[i][place]), units[i][place], rank};
+        if ((i == 0 && done == slice) || entry.key > best[place].key) best[place] = entry;
+      }
+    }
+  }
+}
+
+// Leaves the winners of all slices in the first. A slice is `units` neighbouring threads.
+template <int kLength>
+JAX_TOPK_DEVICE void merge_slices(Winner (&best)[kLength], uint32_t units) {
+  Winner* shared = reinterpret_cast<Winner*>(shared_memory());
+#pragma unroll 1
+  for (uint32_t half = kThreads / 2; half >= units; half /= 2) {
+    if (threadIdx.x >= half && threadIdx.x < 2 * half) {
+#pragma unroll
+      for (int place = 0; place < kLength; ++place)
+        shared[place * kThreads + threadIdx.x] = best[place];
+    }
+    __syncthreads();
+    if (threadIdx.x >= half) continue;
+#pragma unroll
+    for (int place = 0; place < kLength; ++place) {
+      const Winner other = shared[place * kThreads + threadIdx.x + half], own = best[place];
+      if (other.key > own.key || (other.key == own.key && other.rank < own.rank))
+        best[place] = other;
+    }
+  }
+}
+
+template <ElementType kType, int kLength>
+JAX_TOPK_DEVICE void write_winners(const RanksProblem& problem, int64_t first,
+                                   const Winner (&best)[kLength]) {
+  using Bits = typename Element<kType>::Bits;
+  if (!problem.winners) {
+    uint32_t pairs[2 * kLength];
+#pragma unroll
+    for (int place = 0; place < kLength; ++place) {
+      pairs[2 * place] = Element<kType>::as_float32(best[place].bits);
+      pairs[2 * place + 1] = __float_as_uint(best[place].rank);
+    }
+    return store_words(static_cast<uint32_t*>(problem.values) + 2 * first, pairs);
+  }
+  uint32_t ranks[kLength], values[4] = {};
+#pragma unroll
+  for (int place = 0; place < kLength; ++place) {
+    ranks[place] = best[place].rank;
+    values[place * sizeof(Bits) / 4] |= best[place].bits << (place * 8 * sizeof(Bits) % 32);
+  }
+  store_words(problem.winners + first, ranks);
+  if constexpr (kLength == 1) {
+    static_cast<Bits*>(problem.values)[first] = best[0].bits;
+  } else {
+    store_words(static_cast<Bits*>(problem.values) + first, values);
+  }
+}
+
+// A block takes 2^unit_bits units, and its other threads share their ranks out in slices.
+template <ElementType kType, int kLength>
+__global__ void __launch_bounds__(kThreads) max_over_ranks(RanksProblem problem, int unit_bits) {
+  const uint32_t units = 1u << unit_bits, slice = threadIdx.x >> unit_bits;
+  const int64_t first =
+      ((int64_t{blockIdx.x} << unit_bits) + (threadIdx.x & (units - 1))) * kLength;
+  const bool exists = first < problem.outer * problem.inner;
+  Winner best[kLength] = {};
+  if (exists) scan_ranks<kType>(problem, first, slice, kThreads >> unit_bits, best);
+  merge_slices(best, units);
+  if (exists && slice == 0) write_winners<kType>(problem, first, best);
+}
+
+template <ElementType kType>
+void launch(Stream& stream, const RanksProblem& problem, int multiprocessors) {
+  constexpr int kVectorLength = kVectorBytes / bytes_of(kType);
+  const bool is_tiny = problem.outer * problem.inner * problem.ranks <= kMostEntriesOneByOne;
+  const int length = problem.inner % kVectorLength == 0 && !is_tiny ? kVectorLength : 1;
+  const int64_t units = problem.outer * problem.inner / length;
+  // Slices pay where units are too few to fill the chip, or too narrow for a warp to read a run.
+  const int64_t wanted =
+      greater(int64_t{multiprocessors} * 1024 / units, 32 * length / problem.inner);
+  const int64_t slices = floor_power_of_two(
+      clamped<int64_t>(lesser<int64_t>(wanted, problem.ranks / kInFlight), 1, kThreads));
+  const int unit_bits = __builtin_ctzll(kThreads / slices);
+  const LaunchShape shape{dim3(static_cast<unsigned>(ceil_div(units, int64_t{1} << unit_bits))),
+                          kThreads, slices > 1 ? kThreads * length * int{sizeof(Winner)} : 0};
+  stream.launch(length == 1 ? max_over_ranks<kType, 1> : max_over_ranks<kType, kVectorLength>,
+                shape, problem, unit_bits);
+}
+
+}  // namespace
+
+void launch_max_over_ranks(Stream& stream, const RanksProblem& problem, int multiprocessors) {
+  using Type = ElementType;
+  const auto chosen = problem.type == Type::kFloat32    ? launch<Type::kFloat32>
+                      : problem.type == Type::kBfloat16 ? launch<Type::kBfloat16>
+                      : problem.type == Type::kFloat16  ? launch<Type::kFloat16>
+                      : problem.type == Type::kInt32    ? launch<Type::kInt32>
+                                                        : launch<Type::kUint32>;
+  chosen(stream, problem, multiprocessors);
+}
+
+}  // namespace jax_topk

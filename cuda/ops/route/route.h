@@ -1,0 +1,37 @@
+#pragma once
+
+#include "arch/stream.h"
+
+#include "ops/top_k/plan.cuh"
+
+namespace jax_topk {
+
+// The values are part of the FFI signature.
+enum class RouterScore : int32_t { kSoftmax = 0, kSigmoid = 1, kSqrtSoftplus = 2, kIdentity = 3 };
+
+constexpr int kRouteMostExperts = 1024;
+constexpr int kRouteMostK = 128;
+
+struct RouteSettings {
+  int32_t experts, k;
+  RouterScore score;
+  int32_t groups;  // 0 for none.
+  int32_t top_groups;
+  bool sums_top_two;  // Or else a group's score is its best expert's.
+  bool normalize;
+  float scale;
+};
+
+struct RouteProblem : RouteSettings {
+  int64_t rows;
+  ElementType type;
+  const void* logits;
+  const float* bias;    // May be null.
+  int32_t bias_stride;  // From row to row: 0 or `experts`.
+  float* weights;
+  int32_t* chosen;
+};
+
+void launch_route(Stream& stream, const RouteProblem& problem, const DeviceLimits& device);
+
+}  // namespace jax_topk

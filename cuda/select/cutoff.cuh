@@ -1,0 +1,109 @@
+// A block's sample of a row, and the cutoffs that it suggests. include/sampling.h has the scheme.
+#pragma once
+
+#include <type_traits>
+
+#include "select/radix_select.cuh"
+#include "select/strata.h"
+
+namespace jax_topk {
+
+template <typename Bits>
+class Sample {
+ public:
+  static constexpr int kLength = Vector<Bits>::kLength;
+
+  JAX_TOPK_DEVICE Sample(const Row<Bits>& row, uint32_t most_depth, BlockScratch& scratch)
+      : row_(row),
+        scratch_(scratch),
+        strata_(row.vectors, row.length(), row.winners, blockDim.x, most_depth) {
+    spread_ = __clz(greater(1u, strata_.count()) * kLength - 1);
+    if (threadIdx.x < strata_.threads) draw();
+    all_ = bracket_all(*this, strata_.threads * kLength, scratch);
+  }
+
+  // How many of the sampled entries should be winners.
+  JAX_TOPK_DEVICE float expected() const {
+    return rough_quotient(static_cast<float>(strata_.count() * kLength) * row_.winners,
+                          row_.length());
+  }
+
+  // How many groups should hold one: winners that share a group count once.
+  JAX_TOPK_DEVICE float expected_groups() const {
+    const float load = rough_quotient(expected(), greater(1u, all_.inside));
+    return expected() * (1 - 0.5f * (1 - rough_quotient(1, strata_.depth)) * load);
+  }
+
+  // A word of the row that about `rank` groups are as good as, and no fewer. It takes in all ties
+  // of its vector, so that a vector can be tested as one.
+  JAX_TOPK_DEVICE Word cutoff(float rank) const {
+    if (rank >= all_.inside) return kWorstWord;
+    const uint32_t whole = greater(1u, static_cast<uint32_t>(rank));
+    const Word found = descend(*this, all_, whole, whole + rank_tolerance(whole), scratch_).worst;
+    const uint32_t stratum = (low_half(found) >> spread_) / kLength;
+    if (stratum + 1 >= strata_.count()) return make_word(high_half(found), ~0u);
+    const uint32_t next_vector = row_.first_vector + strata_.vector(stratum) + 1;
+    return make_word(high_half(found), (next_vector * kLength << row_.spread) - 1);
+  }
+
+  // The words have positions within the sample, which keep the row's order.
+  template <typename Visit>
+  JAX_TOPK_DEVICE void for_each(Visit visit) const {
+    if (threadIdx.x >= strata_.threads) return;
+#pragma unroll
+    for (int place = 0; place < kLength; ++place) {
+      const uint32_t position = static_cast<Bits>(best_[place]) * kLength + place;
+      visit(make_word(best_[place] >> kKeyBits, position << spread_));
+    }
+  }
+
+ private:
+  static constexpr int kKeyBits = 8 * sizeof(Bits);
+  static constexpr int kInFlight = 2;  // More would spill, beside a tile that is on its way.
+  using Entry =
+      std::conditional_t<sizeof(Bits) == 2, uint32_t, uint64_t>;  // A key above a stratum.
+
+  JAX_TOPK_DEVICE void draw() {
+#pragma unroll
+    for (Entry& best : best_) best = ~Entry{0};
+#pragma unroll 1
+    for (uint32_t first = threadIdx.x; first < strata_.count();
+         first += kInFlight * strata_.threads) {
+      uint4 loaded[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const uint32_t stratum = first + i * strata_.threads;
+        if (stratum >= strata_.count()) break;
+        loaded[i] = load_streaming(row_.address_of(row_.first_vector + strata_.vector(stratum)));
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const uint32_t stratum = first + i * strata_.threads;
+        if (stratum >= strata_.count()) break;
+#pragma unroll
+        for (int place = 0; place < kLength; ++place) {
+          const Entry key =
+              row_.problem.codec.template key<Bits>(Vector<Bits>::of(loaded[i])[place]);
+          best_[place] = lesser(best_[place], key << kKeyBits | stratum);
+        }
+      }
+    }
+  }
+
+  const Row<Bits>& row_;
+  BlockScratch& scratch_;
+  Strata strata_;
+  int spread_;
+  Entry best_[kLength];
+  Bracket all_;
+};
+
+// A cutoff that a few more than k entries should meet. `rank_scale` corrects a misled sample.
+template <typename Bits>
+JAX_TOPK_DEVICE Word estimate_cutoff(const Row<Bits>& row, uint32_t depth, float rank_scale) {
+  const Sample<Bits> sample(row, depth, BlockScratch::get());
+  const float margin = sample_margin(sample.expected(), kDeviations, row.kVectorLength);
+  return sample.cutoff(rank_scale * (sample.expected() + margin));
+}
+
+}  // namespace jax_topk

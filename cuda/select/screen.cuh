@@ -1,0 +1,126 @@
+// The best k of 32-bit keys that a group of lanes holds, for k well under their number.
+//
+// A key and its index need 64 bits, which triples the cost of a network. So the network runs on
+// bare keys, and on a quarter of them, only to find a bound that little more than k entries meet.
+#pragma once
+
+#include "collectives/lane_group.cuh"
+#include "collectives/lane_keys.cuh"
+#include "common/key_index.h"
+#include "select/sorting_network.cuh"
+
+namespace jax_topk {
+
+// Fewer than k groups beat the bound, which caps the survivors. Words are compared four at a time.
+JAX_TOPK_SHARED int survivor_slots(int k) { return kScreenedGroupSize * k + 4; }
+// Survivors, then winners: an odd number of vectors, so that neighbouring rows use different banks.
+JAX_TOPK_SHARED int screening_bytes(int k) {
+  return 16 * ((survivor_slots(k) + round_up(k, 4)) / 2 | 1);
+}
+
+// The k-th best of the groups' best keys: k entries or more are at least as good.
+template <int kEntries>
+JAX_TOPK_DEVICE uint32_t find_bound(const LaneKeys<uint32_t, kEntries>& lane, int k,
+                                    ScreenedPlan plan) {
+  constexpr int kGroups = kEntries / kScreenedGroupSize;
+  uint32_t best[kGroups];
+#pragma unroll
+  for (int i = 0; i < kGroups; ++i) {
+    best[i] = lane.keys[i];
+#pragma unroll
+    for (int j = 1; j < kScreenedGroupSize; ++j)
+      best[i] = lesser(best[i], lane.keys[i + j * kGroups]);
+  }
+  sort_list(best, plan.list_lanes);
+  merge_across_lanes(best, plan.list_lanes, plan.row_lanes);
+  const uint32_t place = k - 1;
+  uint32_t bound = best[0];
+#pragma unroll
+  for (int i = 1; i < kGroups; ++i) {
+    if (i <= place % kGroups) bound = best[i];
+  }
+  return __shfl_sync(kAllLanes, bound, (lane_id() & -plan.row_lanes) + place / kGroups);
+}
+
+// Fills a list up to a multiple of four with words that precede nothing.
+JAX_TOPK_DEVICE void pad_list(Word* words, int count, LaneGroup group) {
+#pragma unroll
+  for (int i = 0; i < 3; ++i) {
+    if (group.member == 0 && i < (-count & 3)) words[count + i] = kWorstWord;
+  }
+}
+
+// Lists the entries that meet the bound, and returns how many. `fetch(index)` gives an entry's
+// bits.
+template <int kEntries, typename Fetch>
+JAX_TOPK_DEVICE int list_survivors(const LaneKeys<uint32_t, kEntries>& lane, uint32_t bound,
+                                   int winners, Fetch fetch, KeyCodec codec, LaneGroup group,
+                                   Word* survivors) {
+  uint32_t kept = lane.up_to(bound);
+  PrefixSum slots = group_prefix_sum(__popc(kept), group.lanes);
+  if (__any_sync(kAllLanes, bound == lane.kWorst || slots.total > 2u * winners)) {
+    const uint32_t better = lane.under(bound);
+    const int wanted = winners - group_prefix_sum(__popc(better), group.lanes).total;
+    kept = better | lane.first_ties(kept & ~better, wanted, group.lanes);
+    slots = group_prefix_sum(__popc(kept), group.lanes);
+  }
+  // Registers cannot be indexed, so the few values needed are read again, from the cache.
+  constexpr int kInFlight = kEntries < 16 ? 2 : 3;
+#pragma unroll 1
+  for (Word* slot = survivors + slots.before; kept; slot += kInFlight) {
+    uint32_t indices[kInFlight], bits[kInFlight];
+    const int count = __popc(kept);
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      indices[i] = lane.index_of(pop_lowest_bit(kept), group.member, group.lanes);
+      if (i < count) bits[i] = fetch(indices[i]);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (i < count) slot[i] = make_word(codec.key<uint32_t>(bits[i]), indices[i]);
+    }
+  }
+  pad_list(survivors, slots.total, group);
+  __syncwarp();
+  return slots.total;
+}
+
+// Calls `place_word(place, word)` for each word, placed by its `Part`: all of it, or its index.
+template <typename Part, typename Place>
+JAX_TOPK_DEVICE void rank_by_counting(const Word* words, int count, LaneGroup group,
+                                      Place place_word) {
+#pragma unroll 1
+  for (int slot = group.member; slot < count; slot += group.lanes) {
+    const Word word = words[slot];
+    uint32_t place = 0;
+#pragma unroll 1
+    for (const Word* others = words; others < words + count; others += 4) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint4 pair = reinterpret_cast<const uint4*>(others)[i];
+        place = count_preceding(place, static_cast<Part>(make_word(pair.y, pair.x)),
+                                static_cast<Part>(word));
+        place = count_preceding(place, static_cast<Part>(make_word(pair.w, pair.z)),
+                                static_cast<Part>(word));
+      }
+    }
+    place_word(static_cast<int>(place), word);
+  }
+}
+
+// Returns the words of the `winners` best entries, best first, at the end of `scratch`. The group
+// may read them after a __syncwarp.
+template <int kEntries, typename Fetch>
+JAX_TOPK_DEVICE Word* screen(const LaneKeys<uint32_t, kEntries>& lane, int k, int winners,
+                             Fetch fetch, KeyCodec codec, ScreenedPlan plan, LaneGroup group,
+                             Word* scratch) {
+  const uint32_t bound = find_bound(lane, k, plan);
+  const int count = list_survivors(lane, bound, winners, fetch, codec, group, scratch);
+  Word* best = scratch + survivor_slots(k);
+  rank_by_counting<Word>(scratch, count, group, [&](int place, Word word) {
+    if (place < winners) best[place] = word;
+  });
+  return best;
+}
+
+}  // namespace jax_topk

@@ -1,0 +1,65 @@
+// Writes a result that is shaped like the operand.
+#pragma once
+
+#include "select/candidates.cuh"
+
+namespace jax_topk {
+
+// Shared among a team.
+template <typename Out>
+JAX_TOPK_DEVICE void fill(Out* elements, uint32_t count, Out value, Team team) {
+  constexpr uint32_t kLength = kVectorBytes / sizeof(Out);
+  using Run = Pack<Out, kLength>;
+  const uint32_t head =
+      lesser<uint32_t>(count, -reinterpret_cast<uintptr_t>(elements) % kVectorBytes / sizeof(Out));
+  const uint32_t runs = (count - head) / kLength, tail = head + runs * kLength;
+  const uint32_t thread = team.block * blockDim.x + threadIdx.x;
+  if (thread < head) elements[thread] = value;
+  if (thread < count - tail) elements[tail + thread] = value;
+#pragma unroll 1
+  for (uint32_t i = thread; i < runs; i += team.blocks * blockDim.x)
+    reinterpret_cast<Run*>(elements + head)[i] = Run::of(value);
+}
+
+// Writes `make(bits, position)` at `origin[position]`, for each entry of the row's window.
+template <typename Out, typename Bits, typename Make>
+JAX_TOPK_DEVICE void rewrite(const Row<Bits>& row, Team team, Out* origin, Make make) {
+  constexpr int kLength = Vector<Bits>::kLength;
+  using Run = Pack<Out, kLength>;
+  const bool is_aligned = Run::is_aligned(origin);
+  const auto write_vector = [&](const Vector<Bits>& entries, uint32_t first) {
+    Run run;
+#pragma unroll
+    for (int place = 0; place < kLength; ++place)
+      run.elements[place] = make(entries[place], first + place);
+    run.store(origin + first, is_aligned);
+  };
+  for_each_vector(row, team, write_vector, [&](uint32_t bits, uint32_t position) {
+    origin[position] = make(bits, position);
+  });
+}
+
+// Writes `value(word)` for the entries of the window that `is_kept(word)`, and `dropped` for the
+// rest. `pool` holds all that are kept; if it is a list, the row is not read again.
+template <typename Out, typename Bits, typename IsKept, typename Value>
+JAX_TOPK_DEVICE void write_kept(const Row<Bits>& row, Team team, const Pool<Bits>& pool,
+                                Out* result, Out dropped, IsKept is_kept, Value value) {
+  Out* origin = result + row.number * row.problem.n + row.index_of_origin;
+  if (pool.is_listed()) {
+    fill(origin + row.first, row.length(), dropped, team);
+    if (team.blocks > 1) __threadfence();  // The cluster's barrier orders only shared memory.
+    team.publish();
+    pool.for_each_own([&](Word word) {
+      if (is_kept(word)) origin[row.position(word)] = value(word);
+    });
+  } else {
+    team.start_leaving();
+    rewrite(row, team, origin, [&](uint32_t bits, uint32_t position) {
+      const Word word = row.word(bits, position);
+      return is_kept(word) ? value(word) : dropped;
+    });
+    team.finish_leaving();
+  }
+}
+
+}  // namespace jax_topk
