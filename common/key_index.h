@@ -1,16 +1,19 @@
-// Words: what ranks entries, ties included.
+// The one order of a row's entries, ties included.
 #pragma once
 
 #include "common/portable.h"
 
 namespace jax_topk {
 
-// A key above a position. The words of a row all differ, and the smaller is the better.
-using Word = uint64_t;
-constexpr Word kWorstWord = ~Word{0};  // No entry has it.
+// A key above an index. Those of a row all differ, and the smaller is the better. A variable that
+// holds one is called an item.
+using KeyIndex = uint64_t;
+constexpr KeyIndex kWorstItem = ~KeyIndex{0};  // No entry has it.
 
-JAX_TOPK_SHARED Word make_word(uint32_t high, uint32_t low) { return Word{high} << 32 | low; }
-JAX_TOPK_SHARED uint32_t high_half(Word word) { return static_cast<uint32_t>(word >> 32); }
-JAX_TOPK_SHARED uint32_t low_half(Word word) { return static_cast<uint32_t>(word); }
+JAX_TOPK_HOST_DEVICE KeyIndex make_item(uint32_t key, uint32_t index) {
+  return KeyIndex{key} << 32 | index;
+}
+JAX_TOPK_HOST_DEVICE uint32_t key_of(KeyIndex item) { return static_cast<uint32_t>(item >> 32); }
+JAX_TOPK_HOST_DEVICE uint32_t index_of(KeyIndex item) { return static_cast<uint32_t>(item); }
 
 }  // namespace jax_topk

@@ -8,7 +8,7 @@ namespace jax_topk {
 
 enum class ElementType { kFloat32, kBfloat16, kFloat16, kInt32, kUint32 };
 
-JAX_TOPK_SHARED constexpr int bytes_of(ElementType type) {
+JAX_TOPK_HOST_DEVICE constexpr int bytes_of(ElementType type) {
   return type == ElementType::kBfloat16 || type == ElementType::kFloat16 ? 2 : 4;
 }
 
@@ -25,29 +25,24 @@ struct KeyCodec {
   uint32_t padding;        // The bits of the worst value, for slots that no entry fills.
 
   template <typename Bits>
-  JAX_TOPK_SHARED uint32_t key(uint32_t bits) const {
+  JAX_TOPK_HOST_DEVICE uint32_t key(uint32_t bits) const {
     return bits ^ (flip + (bits >> (8 * sizeof(Bits) - 1)) * negative_step);
   }
 
-  // The keys of two 16-bit values that share a word.
-  JAX_TOPK_SHARED uint32_t key_pair(uint32_t pair) const {
-    return pair ^ (flip * 0x10001u + ((pair >> 15) & 0x10001u) * negative_step);
-  }
-
   template <typename Bits>
-  JAX_TOPK_SHARED uint32_t bits(uint32_t key) const {
+  JAX_TOPK_HOST_DEVICE uint32_t bits(uint32_t key) const {
     return key ^ mask_of<Bits>(key);
   }
 
   // What was XORed onto the value behind `key`. Both masks agree in the top bit, so any value
   // XORed with this one compares with `key` as its true key does.
   template <typename Bits>
-  JAX_TOPK_SHARED uint32_t mask_of(uint32_t key) const {
+  JAX_TOPK_HOST_DEVICE uint32_t mask_of(uint32_t key) const {
     return flip + ((key ^ flip) >> (8 * sizeof(Bits) - 1)) * negative_step;
   }
 };
 
-JAX_TOPK_SHARED constexpr KeyCodec make_codec(ElementType type, bool largest) {
+JAX_TOPK_HOST_DEVICE constexpr KeyCodec make_codec(ElementType type, bool largest) {
   const uint32_t sign = 1u << (8 * bytes_of(type) - 1);
   const uint32_t magnitude = sign - 1, all = sign | magnitude;
   const uint32_t flip = (type == ElementType::kUint32 ? 0 : sign) ^ (largest ? all : 0);

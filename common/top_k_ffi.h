@@ -7,28 +7,11 @@
 // The operand's batch may be smaller than the others', as `shared_rows_of` says.
 #pragma once
 
-#include <limits>
-
 #include "common/ffi_types.h"
-#include "common/top_k_problem.h"
 
 namespace jax_topk {
 
-// Adds the arguments of `decode_top_k` to a binding.
-template <typename Binding>
-auto bind_top_k(Binding binding) {
-  return std::move(binding)
-      .template Arg<ffi::AnyBuffer>()
-      .RemainingArgs()
-      .template Ret<ffi::AnyBuffer>()
-      .template Ret<ffi::Buffer<ffi::S32>>()
-      .template Ret<ffi::Buffer<ffi::U8>>()
-      .template Attr<bool>("largest")
-      .template Attr<bool>("sorted")
-      .template Attr<bool>("has_starts")
-      .template Attr<bool>("has_lengths")
-      .template Attr<int32_t>("family");
-}
+#define JAX_TOPK_TOP_K_ATTRIBUTES "largest", "sorted", "has_starts", "has_lengths", "family"
 
 // Sets the problem's starts and lengths. False unless each holds one int32 for each row.
 inline bool decode_windows(ffi::RemainingArgs bounds, bool has_starts, bool has_lengths,
@@ -54,28 +37,18 @@ ffi::Error decode_top_k(Context context, ffi::AnyBuffer operand, ffi::RemainingA
   if (!type || values->element_type() != operand.element_type()) {
     return ffi::Error::InvalidArgument("top_k: no kernel for the operand's type");
   }
-  const int64_t n = last_dimension(operand), k = last_dimension(*indices);
-  const size_t rows = indices->element_count() / k;
-  const auto shared_rows = shared_rows_of(operand, *indices);
-  if (k > n || n > std::numeric_limits<int32_t>::max() || !shared_rows ||
-      values->element_count() != rows * k) {
-    return ffi::Error::InvalidArgument("top_k: the operands do not match the results");
-  }
-  const TopKShape shape{static_cast<int64_t>(rows),
-                        static_cast<int32_t>(n),
-                        static_cast<int32_t>(k),
-                        bytes_of(*type),
-                        sorted,
-                        has_starts || has_lengths,
-                        static_cast<int64_t>(workspace->element_count() / rows / 16 * 16),
-                        *shared_rows};
-  TopKProblem problem{
-      shape,   make_codec(*type, largest), operand.untyped_data(), nullptr,
-      nullptr, values->untyped_data(),     indices->typed_data(),  workspace->typed_data()};
-  if (!decode_windows(bounds, has_starts, has_lengths, problem)) {
+  auto problem = rows_of(operand, *indices, type, largest);
+  const int64_t k = last_dimension(*indices);
+  if (!problem || k > problem->n || values->element_count() != indices->element_count())
+    return mismatch("top_k");
+  problem->k = k, problem->sorted = sorted, problem->ragged = has_starts || has_lengths;
+  problem->workspace_bytes = workspace->element_count() / problem->rows / 16 * 16;
+  problem->values = values->untyped_data(), problem->indices = indices->typed_data();
+  problem->workspace = workspace->typed_data();
+  if (!decode_windows(bounds, has_starts, has_lengths, *problem)) {
     return ffi::Error::InvalidArgument("top_k: starts and lengths need one int32 for each row");
   }
-  return run(context, problem, family);
+  return run(context, *problem, family);
 }
 
 }  // namespace jax_topk

@@ -18,7 +18,7 @@ struct SharedRows {
   uint32_t repeats = 1;
   uint32_t first = 0;  // Of a slice, in the whole results.
 
-  JAX_TOPK_SHARED int64_t source_of(int64_t row) const {
+  JAX_TOPK_HOST_DEVICE int64_t source_of(int64_t row) const {
     return rows ? (first + static_cast<uint32_t>(row)) / repeats % rows : row;
   }
 };
@@ -34,7 +34,6 @@ struct TopKShape {
   SharedRows shared_rows;
 
   int64_t row_bytes() const { return int64_t{n} * element_bytes; }
-  int vector_length() const { return kVectorBytes / element_bytes; }
 };
 
 struct TopKProblem : TopKShape {
@@ -46,48 +45,32 @@ struct TopKProblem : TopKShape {
   int32_t* indices;
   unsigned char* workspace;
 
-  JAX_TOPK_SHARED Window window(int64_t row) const {
+  JAX_TOPK_HOST_DEVICE Window window(int64_t row) const {
     if (!starts && !lengths) return {0, n};
     const int64_t start = starts ? starts[row] : 0;
-    const int64_t begin = clamped<int64_t>(start, 0, n);
-    const int64_t end = lengths ? clamped<int64_t>(start + lengths[row], begin, n) : n;
+    const int64_t begin = clamp<int64_t>(start, 0, n);
+    const int64_t end = lengths ? clamp<int64_t>(start + lengths[row], begin, n) : n;
     return {static_cast<int32_t>(begin), static_cast<int32_t>(end - begin)};
   }
 
   template <typename Bits>
-  JAX_TOPK_SHARED const Bits* entries(int64_t row, Window window) const {
+  JAX_TOPK_HOST_DEVICE const Bits* entries(int64_t row, Window window) const {
     return static_cast<const Bits*>(operand) + shared_rows.source_of(row) * n + window.begin;
   }
 
   // `slot` counts through the whole result: row * k + place.
   template <typename Bits>
-  JAX_TOPK_SHARED void write(int64_t slot, uint32_t bits, int32_t index) const {
+  JAX_TOPK_HOST_DEVICE void write(int64_t slot, uint32_t bits, int32_t index) const {
     static_cast<Bits*>(values)[slot] = static_cast<Bits>(bits);
     indices[slot] = index;
   }
 
   // Pads the places of `row` from `first` on, `step` apart.
   template <typename Bits>
-  JAX_TOPK_SHARED void pad(int64_t row, uint32_t first, uint32_t step) const {
+  JAX_TOPK_HOST_DEVICE void pad(int64_t row, uint32_t first, uint32_t step) const {
     for (uint32_t place = first; place < static_cast<uint32_t>(k); place += step) {
       write<Bits>(row * k + place, codec.padding, -1);
     }
-  }
-
-  TopKProblem slice(int64_t first_row, int64_t count) const {
-    TopKProblem part = *this;
-    part.rows = count;
-    if (shared_rows.rows) {
-      part.shared_rows.first += first_row;
-    } else {
-      part.operand = static_cast<const char*>(operand) + first_row * n * element_bytes;
-    }
-    if (starts) part.starts += first_row;
-    if (lengths) part.lengths += first_row;
-    part.values = static_cast<char*>(values) + first_row * k * element_bytes;
-    part.indices += first_row * k;
-    part.workspace += first_row * workspace_bytes;
-    return part;
   }
 };
 

@@ -14,8 +14,9 @@ ffi::Error run_top_k(ffi::ThreadPool pool, const TopKProblem& problem, int32_t /
   return ffi::Error::InvalidArgument("top_k: the workspace is too small");
 }
 
-XLA_FFI_DEFINE_HANDLER(kTopK, (decode_top_k<ffi::ThreadPool, run_top_k>),
-                       bind_top_k(ffi::Ffi::Bind().Ctx<ffi::ThreadPool>()));
+constexpr auto kDecode = decode_top_k<ffi::ThreadPool, run_top_k>;
+XLA_FFI_DEFINE_HANDLER(kTopK, kDecode,
+                       binding_of<ffi::ThreadPool>(kDecode, {JAX_TOPK_TOP_K_ATTRIBUTES}));
 
 }  // namespace
 }  // namespace jax_topk

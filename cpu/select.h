@@ -6,17 +6,17 @@
 
 namespace jax_topk {
 
-// How many words the buffer of `select_best` must hold.
+// How many items the buffer of `select_best` must hold.
 constexpr int64_t selection_capacity(int64_t k) { return 2 * k + 128; }
 
-// Leaves the best min(k, length) words at the front of `words`, in no order, and returns how many.
+// Leaves the best min(k, length) items at the front of `items`, in no order, and returns how many.
 // Indices count on from `first_index`.
 int64_t select_best(const void* entries, int element_bytes, int64_t length, int64_t first_index,
-                    KeyCodec codec, int64_t k, Word* words);
+                    KeyCodec codec, int64_t k, KeyIndex* items);
 
-// Moves the smallest k of `count` distinct words to the front.
-void keep_smallest(Word* words, int64_t count, int64_t k);
+// Moves the smallest k of `count` distinct items to the front.
+void keep_smallest(KeyIndex* items, int64_t count, int64_t k);
 
-void sort_words(Word* words, int64_t count);
+void sort_items(KeyIndex* items, int64_t count);
 
 }  // namespace jax_topk

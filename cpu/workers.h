@@ -15,8 +15,8 @@ struct Workers {
   int64_t threads;
   std::function<void(std::function<void()>)> schedule;
 
-  // The caller works too, and waits only for tasks that have begun, so a busy pool cannot stall
-  // it. A helper that starts late finds nothing left, and touches only the shared state.
+  // The caller works too, and waits only for tasks that have begun, so a busy pool cannot
+  // stall it. A helper that starts late finds nothing left, and touches only the shared state.
   void for_each(int64_t tasks, const std::function<void(int64_t)>& run) const {
     struct Progress {
       std::atomic<int64_t> next{0};
@@ -32,7 +32,7 @@ struct Workers {
       progress->done += done;
       progress->changed.notify_one();
     };
-    for (int64_t helper = 1; helper < lesser(threads, tasks); ++helper) schedule(work);
+    for (int64_t helper = 1; helper < min(threads, tasks); ++helper) schedule(work);
     work();
     std::unique_lock lock(progress->mutex);
     progress->changed.wait(lock, [&] { return progress->done == tasks; });

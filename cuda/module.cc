@@ -4,6 +4,9 @@
 
 #include "ops/dispatch/handler.h"
 #include "ops/logits/handler.h"
+#include "ops/mask/handler.h"
+#include "ops/ranks/handler.h"
+#include "ops/route/handler.h"
 #include "ops/top_k/handler.h"
 
 #ifdef JAX_TOPK_WITH_HOPPER

@@ -42,15 +42,16 @@ class Launch(NamedTuple):
 
 class Device(ctypes.Structure):
     _fields_ = tuple(
-        (name, ctypes.c_int32) for name in ("multiprocessors", "shared_bytes", "cluster_blocks")
+        (name, ctypes.c_int32)
+        for name in ("multiprocessors", "shared_bytes", "cluster_blocks", "architecture")
     )
 
 
-H100 = Device(132, 227 << 10, 16)
-A100 = Device(108, 163 << 10, 1)
-T4 = Device(40, 64 << 10, 1)
+H100 = Device(132, 227 << 10, 16, 90)
+A100 = Device(108, 163 << 10, 1, 80)
+T4 = Device(40, 64 << 10, 1, 75)
 # A few rows fill it, so they take the plans that thousands do on a real one.
-ONE_MULTIPROCESSOR = Device(1, 227 << 10, 1)
+ONE_MULTIPROCESSOR = Device(1, 227 << 10, 1, 90)
 
 
 @functools.cache

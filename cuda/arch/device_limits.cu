@@ -1,5 +1,7 @@
 #include "arch/device_limits.h"
 
+#include <cuda_runtime.h>
+
 #include <map>
 #include <mutex>
 
@@ -17,8 +19,8 @@ int shared_limit_of(int architecture) {
 // For the largest block there is. A partitioned GPU may allow less than its architecture does.
 int largest_cluster(int shared_bytes) {
   cudaLaunchConfig_t config{};
-  config.gridDim = kMostClusterBlocks;
-  config.blockDim = 1024;
+  config.gridDim = kMaxClusterBlocks;
+  config.blockDim = kMaxBlockThreads;
   config.dynamicSmemBytes = shared_bytes;
   int blocks = 1;
   if (cudaFuncSetAttribute(probe, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes) ||
@@ -27,7 +29,7 @@ int largest_cluster(int shared_bytes) {
     cudaGetLastError();  // Clusters are optional, so the error is no one else's business.
     return 1;
   }
-  return clamped(blocks, 1, kMostClusterBlocks);
+  return clamp(blocks, 1, kMaxClusterBlocks);
 }
 
 cudaError_t query(int device, DeviceLimits& limits) {
@@ -35,28 +37,28 @@ cudaError_t query(int device, DeviceLimits& limits) {
   if (auto error = cudaFuncGetAttributes(&code, probe)) return error;
   cudaDeviceProp properties;
   if (auto error = cudaGetDeviceProperties(&properties, device)) return error;
+  limits.architecture = 10 * properties.major + properties.minor;
   limits.multiprocessors = properties.multiProcessorCount;
   limits.shared_bytes =
-      lesser<int>(properties.sharedMemPerBlockOptin, shared_limit_of(code.ptxVersion));
+      min<int>(properties.sharedMemPerBlockOptin, shared_limit_of(code.ptxVersion));
   limits.cluster_blocks = code.ptxVersion >= 90 ? largest_cluster(limits.shared_bytes) : 1;
   return cudaSuccess;
 }
 
 }  // namespace
 
-cudaError_t current_device_limits(DeviceLimits& limits) {
+const char* current_device_limits(DeviceLimits& limits) {
   static std::mutex mutex;
   static std::map<int, DeviceLimits> known;
   int device;
-  if (auto error = cudaGetDevice(&device)) return error;
+  if (auto error = cudaGetDevice(&device)) return cudaGetErrorString(error);
   const std::lock_guard lock(mutex);
-  if (const auto found = known.find(device); found != known.end()) {
-    limits = found->second;
-    return cudaSuccess;
+  if (!known.count(device)) {
+    if (auto error = query(device, limits)) return cudaGetErrorString(error);
+    known[device] = limits;
   }
-  if (auto error = query(device, limits)) return error;
-  known[device] = limits;
-  return cudaSuccess;
+  limits = known[device];
+  return nullptr;
 }
 
 }  // namespace jax_topk

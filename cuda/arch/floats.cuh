@@ -2,8 +2,8 @@
 #pragma once
 
 #include <type_traits>
-#include "arch/instructions.cuh"
 
+#include "arch/instructions.cuh"
 #include "common/keys.h"
 
 namespace jax_topk {

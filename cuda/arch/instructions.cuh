@@ -1,10 +1,10 @@
-// Device code that depends on the architecture. tests/native has a second version of this folder's
-// headers, which runs the same kernels on a CPU.
+// Device code that depends on the architecture. tests/native has a second version of this file and
+// of stream.h, which run the same kernels on a CPU.
 #pragma once
 
 #include <cuda_runtime.h>
 
-#include <cstdint>
+#include "arch/sizes.h"
 
 #define JAX_TOPK_DEVICE __device__ __forceinline__
 // For a rare path: out of line, it takes no registers from the usual one.

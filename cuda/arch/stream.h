@@ -27,14 +27,14 @@ class Stream {
     cudaLaunchAttribute cluster{};
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster_blocks), 1, 1};
-    const cudaLaunchConfig_t config{shape.grid,
-                                    dim3(shape.threads),
-                                    static_cast<size_t>(shape.shared_bytes),
-                                    stream_,
-                                    &cluster,
-                                    shape.cluster_blocks > 1 ? 1u : 0u};
+    cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), size_t(shape.shared_bytes), stream_};
+    config.attrs = &cluster, config.numAttrs = shape.cluster_blocks > 1;
     if (error_ == cudaSuccess) error_ = cudaLaunchKernelEx(&config, kernel, arguments...);
   }
+
+  // For a problem that the kernels do not take.
+  void refuse(const char* reason) { refusal_ = reason; }
+  const char* refusal() const { return refusal_; }
 
   // Null if every launch was accepted.
   const char* error() const { return error_ == cudaSuccess ? nullptr : cudaGetErrorString(error_); }
@@ -48,6 +48,7 @@ class Stream {
   cudaStream_t stream_;
   int shared_limit_;
   cudaError_t error_ = cudaSuccess;
+  const char* refusal_ = nullptr;
 };
 
 }  // namespace jax_topk

@@ -3,8 +3,6 @@
 
 #include "arch/instructions.cuh"
 
-#include "common/portable.h"
-
 namespace jax_topk {
 
 template <typename Bits>
@@ -28,7 +26,7 @@ struct Vector {
 
 // Neighbouring elements that move in as few loads or stores as there can be.
 template <typename T, int kLength>
-struct alignas(lesser<size_t>(kVectorBytes, kLength * sizeof(T))) Pack {
+struct alignas(min<size_t>(kVectorBytes, kLength * sizeof(T))) Pack {
   T elements[kLength];
 
   JAX_TOPK_DEVICE static Pack of(T value) {

@@ -2,24 +2,38 @@
 // the others', which needs a far cheaper fence than writing to them would.
 #pragma once
 
-#include "collectives/warp.cuh"
-#include "ops/top_k/sampled/workspace_layout.cuh"
+#include "arch/stream.h"
+#include "collectives/block.cuh"
 
 namespace jax_topk {
 
-struct Team {
-  uint32_t block, blocks;
+// A launch with a cluster for each row.
+struct ClusterPlan {
+  int32_t threads, cluster_blocks, shared_bytes;
 
-  JAX_TOPK_DEVICE static Team of_block(uint32_t blocks) {
+  LaunchShape launch(int64_t rows) const {
+    return {static_cast<unsigned>(rows * cluster_blocks), threads, shared_bytes, cluster_blocks};
+  }
+};
+
+// The scope of a block that is known at compile time to work alone.
+struct Block {
+  JAX_TOPK_DEVICE void sync() const { __syncthreads(); }
+};
+
+struct Cluster {
+  uint32_t block, blocks;  // This one's number, of a power of two.
+
+  JAX_TOPK_DEVICE static Cluster of_block(uint32_t blocks) {
     return {blockIdx.x & (blocks - 1), blocks};
   }
-  // Ask before `blocks` is changed.
+  // Valid until `blocks` is set to 1, which leaves a short row to the leader.
   JAX_TOPK_DEVICE uint32_t row() const { return blockIdx.x >> (__ffs(blocks) - 1); }
   JAX_TOPK_DEVICE bool is_leader() const { return block == 0; }
   JAX_TOPK_DEVICE uint32_t after(uint32_t steps) const { return (block + steps) & (blocks - 1); }
 
   // A barrier after which every block can read what the others have written.
-  JAX_TOPK_DEVICE void publish() const {
+  JAX_TOPK_DEVICE void sync() const {
     if (blocks == 1) return __syncthreads();
     cluster_arrive();
     cluster_wait();

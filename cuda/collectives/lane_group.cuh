@@ -1,22 +1,26 @@
 // How the short-row kernels share rows out: a group of neighbouring lanes for each.
 #pragma once
 
+#include "arch/shared_memory.cuh"
+#include "arch/stream.h"
 #include "collectives/warp.cuh"
-#include "ops/top_k/top_k.h"
+#include "common/top_k_problem.h"
 
 namespace jax_topk {
+
+constexpr int kLaneGroupThreads = 128;  // In a block.
 
 struct LaneGroup {
   int lanes;
   int member;        // This lane's place in the group.
   int row_in_block;  // Counts groups.
-  int64_t row;       // May lie past the last row: such a group only keeps its warp company.
+  int64_t row;       // May lie past the last row: shuffles need the whole warp.
 
   JAX_TOPK_DEVICE explicit LaneGroup(int row_lanes) : lanes(row_lanes) {
     const int shift = __ffs(row_lanes) - 1;
     member = threadIdx.x & (row_lanes - 1);
     row_in_block = threadIdx.x >> shift;
-    row = int64_t{blockIdx.x} * (kBitonicThreads >> shift) + row_in_block;
+    row = int64_t{blockIdx.x} * (kLaneGroupThreads >> shift) + row_in_block;
   }
 
   template <typename T, typename Combine>
@@ -32,10 +36,12 @@ struct LaneGroup {
   }
 };
 
-inline LaunchShape lane_group_launch(int64_t rows, int row_lanes, int shared_bytes_per_row) {
-  const int rows_per_block = kBitonicThreads / row_lanes;
-  return {dim3(static_cast<unsigned>(ceil_div<int64_t>(rows, rows_per_block))), kBitonicThreads,
-          rows_per_block * shared_bytes_per_row};
+// Each row gets `length` objects of type T in shared memory.
+template <typename T = char>
+LaunchShape lane_group_launch(int64_t rows, int row_lanes, int length = 0) {
+  const int block_rows = kLaneGroupThreads / row_lanes;
+  return {static_cast<unsigned>(ceil_div<int64_t>(rows, block_rows)), kLaneGroupThreads,
+          block_rows * length * int{sizeof(T)}};
 }
 
 }  // namespace jax_topk

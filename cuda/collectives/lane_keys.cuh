@@ -15,7 +15,7 @@ struct LaneKeys {
 
   uint32_t keys[kEntries];
 
-  JAX_TOPK_DEVICE static int index_of(uint32_t entry, int member, int lanes) {
+  JAX_TOPK_DEVICE static int row_index(uint32_t entry, int member, int lanes) {
     return (entry / kLength * lanes + member) * kLength + entry % kLength;
   }
 
@@ -30,7 +30,7 @@ struct LaneKeys {
     } else {
 #pragma unroll
       for (int entry = 0; entry < kEntries; ++entry) {
-        const int index = index_of(entry, member, lanes);
+        const int index = row_index(entry, member, lanes);
         keys[entry] = index < length ? __ldg(entries + index) : filler;
       }
     }
@@ -75,7 +75,8 @@ struct LaneKeys {
 #pragma unroll
     for (int first = 0; first < kEntries; first += kLength) {
       uint4 loaded{word, word, word, word};
-      if (exists(index_of(first, member, lanes))) loaded = __ldg(vectors + first / kLength * lanes);
+      if (exists(row_index(first, member, lanes)))
+        loaded = __ldg(vectors + first / kLength * lanes);
 #pragma unroll
       for (int place = 0; place < kLength; ++place)
         keys[first + place] = Vector<Bits>::of(loaded)[place];

@@ -1,9 +1,8 @@
-// Pieces that a whole warp runs together.
+// What a whole warp does together. CUB is not used in this folder: its block-wide pieces need the
+// block's size at compile time, and none of it runs in the tests' emulator.
 #pragma once
 
 #include "arch/instructions.cuh"
-
-#include "common/portable.h"
 
 namespace jax_topk {
 

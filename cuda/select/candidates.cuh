@@ -1,132 +1,154 @@
-// The words among which a row's cut is sought: the best few, listed in the team's shared memory
-// during one read, or else all, read again each time.
+// Selection where k comes with the data, and so can size nothing. It finds a threshold, the last
+// item that is kept, among candidates: the best few, listed in a cluster's shared memory during one
+// read, or else the whole row, read again for each step.
 #pragma once
 
-#include "collectives/cluster_reduce.cuh"
+#include "select/candidates_plan.cuh"
 #include "select/collect.cuh"
 #include "select/cutoff.cuh"
 
 namespace jax_topk {
 
-struct WordRange {
-  Word first, last;
+struct ItemRange {
+  KeyIndex first, last;
 
-  JAX_TOPK_DEVICE bool holds(Word word) const { return word >= first && word <= last; }
+  JAX_TOPK_DEVICE bool holds(KeyIndex item) const { return item >= first && item <= last; }
 };
 
-template <typename Bits>
-class Pool {
- public:
-  // Words outside `allowed` take no part. It ends where a key does.
-  JAX_TOPK_DEVICE Pool(const Row<Bits>& row, Team team, WordRange allowed)
-      : row_(row), team_(team), allowed_(allowed), cutoff_(allowed.last) {}
+// `MaxSum` is RadixSelect's.
+template <typename MaxSum>
+struct CandidatesStorage {
+  SelectStorage sample;
+  SummaryStorage of_list, of_row;
+  typename RadixSelect<Cluster, MaxSum>::Storage select;
+};
 
-  // Lists a few more than `row.winners` words if they fit, and brackets what the pool then holds:
-  // at least `needed` words, or all that there are.
-  JAX_TOPK_DEVICE Bracket fill(uint32_t needed, const CutPlan& plan, Tally& tally) {
-    const bool is_short = row_.length() <= lesser(plan.capacity, kUnsampledPerThread * blockDim.x);
-    if (is_short || row_.winners <= plan.capacity * team_.blocks / 4 * 3) {
-      const Census listed = list_best(is_short, plan, tally);
-      if (listed.weight < kOverflow && (listed.weight >= needed || holds_all()))
-        return bracket(listed);
+template <typename Bits, typename MaxSum = uint32_t>
+class Candidates {
+ public:
+  // Only items in `allowed` compete. It never splits a run of equal keys.
+  JAX_TOPK_DEVICE Candidates(const Row<Bits>& row, Cluster cluster, ItemRange allowed,
+                             const CandidatesPlan& plan, CandidatesStorage<MaxSum>& storage)
+      : row_(row),
+        cluster_(cluster),
+        scope_(cluster),
+        allowed_(allowed),
+        cutoff_(allowed.last),
+        plan_(plan),
+        storage_(storage),
+        select_(storage.select) {
+    clear(&storage.select.histograms);
+    if (threadIdx.x == 0) storage.of_list = storage.of_row = {};
+  }
+
+  // Lists a few more than `row.winners` items if they fit. Returns the range of the candidates,
+  // which are at least `needed`, or all that there are.
+  JAX_TOPK_DEVICE KeyRange fill(uint32_t needed) {
+    const bool is_short = row_.length() <= min(plan_.capacity, kUnsampledPerThread * blockDim.x);
+    if (is_short || row_.winners <= plan_.capacity * cluster_.blocks / 4 * kListQuarters) {
+      const Summary listed = list_best(is_short);
+      if (listed.weight < kOverflow && (listed.weight >= needed || cutoff_ == allowed_.last))
+        return range(listed);
     } else {
       __syncthreads();
     }
     widen();
-    return bracket(tally.census(Tally::kRowKeys, count_own()));
+    Summary own;
+    for_each([&](KeyIndex item) { count(item, own); });
+    return range(summarize(cluster_, own, storage_.of_row));
   }
 
-  // If the list is short, every block takes a copy, and spares itself the cluster's barriers. The
-  // pool must not be widened after this.
-  JAX_TOPK_DEVICE void gather_if_short(const CutPlan& plan, Tally& tally) {
-    if (team_.blocks == 1 || !is_listed_) return;
-    const uint32_t* count = &BlockScratch::get().count;
-    const uint32_t of_lane =
-        lane_id() < team_.blocks ? read_from_block(count, team_.after(lane_id())) : 0;
-    const uint32_t total = warp_sum(of_lane);
-    if (total > lesser(plan.capacity, kGatheredPerThread * blockDim.x)) return;
-    fetch_from_team(words(), team_, of_lane);
-    __syncthreads();
-    gathered_ = total;
-    tally.go_alone();
+  // The last of the `winners` best, which `all` must hold. `widen` may not follow.
+  JAX_TOPK_DEVICE KeyIndex last_winner(KeyRange all, uint32_t winners) {
+    gather_if_short();
+    return threshold(ByCount{}, all, winners);
+  }
+
+  // The candidates up to the result are the fewest whose weights reach `target`.
+  template <typename Weight, typename Sum>
+  JAX_TOPK_DEVICE KeyIndex threshold(const Weight& by, WeightedRange<Sum> range, Sum target) {
+    return select_.narrow(scope_, *this, by, range, target, target).worst;
   }
 
   JAX_TOPK_DEVICE bool is_listed() const { return is_listed_; }
+  // Makes the whole row the candidates.
   JAX_TOPK_DEVICE void widen() { is_listed_ = false, cutoff_ = allowed_.last; }
+  // Every allowed item up to this one is a candidate.
+  JAX_TOPK_DEVICE KeyIndex cutoff() const { return cutoff_; }
 
-  JAX_TOPK_DEVICE bool holds_all() const { return cutoff_ == allowed_.last; }
-  // The pool has every allowed word up to this one.
-  JAX_TOPK_DEVICE Word cutoff() const { return cutoff_; }
-
-  // Shows the words that this block tallies. Some may not be allowed.
+  // `for_each` shows each candidate to one block of this scope. Some may not be allowed.
+  JAX_TOPK_DEVICE Cluster scope() const { return scope_; }
   template <typename Visit>
   JAX_TOPK_DEVICE void for_each(Visit visit) const {
-    show(greater(listed_, gathered_), visit);
+    show(max(listed_, gathered_), visit);
   }
 
-  // The same, but no word is shown to two blocks.
+  // The same, but to one block of the whole cluster.
   template <typename Visit>
   JAX_TOPK_DEVICE void for_each_own(Visit visit) const {
     show(listed_, visit);
   }
 
  private:
-  static constexpr uint32_t kUnsampledPerThread = 8, kGatheredPerThread = 4;
-  static constexpr Mass kOverflow = Mass{1} << 32;  // More than any count.
-
-  JAX_TOPK_DEVICE static Word* words() {
-    return reinterpret_cast<Word*>(shared_memory() + kCutScratchBytes);
-  }
+  static constexpr uint64_t kOverflow = uint64_t{1} << 32;  // More than any count.
 
   template <typename Visit>
   JAX_TOPK_DEVICE void show(uint32_t count, Visit visit) const {
-    if (is_listed_) return SharedList{words(), count}.for_each(visit);
-    row_.for_each(visit, team_.block, team_.blocks);
+    if (is_listed_) return SharedList{plan_.items.data(), count}.for_each(visit);
+    row_.for_each(visit, cluster_.block, cluster_.blocks);
   }
 
-  JAX_TOPK_DEVICE Census list_best(bool takes_all, const CutPlan& plan, Tally& tally) {
-    // Its first loads overlap the sampling.
-    TileReader<Bits> reader(row_, team_.block, team_.blocks);
-    const GrowingList list{words(), &BlockScratch::cleared().count, plan.capacity};
+  JAX_TOPK_DEVICE Summary list_best(bool takes_all) {
+    TileReader<Bits> reader(row_, cluster_.block, cluster_.blocks);  // Its loads overlap sampling.
+    const GrowingList list{plan_.items.data(), &storage_.sample.reset().listed, plan_.capacity};
     if (takes_all) {
       __syncthreads();
     } else {
-      cutoff_ = lesser(cutoff_, estimate_cutoff(row_, plan.sample_depth, 1));
+      cutoff_ = min(cutoff_, estimate_cutoff(row_, plan_.sample_depth, 1, storage_.sample));
     }
-    collect(row_, reader, team_, cutoff_, list);
+    collect(row_, reader, cluster_, cutoff_, list);
     __syncthreads();
     const bool fits = *list.count <= list.capacity;
     is_listed_ = true, listed_ = fits ? *list.count : 0;
-    Census own{{}, fits ? 0 : kOverflow};
+    Summary own{{}, fits ? 0 : kOverflow};
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < listed_; i += blockDim.x) {
-      count(words()[i] = word_of_collected(row_, words()[i]), own);
+      count(list.items[i] = item_of_collected(row_, list.items[i]), own);
     }
-    return tally.census(Tally::kListedKeys, own);
+    return summarize(cluster_, own, storage_.of_list);
   }
 
-  JAX_TOPK_DEVICE void count(Word word, Census& census) const {
-    if (!allowed_.holds(word)) return;
-    census.keys.include(high_half(word));
-    ++census.weight;
+  // Every block takes a copy of a short list, and spares itself the cluster's barriers.
+  JAX_TOPK_DEVICE void gather_if_short() {
+    if (cluster_.blocks == 1 || !is_listed_) return;
+    const uint32_t of_lane =
+        lane_id() < cluster_.blocks
+            ? read_from_block(&storage_.sample.listed, cluster_.after(lane_id()))
+            : 0;
+    const uint32_t total = warp_sum(of_lane);
+    if (total > min(plan_.capacity, kGatheredPerThread * blockDim.x)) return;
+    fetch_from_cluster(plan_.items.data(), cluster_, of_lane);
+    __syncthreads();
+    gathered_ = total, scope_ = {0, 1};
   }
 
-  JAX_TOPK_DEVICE Census count_own() const {
-    Census own;
-    row_.for_each([&](Word word) { count(word, own); }, team_.block, team_.blocks);
-    return own;
+  JAX_TOPK_DEVICE void count(KeyIndex item, Summary& summary) const {
+    if (allowed_.holds(item)) summary.keys.include(key_of(item)), ++summary.weight;
   }
 
-  JAX_TOPK_DEVICE Bracket bracket(const Census& census) const {
-    Bracket all = bracket_of(census.keys, static_cast<uint32_t>(census.weight));
-    all.worst = lesser(all.worst, cutoff_);
+  JAX_TOPK_DEVICE KeyRange range(const Summary& summary) const {
+    KeyRange all = range_of(summary.keys, static_cast<uint32_t>(summary.weight));
+    all.worst = min(all.worst, cutoff_);
     return all;
   }
 
   const Row<Bits>& row_;
-  Team team_;
-  WordRange allowed_;
-  Word cutoff_;
+  Cluster cluster_, scope_;
+  ItemRange allowed_;
+  KeyIndex cutoff_;
+  const CandidatesPlan& plan_;
+  CandidatesStorage<MaxSum>& storage_;
+  RadixSelect<Cluster, MaxSum> select_;
   bool is_listed_ = false;
   uint32_t listed_ = 0, gathered_ = 0;
 };

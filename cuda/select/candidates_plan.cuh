@@ -1,50 +1,48 @@
-#include "ops/logits/logits.h"
-#include "ops/top_k/tuning.h"
+// The launch plan of a kernel that is built on Candidates.
+#pragma once
+
+#include "collectives/cluster.cuh"
+#include "common/key_index.h"
+#include "common/top_k_problem.h"
 #include "select/tuning.h"
 
 namespace jax_topk {
 
-namespace {
+struct CandidatesPlan : ClusterPlan {
+  int32_t sample_depth;
+  uint32_t capacity;  // Of one block's list.
+  SharedArray<KeyIndex> items;
+};
 
-// A block for each multiprocessor at most: a cluster's barriers wait for the slowest.
-int blocks_to_fill(const TopKShape& shape, const DeviceLimits& device) {
+// `Storage` is the kernel's. It asks for `min_blocks` to hold the list that it expects.
+template <typename Storage>
+CandidatesPlan plan_candidates(const TopKShape& shape, const DeviceLimits& device,
+                               const CandidatesTuning& tuning, int min_blocks = 1) {
+  const int64_t bytes = shape.row_bytes();
   const int64_t worthwhile =
-      greater(lesser<int64_t>(shape.row_bytes() / Tuning::kLeastClusterShareBytes,
-                              Tuning::kCutUsualClusterBlocks),
-              shape.row_bytes() / Tuning::kCutLargeShareBytes);
-  return floor_power_of_two(lesser<int64_t>(worthwhile, device.multiprocessors / shape.rows));
-}
+      max(min<int64_t>(bytes / tuning.min_share_bytes, tuning.usual_cluster_blocks),
+          bytes / tuning.large_share_bytes);
+  // A block for each multiprocessor at most: a cluster's barriers wait for the slowest.
+  const int64_t to_fill = floor_power_of_two(min(worthwhile, device.multiprocessors / shape.rows));
+  const int blocks = power_of_two_within(max<int64_t>(to_fill, min_blocks), 1,
+                                         floor_power_of_two(device.cluster_blocks));
 
-// A list is kept a third empty, since its length comes from a sample.
-int blocks_to_hold_nucleus(const TopKShape& shape) {
-  constexpr int kUsualCapacity = Tuning::kUsualIdleThreads * Tuning::kCutCandidatesPerThread;
-  return ceil_div(shape.n / kEntriesPerNucleusCandidate, kUsualCapacity * 2 / 3);
-}
+  const int64_t share = bytes / blocks, spare = tuning.threads_per_row(shape.rows, device) / blocks;
+  const int64_t when_busy = min<int64_t>(share / tuning.bytes_per_thread, tuning.idle_threads);
+  const int64_t when_idle = min(floor_power_of_two(spare), share / tuning.min_bytes_per_thread);
+  const int most = share > tuning.max_share_bytes ? kMaxBlockThreads : tuning.idle_threads;
+  const int threads = blocks < min_blocks
+                          ? kMaxBlockThreads
+                          : power_of_two_within(max(when_busy, when_idle), 32, most);
 
-int choose_threads(const TopKShape& shape, const DeviceLimits& device, int cluster) {
-  const int64_t share = shape.row_bytes() / cluster;
-  const int64_t spare = threads_per_row(shape, device) / cluster;
-  const int64_t when_busy =
-      lesser<int64_t>(share / Tuning::kBytesPerThread, Tuning::kUsualIdleThreads);
-  const int64_t when_idle =
-      lesser(floor_power_of_two(spare), share / Tuning::kCutLeastBytesPerThread);
-  const int most = share > Tuning::kMostClusterShareBytes ? 1024 : Tuning::kUsualIdleThreads;
-  return power_of_two_within(greater(when_busy, when_idle), 32, most);
-}
-
-}  // namespace
-
-CutPlan plan_cut(const TopKShape& shape, const DeviceLimits& device, bool has_nuclei) {
-  const int for_room = has_nuclei ? blocks_to_hold_nucleus(shape) : 1;
-  const int cluster = power_of_two_within(greater(blocks_to_fill(shape, device), for_room), 1,
-                                          floor_power_of_two(device.cluster_blocks));
-  const int threads = cluster < for_room ? 1024 : choose_threads(shape, device, cluster);
-  const int sampled = threads * shape.vector_length();
-  const int depth =
-      clamped(shape.n / Tuning::kCutEntriesPerSample / sampled, 1, Tuning::kMostSampleDepth);
-  const int capacity = lesser(threads * Tuning::kCutCandidatesPerThread,
-                              (device.shared_bytes - kCutScratchBytes) / 8);
-  return {threads, cluster, depth, static_cast<uint32_t>(lesser(capacity, shape.n))};
+  CandidatesPlan plan{{threads, blocks, sizeof(Storage)}};
+  const int sampled = threads * kVectorBytes / shape.element_bytes;
+  plan.sample_depth =
+      clamp(shape.n / tuning.entries_per_sample / sampled, 1, tuning.max_sample_depth);
+  const int room = (device.shared_bytes - sizeof(Storage)) / sizeof(KeyIndex);
+  plan.capacity = min(threads * tuning.candidates_per_thread, min(room, shape.n));
+  append(plan.items, plan.capacity, plan.shared_bytes);
+  return plan;
 }
 
 }  // namespace jax_topk

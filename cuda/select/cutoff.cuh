@@ -1,9 +1,10 @@
-// A block's sample of a row, and the cutoffs that it suggests. include/sampling.h has the scheme.
+// A block's sample of a row, and the cutoffs that it suggests. strata.h has the scheme.
 #pragma once
 
 #include <type_traits>
 
-#include "select/radix_select.cuh"
+#include "select/block_select.cuh"
+#include "select/row.cuh"
 #include "select/strata.h"
 
 namespace jax_topk {
@@ -13,13 +14,13 @@ class Sample {
  public:
   static constexpr int kLength = Vector<Bits>::kLength;
 
-  JAX_TOPK_DEVICE Sample(const Row<Bits>& row, uint32_t most_depth, BlockScratch& scratch)
+  JAX_TOPK_DEVICE Sample(const Row<Bits>& row, uint32_t max_depth, SelectStorage& storage)
       : row_(row),
-        scratch_(scratch),
-        strata_(row.vectors, row.length(), row.winners, blockDim.x, most_depth) {
-    spread_ = __clz(greater(1u, strata_.count()) * kLength - 1);
+        storage_(storage),
+        strata_(row.vectors, row.length(), row.winners, blockDim.x, max_depth) {
+    spread_ = __clz(max(1u, strata_.count()) * kLength - 1);
     if (threadIdx.x < strata_.threads) draw();
-    all_ = bracket_all(*this, strata_.threads * kLength, scratch);
+    all_ = range_of_all(*this, strata_.threads * kLength, storage);
   }
 
   // How many of the sampled entries should be winners.
@@ -30,30 +31,31 @@ class Sample {
 
   // How many groups should hold one: winners that share a group count once.
   JAX_TOPK_DEVICE float expected_groups() const {
-    const float load = rough_quotient(expected(), greater(1u, all_.inside));
+    const float load = rough_quotient(expected(), max(1u, all_.inside));
     return expected() * (1 - 0.5f * (1 - rough_quotient(1, strata_.depth)) * load);
   }
 
-  // A word of the row that about `rank` groups are as good as, and no fewer. It takes in all ties
+  // An item of the row that about `rank` groups are as good as, and no fewer. It takes in all ties
   // of its vector, so that a vector can be tested as one.
-  JAX_TOPK_DEVICE Word cutoff(float rank) const {
-    if (rank >= all_.inside) return kWorstWord;
-    const uint32_t whole = greater(1u, static_cast<uint32_t>(rank));
-    const Word found = descend(*this, all_, whole, whole + rank_tolerance(whole), scratch_).worst;
-    const uint32_t stratum = (low_half(found) >> spread_) / kLength;
-    if (stratum + 1 >= strata_.count()) return make_word(high_half(found), ~0u);
+  JAX_TOPK_DEVICE KeyIndex cutoff(float rank) const {
+    if (rank >= all_.inside) return kWorstItem;
+    const uint32_t whole = max(1u, static_cast<uint32_t>(rank));
+    const KeyIndex found =
+        select_rank(*this, all_, whole, whole + rank_tolerance(whole), storage_).worst;
+    const uint32_t stratum = (index_of(found) >> spread_) / kLength;
+    if (stratum + 1 >= strata_.count()) return make_item(key_of(found), ~0u);
     const uint32_t next_vector = row_.first_vector + strata_.vector(stratum) + 1;
-    return make_word(high_half(found), (next_vector * kLength << row_.spread) - 1);
+    return make_item(key_of(found), (next_vector * kLength << row_.spread) - 1);
   }
 
-  // The words have positions within the sample, which keep the row's order.
+  // The items have positions within the sample, which keep the row's order.
   template <typename Visit>
   JAX_TOPK_DEVICE void for_each(Visit visit) const {
     if (threadIdx.x >= strata_.threads) return;
 #pragma unroll
     for (int place = 0; place < kLength; ++place) {
       const uint32_t position = static_cast<Bits>(best_[place]) * kLength + place;
-      visit(make_word(best_[place] >> kKeyBits, position << spread_));
+      visit(make_item(best_[place] >> kKeyBits, position << spread_));
     }
   }
 
@@ -84,24 +86,25 @@ class Sample {
         for (int place = 0; place < kLength; ++place) {
           const Entry key =
               row_.problem.codec.template key<Bits>(Vector<Bits>::of(loaded[i])[place]);
-          best_[place] = lesser(best_[place], key << kKeyBits | stratum);
+          best_[place] = min(best_[place], key << kKeyBits | stratum);
         }
       }
     }
   }
 
   const Row<Bits>& row_;
-  BlockScratch& scratch_;
+  SelectStorage& storage_;
   Strata strata_;
   int spread_;
   Entry best_[kLength];
-  Bracket all_;
+  KeyRange all_;
 };
 
 // A cutoff that a few more than k entries should meet. `rank_scale` corrects a misled sample.
 template <typename Bits>
-JAX_TOPK_DEVICE Word estimate_cutoff(const Row<Bits>& row, uint32_t depth, float rank_scale) {
-  const Sample<Bits> sample(row, depth, BlockScratch::get());
+JAX_TOPK_DEVICE KeyIndex estimate_cutoff(const Row<Bits>& row, uint32_t depth, float rank_scale,
+                                         SelectStorage& storage) {
+  const Sample<Bits> sample(row, depth, storage);
   const float margin = sample_margin(sample.expected(), kDeviations, row.kVectorLength);
   return sample.cutoff(rank_scale * (sample.expected() + margin));
 }

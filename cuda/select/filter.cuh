@@ -2,18 +2,18 @@
 #pragma once
 
 #include "select/row.cuh"
+#include "select/tuning.h"
 
 namespace jax_topk {
 
-constexpr uint32_t kTileDepth = 4;  // Vectors for each lane: 2 KB in flight for a warp.
 constexpr uint32_t kTileVectors = 32 * kTileDepth;
 
 // Tests whole vectors against a cutoff that ends where a vector does, as `Sample::cutoff` gives.
 template <typename Bits>
 class VectorTest {
  public:
-  JAX_TOPK_DEVICE VectorTest(const Row<Bits>& row, Word cutoff) {
-    key_ = lesser<uint32_t>(high_half(cutoff), static_cast<Bits>(~0u));
+  JAX_TOPK_DEVICE VectorTest(const Row<Bits>& row, KeyIndex cutoff) {
+    key_ = min<uint32_t>(key_of(cutoff), static_cast<Bits>(~0u));
     mask_ = row.problem.codec.template mask_of<Bits>(key_) * (sizeof(Bits) == 2 ? 0x10001u : 1);
     last_tied_vector_ = row.position(cutoff) / Vector<Bits>::kLength;
   }
@@ -47,16 +47,16 @@ class VectorTest {
 
 // `count` runs on past `capacity`, and the list is then incomplete.
 struct GrowingList {
-  Word* words;
+  KeyIndex* items;
   uint32_t* count;
   uint32_t capacity;
 
-  // Finds room for `wanted` words. False if they do not fit.
-  JAX_TOPK_DEVICE bool reserve(uint32_t wanted, Word*& room) const {
+  // Finds room for `wanted` items. False if they do not fit.
+  JAX_TOPK_DEVICE bool reserve(uint32_t wanted, KeyIndex*& room) const {
     // Where few lanes want room, their own atomics beat a prefix sum. Where all do, the compiler
     // makes one.
     const uint32_t first = wanted ? atomicAdd(count, wanted) : 0;
-    room = words + first;
+    room = items + first;
     return first + wanted <= capacity;
   }
 };
@@ -114,7 +114,7 @@ struct Tile {
   template <typename List, typename Pack>
   JAX_TOPK_DEVICE void append(uint32_t chosen, const List& list, Pack pack) const {
     if (!__any_sync(kAllLanes, chosen)) return;
-    Word* slot;
+    KeyIndex* slot;
     if (!list.reserve(__popc(chosen), slot)) chosen = 0;
 #pragma unroll
     for (uint32_t depth = 0; depth < kTileDepth; ++depth) {
@@ -142,12 +142,13 @@ struct Tile {
 
 // As `Tile::append`, for the entries outside whole vectors. One block of a row calls it.
 template <typename Bits, typename Pack>
-JAX_TOPK_DEVICE void append_edges(const Row<Bits>& row, Word cutoff, GrowingList list, Pack pack) {
+JAX_TOPK_DEVICE void append_edges(const Row<Bits>& row, KeyIndex cutoff, GrowingList list,
+                                  Pack pack) {
   if (row.vectors * row.kVectorLength == row.length()) return;
   row.for_each_edge([&](uint32_t bits, uint32_t position) {
-    if (row.word(bits, position) > cutoff) return;
+    if (row.item(bits, position) > cutoff) return;
     const uint32_t slot = atomicAdd(list.count, 1u);
-    if (slot < list.capacity) list.words[slot] = pack(bits, position);
+    if (slot < list.capacity) list.items[slot] = pack(bits, position);
   });
 }
 

@@ -1,109 +1,145 @@
-// Radix selection: a block narrows a range of words down to the one of a given rank.
+// Radix select: narrows a range of items down to the one at which their running weight, best first,
+// reaches a target. Its scope is a Block or a Cluster, and its weight a count or a probability
+// mass.
 #pragma once
 
-#include "collectives/block.cuh"
-#include "ops/top_k/sampled/workspace_layout.cuh"
+#include <type_traits>
+
+#include "arch/vector.cuh"
+#include "collectives/cluster_reduce.cuh"
 #include "select/binning.cuh"
 
 namespace jax_topk {
 
-// A range whose words weigh `inside`, with better ones that weigh `before` ahead of it.
+constexpr int kRadixBins = 256;  // Eight for each lane of the warp that searches them.
+
+// A range whose items weigh `inside`, with better ones that weigh `before` ahead of it.
 template <typename Sum>
-struct BracketOf {
-  Word best, worst;
+struct WeightedRange {
+  KeyIndex best, worst;
   Sum before, inside;
 
   JAX_TOPK_DEVICE Sum through() const { return before + inside; }
 };
-using Bracket = BracketOf<uint32_t>;  // Each word weighs 1.
+using KeyRange = WeightedRange<uint32_t>;  // Each item weighs 1.
 
-JAX_TOPK_DEVICE Bracket bracket_of(Extent keys, uint32_t count) {
-  return {make_word(keys.least, 0), make_word(keys.most, ~0u), 0, count};
+JAX_TOPK_DEVICE KeyRange range_of(MinMax keys, uint32_t count) {
+  return {make_item(keys.min, 0), make_item(keys.max, ~0u), 0, count};
 }
 
-// The start of a block's shared memory.
-struct BlockScratch {
-  alignas(16) uint32_t bins[kDescentBins + 1];  // Zero between rounds, but for the spare one.
-  Bracket found;
-  uint2 extents[2][32];
-  uint32_t sums[32];
-  uint32_t count;
-  uint32_t bucketed;
-
-  JAX_TOPK_DEVICE static BlockScratch& get() {
-    return *reinterpret_cast<BlockScratch*>(shared_memory());
-  }
-
-  // A barrier must follow.
-  JAX_TOPK_DEVICE static BlockScratch& cleared() {
-    BlockScratch& scratch = get();
-    clear_words(scratch.bins, kDescentBins);
-    if (threadIdx.x == 0) scratch.count = 0;
-    return scratch;
-  }
+// A weight tells what an item weighs, and what any item that is no worse weighs at least.
+struct ByCount {
+  using Sum = uint32_t;
+  JAX_TOPK_DEVICE Sum weight(KeyIndex) const { return 1; }
+  JAX_TOPK_DEVICE Sum at_least(KeyIndex) const { return 1; }
 };
-static_assert(sizeof(BlockScratch) <= kBlockScratchBytes);
 
-// A warp has eight bins in each lane. Finds the one where the running sum reaches `target`.
-template <typename Sum>
-JAX_TOPK_DEVICE void search_bins(const Sum (&bins)[8], const Binning& binning, Sum before,
-                                 Sum target, BracketOf<Sum>& result) {
-  static_assert(kDescentBins == 32 * 8);
-  Sum sum = 0;
-#pragma unroll
-  for (const Sum weight : bins) sum += weight;
-  Sum through = before + warp_inclusive_sum(sum) - sum;
-  if (through >= target || target > through + sum) return;
-  BracketOf<Sum> found;
-  uint32_t bin = 0;
-#pragma unroll
-  for (int i = 0; i < 8; ++i) {
-    if (through < target) bin = i, found.before = through, found.inside = bins[i];
-    through += bins[i];
-  }
-  binning.ends(8 * lane_id() + bin, found.best, found.worst);
-  result = found;
-}
+// `MaxSum` is the widest sum that it is to be used with.
+template <typename Scope, typename MaxSum = uint32_t>
+class RadixSelect {
+  static constexpr bool kIsCluster = std::is_same_v<Scope, Cluster>;
+  static constexpr int kSpareBin = kRadixBins * sizeof(MaxSum) / sizeof(uint32_t);
 
-// Finds the bin that holds the word of `rank`, counting from 1, and empties the bins.
-JAX_TOPK_DEVICE Bracket find_bin(const Binning& binning, uint32_t before, uint32_t rank,
-                                 BlockScratch& scratch) {
-  __syncthreads();
-  if (warp_id() == 0) {
-    uint4* own = reinterpret_cast<uint4*>(scratch.bins) + 2 * lane_id();
-    const uint4 a = own[0], b = own[1];
-    own[0] = own[1] = uint4{};
-    const uint32_t counts[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-    search_bins(counts, binning, before, rank, scratch.found);
-  }
-  __syncthreads();
-  return scratch.found;
-}
+ public:
+  union alignas(16) Histogram {
+    uint32_t counts[kSpareBin + 1];
+    MaxSum masses[kRadixBins];
 
-// Narrows `bracket`, which must hold the word of `rank`, until at most `most` words are as good as
-// its worst end. A round takes at least five bits off the range, and words differ, so it ends.
-template <typename Source>
-JAX_TOPK_DEVICE Bracket descend(const Source& source, Bracket bracket, uint32_t rank, uint32_t most,
-                                BlockScratch& scratch) {
+    template <typename Sum>
+    JAX_TOPK_DEVICE Sum* bins() {
+      if constexpr (sizeof(Sum) == sizeof(uint32_t))
+        return counts;
+      else
+        return masses;
+    }
+  };
+
+  // The histograms must start as zeros. The first has the totals. In a cluster, rounds count into
+  // the other two in turn, since other blocks may still be reading the last round's.
+  struct Storage {
+    Histogram histograms[kIsCluster ? 3 : 1];
+    WeightedRange<MaxSum> found;
+  };
+
+  JAX_TOPK_DEVICE explicit RadixSelect(Storage& storage) : storage_(storage) {}
+
+  // `range` must hold the item that reaches `target`. Narrows it until the items up to its worst
+  // end weigh no more than `limit`, or none of them can be spared. A round takes at least five bits
+  // off the range, so it ends.
+  template <typename Source, typename Weight, typename Sum = typename Weight::Sum>
+  JAX_TOPK_DEVICE WeightedRange<Sum> narrow(Scope scope, const Source& source, const Weight& by,
+                                            WeightedRange<Sum> range, Sum target, Sum limit) {
+    constexpr bool kCounts = std::is_same_v<Weight, ByCount>;
 #pragma unroll 1
-  while (bracket.through() > most) {
-    const Binning binning(bracket.best, bracket.worst, kDescentBins);
-    source.for_each([&](Word word) {
-      const uint32_t bin = binning.bin(word);
-      atomicAdd(&scratch.bins[binning.covers(word) ? bin : kDescentBins], 1u);
-    });
-    bracket = find_bin(binning, bracket.before, rank, scratch);
+    while (range.through() >= limit + by.at_least(range.worst) &&
+           (kCounts || range.best != range.worst)) {
+      const Binning binning(range.best, range.worst, kRadixBins);
+      Sum* bins = storage_.histograms[0].template bins<Sum>();
+      if constexpr (kIsCluster) {
+        if (scope.blocks > 1) bins = storage_.histograms[turn_].template bins<Sum>();
+      }
+      source.for_each([&](KeyIndex item) {
+        const uint32_t bin = binning.bin(item);
+        if constexpr (kCounts) {  // A spare bin costs less than a branch.
+          atomicAdd(bins + (binning.covers(item) ? bin : kSpareBin), 1u);
+        } else if (binning.covers(item)) {
+          shared_atomic_add(bins + bin, by.weight(item));
+        }
+      });
+      scope.sync();
+      if constexpr (kIsCluster) {
+        if (scope.blocks > 1) sum_into_totals(scope, bins);
+      }
+      range = find_bin(binning, range.before, target);
+    }
+    return range;
   }
-  return bracket;
-}
 
-// A bracket around all the words of `source`, which has `count`.
-template <typename Source>
-JAX_TOPK_DEVICE Bracket bracket_all(const Source& source, uint32_t count, BlockScratch& scratch) {
-  Extent keys[1];
-  source.for_each([&](Word word) { keys[0].include(high_half(word)); });
-  block_extents(keys, scratch.extents);
-  return bracket_of(keys[0], count);
-}
+  // After a barrier, finds the bin of the totals that reaches `target`, and empties them.
+  template <typename Sum>
+  JAX_TOPK_DEVICE WeightedRange<Sum> find_bin(const Binning& binning, Sum before,
+                                              Sum target) const {
+    if (warp_id() == 0) search(binning, before, target);
+    __syncthreads();
+    const WeightedRange<MaxSum> found = storage_.found;
+    return {found.best, found.worst, static_cast<Sum>(found.before),
+            static_cast<Sum>(found.inside)};
+  }
+
+ private:
+  template <typename Sum>
+  JAX_TOPK_DEVICE void sum_into_totals(Cluster cluster, const Sum* bins) {
+    turn_ = 3 - turn_;
+    clear(&storage_.histograms[turn_]);
+    sum_histograms<kRadixBins>(cluster, bins, kRadixBins, [&](uint32_t bin, Sum weight, uint32_t) {
+      shared_atomic_add(storage_.histograms[0].template bins<Sum>() + bin, weight);
+    });
+  }
+
+  template <typename Sum>
+  JAX_TOPK_DEVICE void search(const Binning& binning, Sum before, Sum target) const {
+    using Bins = Pack<Sum, kRadixBins / 32>;
+    Bins& place = reinterpret_cast<Bins*>(storage_.histograms)[lane_id()];
+    const Bins own = place;
+    place = Bins{};
+    Sum sum = 0;
+#pragma unroll
+    for (const Sum weight : own.elements) sum += weight;
+    Sum through = before + warp_inclusive_sum(sum) - sum;
+    if (through >= target || target > through + sum) return;
+    WeightedRange<MaxSum> found;
+    uint32_t bin = 0;
+#pragma unroll
+    for (int i = 0; i < kRadixBins / 32; ++i) {
+      if (through < target) bin = i, found.before = through, found.inside = own.elements[i];
+      through += own.elements[i];
+    }
+    binning.ends(kRadixBins / 32 * lane_id() + bin, found.best, found.worst);
+    storage_.found = found;
+  }
+
+  Storage& storage_;
+  uint32_t turn_ = 1;
+};
 
 }  // namespace jax_topk

@@ -1,4 +1,4 @@
-// A long row as the sampled kernels see it: aligned vectors, and words that rank its entries.
+// A long row as the sampled kernels see it: aligned vectors, and items that rank its entries.
 #pragma once
 
 #include "arch/vector.cuh"
@@ -30,8 +30,8 @@ struct Row {
     origin = entries - first;
     end = first + window.length;
     first_vector = first != 0;
-    vectors = greater(end / kVectorLength, first_vector) - first_vector;
-    winners = lesser(problem.k, window.length);
+    vectors = max(end / kVectorLength, first_vector) - first_vector;
+    winners = min(problem.k, window.length);
     index_of_origin = window.begin - static_cast<int32_t>(first);
     spread = __clz(end | kVectorLength);
   }
@@ -42,16 +42,16 @@ struct Row {
     return reinterpret_cast<const uint4*>(origin) + vector;
   }
 
-  JAX_TOPK_DEVICE Word word(uint32_t bits, uint32_t position) const {
-    return make_word(problem.codec.template key<Bits>(bits), position << spread);
+  JAX_TOPK_DEVICE KeyIndex item(uint32_t bits, uint32_t position) const {
+    return make_item(problem.codec.template key<Bits>(bits), position << spread);
   }
-  JAX_TOPK_DEVICE uint32_t position(Word word) const { return low_half(word) >> spread; }
+  JAX_TOPK_DEVICE uint32_t position(KeyIndex item) const { return index_of(item) >> spread; }
 
   JAX_TOPK_DEVICE void write(uint32_t place, uint32_t bits, uint32_t position) const {
     problem.write<Bits>(number * problem.k + place, bits, position + index_of_origin);
   }
-  JAX_TOPK_DEVICE void write(uint32_t place, Word word) const {
-    write(place, problem.codec.template bits<Bits>(high_half(word)), position(word));
+  JAX_TOPK_DEVICE void write(uint32_t place, KeyIndex item) const {
+    write(place, problem.codec.template bits<Bits>(key_of(item)), position(item));
   }
   // Shared among the `threads` threads of which this is number `thread`.
   JAX_TOPK_DEVICE void pad(uint32_t thread, uint32_t threads) const {
@@ -67,11 +67,11 @@ struct Row {
     if (position >= first && position < end) visit(__ldg(origin + position), position);
   }
 
-  // Shows each word to one thread of the `blocks` blocks that share the row.
+  // Shows each item to one thread of the `blocks` blocks that share the row.
   template <typename Visit>
   JAX_TOPK_DEVICE void for_each(Visit visit, uint32_t block = 0, uint32_t blocks = 1) const {
     if (block == 0) {
-      for_each_edge([&](uint32_t bits, uint32_t position) { visit(word(bits, position)); });
+      for_each_edge([&](uint32_t bits, uint32_t position) { visit(item(bits, position)); });
     }
     const uint32_t end_vector = first_vector + vectors, stride = blocks * blockDim.x;
     uint32_t vector = first_vector + block * blockDim.x + threadIdx.x;
@@ -82,26 +82,26 @@ struct Row {
       if (vector + stride < end_vector) next = __ldg(address_of(vector + stride));
 #pragma unroll
       for (uint32_t place = 0; place < kVectorLength; ++place) {
-        visit(word(entries[place], vector * kVectorLength + place));
+        visit(item(entries[place], vector * kVectorLength + place));
       }
     }
   }
 };
 
-// Words in memory, with the same `for_each`. Global memory needs several loads in flight.
+// Items in memory, with the same `for_each`. Global memory needs several loads in flight.
 template <int kInFlight>
-struct WordList {
-  const Word* words;
+struct ItemList {
+  const KeyIndex* items;
   uint32_t count;
 
   template <typename Visit>
   JAX_TOPK_DEVICE void for_each(Visit visit) const {
 #pragma unroll 1
     for (uint32_t first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
-      Word loaded[kInFlight];
+      KeyIndex loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * blockDim.x < count) loaded[i] = words[first + i * blockDim.x];
+        if (first + i * blockDim.x < count) loaded[i] = items[first + i * blockDim.x];
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
@@ -111,7 +111,7 @@ struct WordList {
   }
 };
 
-using SharedList = WordList<1>;
-using GlobalList = WordList<4>;
+using SharedList = ItemList<1>;
+using GlobalList = ItemList<4>;
 
 }  // namespace jax_topk

@@ -5,77 +5,76 @@
 
 namespace jax_topk {
 
-// Sorting this many and then comparing all their pairs beats a descent and a sort by position.
-constexpr uint32_t kMostWinnersToCount = 64;
-
 template <typename Bits>
-JAX_TOPK_DEVICE void write_few_by_position(const Row<Bits>& row, const Word* winners) {
+JAX_TOPK_DEVICE void write_few_by_position(const Row<Bits>& row, const KeyIndex* winners) {
   __syncthreads();
-  SharedList{winners, row.winners}.for_each([&](Word word) {
+  SharedList{winners, row.winners}.for_each([&](KeyIndex item) {
     uint32_t place = 0;
 #pragma unroll 8
     for (uint32_t other = 0; other < row.winners; ++other) {
-      place = count_preceding(place, low_half(winners[other]), low_half(word));
+      place = count_preceding(place, index_of(winners[other]), index_of(item));
     }
-    row.write(place, word);
+    row.write(place, item);
   });
 }
 
-// Writes the best of the sorter's `count` candidates, none worse than `cutoff`. `to_word` turns a
-// candidate as it was stored into its word.
-template <typename Bits, typename ToWord>
+// Writes the best of the sorter's `count` candidates, none worse than `cutoff`. `to_item` turns a
+// candidate as it was stored into its item.
+template <typename Bits, typename ToItem>
 JAX_TOPK_DEVICE void write_winners(const Row<Bits>& row, const BucketSort& sorter, uint32_t count,
-                                   Word cutoff, ToWord to_word) {
-  BlockScratch& scratch = BlockScratch::get();
-  Extent halves[2];
+                                   KeyIndex cutoff, ToItem to_item) {
+  SelectStorage& storage = sorter.storage();
+  MinMax halves[2];  // Of the keys, and of the positions.
 #pragma unroll 1
   for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
-    const Word word = sorter.words()[i] = to_word(sorter.words()[i]);
-    halves[0].include(high_half(word));
-    halves[1].include(low_half(word));
+    const KeyIndex item = sorter.items()[i] = to_item(sorter.items()[i]);
+    halves[0].include(key_of(item));
+    halves[1].include(index_of(item));
   }
-  block_extents(halves, scratch.extents);
-  Bracket all = bracket_of(halves[0], count);
-  all.worst = lesser(cutoff, make_word(halves[0].most, halves[1].most));
+  block_min_max(halves, storage.min_max);
+  KeyRange all = range_of(halves[0], count);
+  all.worst = min(cutoff, make_item(halves[0].max, halves[1].max));
 
   const bool is_sorted = row.problem.sorted;
-  if (is_sorted || row.winners <= kMostWinnersToCount) {
-    const auto emit = [&](uint32_t place, Word word) {
-      if (is_sorted) return row.write(place, word);
-      sorter.words()[place] = word;
+  if (is_sorted || row.winners <= kMaxWinnersToCount) {
+    const auto emit = [&](uint32_t place, KeyIndex item) {
+      if (is_sorted) return row.write(place, item);
+      sorter.items()[place] = item;
     };
     sorter.run(BestFirst{Binning(all.best, all.worst, sorter.bins())}, count, row.winners, emit);
-    if (!is_sorted) write_few_by_position(row, sorter.words());
+    if (!is_sorted) write_few_by_position(row, sorter.items());
   } else {
-    const SharedList list{sorter.words(), count};
-    const Word last_winner = descend(list, all, row.winners, row.winners, scratch).worst;
+    const SharedList list{sorter.items(), count};
+    const KeyIndex last_winner = select_rank(list, all, row.winners, row.winners, storage).worst;
     sorter.run(ByPosition(last_winner, halves[1], sorter.bins()), count, row.winners,
-               [&](uint32_t place, Word word) { row.write(place, word); });
+               [&](uint32_t place, KeyIndex item) { row.write(place, item); });
   }
 }
 
-// Writes the best words of `source`, whatever they are. `all` brackets them, after a barrier.
+// Writes the best items of `source`, whatever they are. `all` is their range. A barrier must come
+// first.
 template <typename Bits, typename Source>
-JAX_TOPK_DEVICE void select_from(const Row<Bits>& row, const Source& source, Bracket all,
-                                 SharedLayout layout) {
-  BlockScratch& scratch = BlockScratch::get();
-  const Bracket kept = descend(source, all, row.winners, layout.capacity, scratch);
-  const BucketSort sorter(layout);
-  if (threadIdx.x == 0) scratch.count = 0;
+JAX_TOPK_DEVICE void select_from(const Row<Bits>& row, const Source& source, KeyRange all,
+                                 const SortLayout& layout, SelectStorage& storage) {
+  const KeyRange kept = select_rank(source, all, row.winners, layout.capacity, storage);
+  const BucketSort sorter(layout, storage);
+  if (threadIdx.x == 0) storage.listed = 0;
   __syncthreads();
-  source.for_each([&](Word word) {
-    if (word <= kept.worst) sorter.words()[atomicAdd(&scratch.count, 1u)] = word;
+  source.for_each([&](KeyIndex item) {
+    if (item <= kept.worst) sorter.items()[atomicAdd(&storage.listed, 1u)] = item;
   });
   __syncthreads();
-  write_winners(row, sorter, kept.through(), kept.worst, [](Word word) { return word; });
+  write_winners(row, sorter, kept.through(), kept.worst, [](KeyIndex item) { return item; });
 }
 
-// The way out when the sample misleads: a few more reads of the row, by one block.
+// For when the sample misleads: a few more reads of the row, by one block. The kernel's shared
+// memory must start with its SelectStorage, since one passed in would lose its address space.
 template <typename Bits>
 JAX_TOPK_COLD void select_without_sample(const TopKProblem& problem, int64_t number,
-                                         SharedLayout layout) {
+                                         const SortLayout& layout) {
   const Row<Bits> row(problem, number);
-  select_from(row, row, bracket_all(row, row.length(), BlockScratch::get()), layout);
+  auto& storage = shared<SelectStorage>();
+  select_from(row, row, range_of_all(row, row.length(), storage), layout, storage);
 }
 
 }  // namespace jax_topk

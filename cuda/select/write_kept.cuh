@@ -5,25 +5,25 @@
 
 namespace jax_topk {
 
-// Shared among a team.
+// Shared among a cluster.
 template <typename Out>
-JAX_TOPK_DEVICE void fill(Out* elements, uint32_t count, Out value, Team team) {
+JAX_TOPK_DEVICE void fill(Out* elements, uint32_t count, Out value, Cluster cluster) {
   constexpr uint32_t kLength = kVectorBytes / sizeof(Out);
   using Run = Pack<Out, kLength>;
   const uint32_t head =
-      lesser<uint32_t>(count, -reinterpret_cast<uintptr_t>(elements) % kVectorBytes / sizeof(Out));
+      min<uint32_t>(count, -reinterpret_cast<uintptr_t>(elements) % kVectorBytes / sizeof(Out));
   const uint32_t runs = (count - head) / kLength, tail = head + runs * kLength;
-  const uint32_t thread = team.block * blockDim.x + threadIdx.x;
+  const uint32_t thread = cluster.block * blockDim.x + threadIdx.x;
   if (thread < head) elements[thread] = value;
   if (thread < count - tail) elements[tail + thread] = value;
 #pragma unroll 1
-  for (uint32_t i = thread; i < runs; i += team.blocks * blockDim.x)
+  for (uint32_t i = thread; i < runs; i += cluster.blocks * blockDim.x)
     reinterpret_cast<Run*>(elements + head)[i] = Run::of(value);
 }
 
 // Writes `make(bits, position)` at `origin[position]`, for each entry of the row's window.
 template <typename Out, typename Bits, typename Make>
-JAX_TOPK_DEVICE void rewrite(const Row<Bits>& row, Team team, Out* origin, Make make) {
+JAX_TOPK_DEVICE void rewrite(const Row<Bits>& row, Cluster cluster, Out* origin, Make make) {
   constexpr int kLength = Vector<Bits>::kLength;
   using Run = Pack<Out, kLength>;
   const bool is_aligned = Run::is_aligned(origin);
@@ -34,31 +34,32 @@ JAX_TOPK_DEVICE void rewrite(const Row<Bits>& row, Team team, Out* origin, Make 
       run.elements[place] = make(entries[place], first + place);
     run.store(origin + first, is_aligned);
   };
-  for_each_vector(row, team, write_vector, [&](uint32_t bits, uint32_t position) {
+  for_each_vector(row, cluster, write_vector, [&](uint32_t bits, uint32_t position) {
     origin[position] = make(bits, position);
   });
 }
 
-// Writes `value(word)` for the entries of the window that `is_kept(word)`, and `dropped` for the
-// rest. `pool` holds all that are kept; if it is a list, the row is not read again.
-template <typename Out, typename Bits, typename IsKept, typename Value>
-JAX_TOPK_DEVICE void write_kept(const Row<Bits>& row, Team team, const Pool<Bits>& pool,
-                                Out* result, Out dropped, IsKept is_kept, Value value) {
+// Writes `value(item)` for the entries of the window that `is_kept(item)`, and `dropped` for the
+// rest. All that are kept are among the candidates; if those are listed, the row is not read again.
+template <typename Out, typename Bits, typename MaxSum, typename IsKept, typename Value>
+JAX_TOPK_DEVICE void write_kept(const Row<Bits>& row, Cluster cluster,
+                                const Candidates<Bits, MaxSum>& candidates, Out* result,
+                                Out dropped, IsKept is_kept, Value value) {
   Out* origin = result + row.number * row.problem.n + row.index_of_origin;
-  if (pool.is_listed()) {
-    fill(origin + row.first, row.length(), dropped, team);
-    if (team.blocks > 1) __threadfence();  // The cluster's barrier orders only shared memory.
-    team.publish();
-    pool.for_each_own([&](Word word) {
-      if (is_kept(word)) origin[row.position(word)] = value(word);
+  if (candidates.is_listed()) {
+    fill(origin + row.first, row.length(), dropped, cluster);
+    if (cluster.blocks > 1) __threadfence();  // The cluster's barrier orders only shared memory.
+    cluster.sync();
+    candidates.for_each_own([&](KeyIndex item) {
+      if (is_kept(item)) origin[row.position(item)] = value(item);
     });
   } else {
-    team.start_leaving();
-    rewrite(row, team, origin, [&](uint32_t bits, uint32_t position) {
-      const Word word = row.word(bits, position);
-      return is_kept(word) ? value(word) : dropped;
+    cluster.start_leaving();
+    rewrite(row, cluster, origin, [&](uint32_t bits, uint32_t position) {
+      const KeyIndex item = row.item(bits, position);
+      return is_kept(item) ? value(item) : dropped;
     });
-    team.finish_leaving();
+    cluster.finish_leaving();
   }
 }
 

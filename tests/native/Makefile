@@ -4,16 +4,15 @@ ROOT := ../..
 BUILD := $(ROOT)/build/emulator
 # The tensor cores and the copy engine are not emulated.
 KERNELS := $(shell find $(ROOT)/cuda/ops -name '*.cu' -not -path '*/ops/matmul/*')
-SOURCES := $(KERNELS) emulator.cc entry_points.cc
-OBJECTS := $(patsubst %,$(BUILD)/%.o,$(notdir $(SOURCES)))
-VPATH := $(sort $(dir $(SOURCES)))
+SOURCES := $(KERNELS) $(wildcard $(ROOT)/tests/native/*.cc)
+OBJECTS := $(SOURCES:$(ROOT)/%=$(BUILD)/%.o)
 FLAGS := -std=c++17 -O1 -fPIC -fno-strict-aliasing -MMD -MP -I. -I$(ROOT) -I$(ROOT)/cuda
 
 $(BUILD)/libemulator.so: $(OBJECTS)
 	$(CXX) -shared $^ -o $@
 
-$(BUILD)/%.o: %
-	@mkdir -p $(BUILD)
+$(BUILD)/%.o: $(ROOT)/%
+	@mkdir -p $(@D)
 	$(CXX) $(FLAGS) -x c++ -c $< -o $@
 
 -include $(OBJECTS:.o=.d)

@@ -1,4 +1,4 @@
-// The scheduler behind hardware.cuh. It runs one cluster of blocks at a time.
+// The scheduler behind arch/instructions.cuh. It runs one cluster of blocks at a time.
 #undef _FORTIFY_SOURCE  // Its longjmp refuses to change stacks.
 #include <setjmp.h>
 #include <ucontext.h>
@@ -192,6 +192,7 @@ Stream::Stream(int shared_limit, const void* watched, const void* watched_end)
   shuffler.seed(0);
 }
 
+void Stream::refuse(const char* reason) { failure = reason; }
 const char* Stream::error() const { return failure; }
 int64_t Stream::bytes_read() const { return total_read; }
 

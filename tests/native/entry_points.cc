@@ -2,11 +2,11 @@
 #include <string>
 
 #include "ops/dispatch/dispatch.h"
-#include "ops/dispatch/group_slots.h"
 #include "ops/logits/logits.h"
+#include "ops/mask/mask.h"
 #include "ops/ranks/ranks.h"
 #include "ops/route/route.h"
-#include "ops/top_k/top_k.h"
+#include "ops/top_k/plan.cuh"
 #include "select/strata.h"
 
 using namespace jax_topk;
@@ -40,20 +40,21 @@ std::string describe(const ResidentPlan& plan) {
 std::string describe(const BestPlan&) { return json("best", {}); }
 
 std::string describe(const BlockPlan& plan) {
-  return json("block", {{"sample_depth", plan.sample_depth}, {"capacity", plan.shared.capacity}});
+  return json("block", {{"sample_depth", plan.sample_depth}, {"capacity", plan.sort.capacity}});
 }
 
 std::string describe(const GridPlan& plan) {
   if (plan.marks) return json("marks", {{"sample_depth", plan.sample_depth}});
-  return json("grid", {{"sample_depth", plan.sample_depth}, {"capacity", plan.shared.capacity}});
+  return json("grid", {{"sample_depth", plan.sample_depth}, {"capacity", plan.sort.capacity}});
 }
 
 // What the plan's launches really ask for, as lists of blocks along x and y, threads, bytes of
 // shared memory and blocks in a cluster.
-std::string describe_launches(const TopKShape& shape, const TopKPlan& plan) {
+std::string describe_launches(const TopKShape& shape, KernelFamily family,
+                              const DeviceLimits& device) {
   std::vector<LaunchShape> launches;
   Stream stream(launches);
-  launch_top_k(stream, TopKProblem{shape}, plan);
+  launch_top_k(stream, TopKProblem{shape}, family, device);
   std::string text;
   for (const LaunchShape& launch : launches) {
     text += text.empty() ? "[[" : ", [";
@@ -87,7 +88,7 @@ const char* describe_plan(const TopKShape* shape, const DeviceLimits* device, Ke
   const auto plan = plan_top_k(*shape, *device, family);
   if (!plan) return nullptr;
   text = std::visit([](const auto& chosen) { return describe(chosen); }, *plan);
-  text += ", \"launches\": " + describe_launches(*shape, *plan) + '}';
+  text += ", \"launches\": " + describe_launches(*shape, family, *device) + '}';
   return text.c_str();
 }
 
@@ -102,10 +103,8 @@ const char* emulate_top_k(const TopKShape* shape, const DeviceLimits* device, Ke
                             buffers[3],
                             static_cast<int32_t*>(buffers[4]),
                             static_cast<unsigned char*>(buffers[5])};
-  const auto plan = plan_top_k(problem, *device, family);
-  if (!plan) return "no plan";
   Stream stream = stream_watching(problem, *device);
-  launch_top_k(stream, problem, *plan);
+  launch_top_k(stream, problem, family, *device);
   *bytes_read = stream.bytes_read();
   return stream.error();
 }
@@ -113,7 +112,7 @@ const char* emulate_top_k(const TopKShape* shape, const DeviceLimits* device, Ke
 const char* emulate_max_over_ranks(int64_t outer, int64_t inner, int32_t ranks, ElementType type,
                                    const void* x, void* values, int32_t* winners) {
   Stream stream(48 << 10, nullptr, nullptr);
-  launch_max_over_ranks(stream, {outer, inner, ranks, type, x, values, winners}, 2);
+  launch_max_over_ranks(stream, {outer, inner, ranks, type, x, values, winners}, {2});
   return stream.error();
 }
 
@@ -163,8 +162,8 @@ const char* emulate_dispatch(const DispatchProblem* problem) {
 
 // Flags the vectors that a block would sample from an aligned row.
 void flag_sampled_vectors(const TopKShape* shape, int threads, int depth, bool* flags) {
-  const Strata strata(shape->n / shape->vector_length(), shape->n, shape->k, threads, depth);
-  for (uint32_t i = 0; i < strata.threads * strata.depth; ++i) flags[strata.vector(i)] = true;
+  const Strata strata(shape->row_bytes() / kVectorBytes, shape->n, shape->k, threads, depth);
+  for (uint32_t i = 0; i < strata.count(); ++i) flags[strata.vector(i)] = true;
 }
 
 void compute_keys(ElementType type, bool largest, uint32_t* bits, int64_t count) {

@@ -1,9 +1,7 @@
 // A counting sort gives each choice its row. Then each token is read once, and written to all of
 // its rows: gathering row by row would read it again for each.
-#include "ops/dispatch/dispatch.h"
-
 #include "collectives/warp.cuh"
-#include "ops/dispatch/place_choices.h"
+#include "ops/dispatch/dispatch.h"
 
 namespace jax_topk {
 namespace {
@@ -31,7 +29,7 @@ struct Batch {
   }
 
   JAX_TOPK_DEVICE uint32_t first_row_of(uint32_t expert) const {
-    return lesser(own(problem.starts, problem.experts + int64_t{1})[expert], problem.capacity);
+    return min(own(problem.starts, problem.experts + int64_t{1})[expert], problem.capacity);
   }
 
   template <typename Visit>
@@ -100,12 +98,14 @@ bool launch_if_aligned(Stream& stream, const DispatchProblem& problem, const Dev
       reinterpret_cast<uintptr_t>(problem.x) | reinterpret_cast<uintptr_t>(problem.rows);
   if ((ends | problem.row_bytes) % sizeof(Unit)) return false;
   // A thread for each unit of x, and enough to fill the chip if there is more than that to clear.
-  const int64_t width = greater<int64_t>(1, problem.row_bytes / sizeof(Unit));
+  const int64_t width = max<int64_t>(1, problem.row_bytes / sizeof(Unit));
   const int64_t to_clear =
-      lesser<int64_t>(problem.capacity * width / kChoicesInFlight, 2048 * device.multiprocessors);
-  const int64_t threads = greater(problem.tokens * width, to_clear);
+      min<int64_t>(problem.capacity * width / kChoicesInFlight,
+                   tuning_for(device, kDispatchTuning).clearing_threads_per_multiprocessor *
+                       device.multiprocessors);
+  const int64_t threads = max(problem.tokens * width, to_clear);
   const int64_t blocks =
-      clamped<int64_t>(ceil_div<int64_t>(threads, kThreads), 1, INT32_MAX / problem.batches);
+      clamp<int64_t>(ceil_div<int64_t>(threads, kThreads), 1, INT32_MAX / problem.batches);
   stream.launch(dispatch_rows<Unit>,
                 {dim3(static_cast<unsigned>(problem.batches * blocks)), kThreads}, problem,
                 static_cast<uint32_t>(blocks));

@@ -1,8 +1,7 @@
 // Each block owns a range of rows and reads the whole list, which the L2 cache holds. So no block
 // needs anything from another, and one launch does what a radix sort needs six for.
-#include "ops/dispatch/group_slots.h"
-
 #include "collectives/block.cuh"
+#include "ops/dispatch/dispatch.h"
 
 namespace jax_topk {
 namespace {
@@ -14,7 +13,7 @@ constexpr uint32_t kNoRow = ~0u;
 template <typename Visit>
 JAX_TOPK_DEVICE void for_each_slot(const uint32_t* indices, uint32_t count, Visit visit) {
   const uint32_t stretch = round_up(ceil_div(count, warp_count()), 32u);
-  const uint32_t end = lesser(count, (warp_id() + 1) * stretch);
+  const uint32_t end = min(count, (warp_id() + 1) * stretch);
 #pragma unroll 1
   for (uint32_t first = warp_id() * stretch; first < end; first += 32 * kInFlight) {
     uint32_t rows[kInFlight];
@@ -28,23 +27,29 @@ JAX_TOPK_DEVICE void for_each_slot(const uint32_t* indices, uint32_t count, Visi
   }
 }
 
-// A block has at least `block_rows` threads.
-__global__ void __launch_bounds__(1024)
-    group_slots(SlotsProblem problem, uint32_t blocks, uint32_t block_rows) {
+using SlotsStorage = ScanStorage[2];
+
+struct SlotsPlan {
+  uint32_t blocks, block_rows;      // A block has a thread or more for each row.
+  SharedArray<uint32_t> some_slot;  // For each row.
+  SharedArray<uint32_t> cursors;    // For each warp and row.
+};
+
+__global__ void __launch_bounds__(1024) group_slots(SlotsProblem problem, SlotsPlan plan) {
+  const uint32_t blocks = plan.blocks, block_rows = plan.block_rows;
   const uint32_t part = blockIdx.x / blocks, chunk = part % problem.chunks;
   const uint32_t count = problem.first_slot(chunk + 1) - problem.first_slot(chunk);
   const int64_t first_slot =
       int64_t{part / problem.chunks} * problem.count + problem.first_slot(chunk);
   const uint32_t first_row = blockIdx.x % blocks * block_rows;
-  const uint32_t own_rows = lesser(block_rows, problem.rows - first_row);
+  const uint32_t own_rows = min(block_rows, problem.rows - first_row);
   const uint32_t* indices = problem.indices + first_slot;
   uint32_t* slots = problem.slots + first_slot;
   const auto record = [&](uint32_t place, uint32_t slot) {
     slots[problem.gives_places ? slot : place] = problem.gives_places ? place : slot;
   };
-  auto& sums = *reinterpret_cast<uint32_t (*)[2][32]>(shared_memory());
-  uint32_t* some_slot = reinterpret_cast<uint32_t*>(&sums + 1);  // For each row.
-  uint32_t* cursors = some_slot + block_rows;                    // For each warp and row.
+  auto& sums = shared<SlotsStorage>();
+  uint32_t *some_slot = plan.some_slot.data(), *cursors = plan.cursors.data();
   uint32_t* own_cursors = cursors + warp_id() * block_rows;
 
   for (uint32_t row = lane_id(); row < block_rows; row += 32) own_cursors[row] = 0;
@@ -95,19 +100,21 @@ __global__ void __launch_bounds__(1024)
 }  // namespace
 
 void launch_group_slots(Stream& stream, const SlotsProblem& problem, const DeviceLimits& device) {
-  const int threads = problem.chunk_slots() > 2048 ? 1024 : 256;
-  const int64_t parts = problem.lists * problem.chunks;
-  const int fixed_bytes = 2 * 32 * 4, row_bytes = 4 * (1 + threads / 32);
+  const DispatchTuning tuning = tuning_for(device, kDispatchTuning);
+  const int threads =
+      problem.chunk_slots() > tuning.max_short_list ? kMaxBlockThreads : tuning.short_list_threads;
+  const int max_rows = (device.shared_bytes - sizeof(SlotsStorage) - kVectorBytes) /
+                       sizeof(uint32_t) / (1 + threads / 32);
   // One block for each multiprocessor, if their rows fit. The end of the last row is a start too.
-  const int64_t starts = problem.rows + int64_t{1};
-  const int64_t block_rows =
-      clamped<int64_t>(ceil_div<int64_t>(parts * starts, device.multiprocessors), 1,
-                       lesser(threads, (device.shared_bytes - fixed_bytes) / row_bytes));
-  const int64_t blocks = ceil_div(starts, block_rows);
-  const LaunchShape shape{dim3(static_cast<unsigned>(parts * blocks)), threads,
-                          fixed_bytes + row_bytes * static_cast<int>(block_rows)};
-  stream.launch(group_slots, shape, problem, static_cast<uint32_t>(blocks),
-                static_cast<uint32_t>(block_rows));
+  const int64_t parts = problem.lists * problem.chunks, starts = problem.rows + int64_t{1};
+  SlotsPlan plan;
+  plan.block_rows = clamp<int64_t>(ceil_div<int64_t>(parts * starts, device.multiprocessors), 1,
+                                   min(threads, max_rows));
+  plan.blocks = ceil_div<int64_t>(starts, plan.block_rows);
+  LaunchShape shape{static_cast<unsigned>(parts * plan.blocks), threads, sizeof(SlotsStorage)};
+  append(plan.some_slot, plan.block_rows, shape.shared_bytes);
+  append(plan.cursors, threads / 32 * plan.block_rows, shape.shared_bytes);
+  stream.launch(group_slots, shape, problem, plan);
 }
 
 }  // namespace jax_topk

@@ -6,7 +6,7 @@
 
 namespace jax_topk {
 
-// `settings` is uint32 [*batch, words], laid out as cut/cut.h says. The result is float32
+// `settings` is uint32 [*batch, words], laid out as logits.h says. The result is float32
 // [*batch, n], or for a draw int32 [*batch, 1].
 template <bool kDraws>
 ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::Buffer<ffi::U32> settings,
@@ -16,8 +16,8 @@ ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::Buffer<ff
   const auto input = rows_of(logits, *result, type, true);
   const int64_t words = last_dimension(settings);
   const bool has_words =
-      kDraws ? words == kSampleWords || words == kWideSampleWords : words == kFilterWords;
-  if (!input || !has_words ||
+      kDraws ? words == kDrawWords || words == kWideDrawWords : words == kFilterWords;
+  if (!input || input->rows > INT32_MAX || !has_words ||
       static_cast<int64_t>(settings.element_count()) != input->rows * words ||
       last_dimension(*result) != (kDraws ? 1 : input->n)) {
     return mismatch(kDraws ? "sample" : "filter_logits");
@@ -28,19 +28,10 @@ ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::Buffer<ff
   } else {
     problem.filtered = result->typed_data();
   }
-  return on_device(handle, [&](Stream& stream, const DeviceLimits& limits) {
-    launch_logits(stream, problem, limits);
-    return ffi::Error::Success();
-  });
+  return on_device(handle, launch_logits, problem);
 }
 
-inline auto bind_logits() {
-  return bind_stream().Arg<ffi::AnyBuffer>().Arg<ffi::Buffer<ffi::U32>>();
-}
-
-XLA_FFI_DEFINE_HANDLER(kFilterLogits, run_logits<false>, bind_logits().Ret<ffi::Buffer<ffi::F32>>(),
-                       {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kSample, run_logits<true>, bind_logits().Ret<ffi::Buffer<ffi::S32>>(),
-                       {ffi::Traits::kCmdBufferCompatible});
+JAX_TOPK_HANDLER(kFilterLogits, run_logits<false>);
+JAX_TOPK_HANDLER(kSample, run_logits<true>);
 
 }  // namespace jax_topk

@@ -1,42 +1,25 @@
-// The host side of the kernels that find where to cut a row, rather than a list of winners: their k
-// comes with the data, so it can size nothing.
+// The host side of filter_logits and sample, and their tuned numbers.
 #pragma once
 
 #include "arch/stream.h"
-
-#include "ops/top_k/plan.cuh"
+#include "common/top_k_problem.h"
+#include "select/tuning.h"
 
 namespace jax_topk {
 
-struct CutPlan {
-  int32_t threads;
-  int32_t cluster_blocks;
-  int32_t sample_depth;
-  uint32_t capacity;  // Candidates that one block can hold.
+// Where only its mass limits the survivors, one entry in this many is listed. Nuclei are seldom
+// larger, and one that is costs a few more reads. A list's length comes from a sample, so the
+// kernel aims for this many eighths of the room at most.
+constexpr int kEntriesPerNucleusCandidate = 14, kNucleusEighths = 5;
+
+struct LogitsTuning : CandidatesTuning {
+  // A row gets a block for each so many that it lists. Fewer leaves a misled sample more room.
+  int nucleus_candidates_per_block = 5461;
 };
 
-constexpr int kCutScratchBytes = kBlockScratchBytes + 3 * 8 * kDescentBins + 512;
+constexpr TuningRow<LogitsTuning> kLogitsTuning[] = {{90}};  // Measured on an H100.
 
-// The share of a row that is listed when only its mass limits the survivors. Nuclei are seldom
-// larger, and one that is costs a few more reads.
-constexpr int kEntriesPerNucleusCandidate = 14;
-
-// `has_nuclei` asks for room for that share.
-CutPlan plan_cut(const TopKShape& shape, const DeviceLimits& device, bool has_nuclei);
-
-inline LaunchShape cut_launch(const TopKShape& shape, const CutPlan& plan) {
-  return {dim3(static_cast<unsigned>(shape.rows * plan.cluster_blocks)), plan.threads,
-          kCutScratchBytes + 8 * static_cast<int>(plan.capacity), plan.cluster_blocks};
-}
-
-// In both problems, `input` gives the rows and their windows. Its k is n, and it has no results.
-struct MaskProblem {
-  TopKProblem input;
-  const int32_t* ks;
-  uint8_t* mask;
-};
-
-// The first words of a row's settings. Sampling has a NoiseSource after them.
+// The first words of a row's settings. A draw has a NoiseSource after them.
 struct Request {
   float temperature;
   int32_t top_k;
@@ -49,12 +32,12 @@ struct NoiseSource {
 };
 
 constexpr int kFilterWords = sizeof(Request) / 4;
-constexpr int kSampleWords = kFilterWords + sizeof(NoiseSource) / 4;
+constexpr int kDrawWords = kFilterWords + sizeof(NoiseSource) / 4;
 // One more word, how many rows share the key, asks for jax_high_dynamic_range_gumbel's noise.
-constexpr int kWideSampleWords = kSampleWords + 1;
+constexpr int kWideDrawWords = kDrawWords + 1;
 
 struct LogitsProblem {
-  TopKProblem input;
+  TopKProblem input;  // Its k is n, and it has no results.
   ElementType type;
   const uint32_t* settings;
   int32_t words;    // Of settings, for each row.
@@ -62,10 +45,6 @@ struct LogitsProblem {
   int32_t* tokens;
 };
 
-constexpr int kShortMaskMostN = 1024;
-
-void launch_short_mask(Stream& stream, const MaskProblem& problem, const DeviceLimits& device);
-void launch_top_k_mask(Stream& stream, const MaskProblem& problem, const DeviceLimits& device);
 void launch_logits(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
 
 }  // namespace jax_topk

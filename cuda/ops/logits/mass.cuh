@@ -1,36 +1,35 @@
-// What the descent weighs words by. A scale tells what a word weighs, and what any word that is no
-// worse weighs at least.
+// The weight with which radix select finds a nucleus.
 #pragma once
 
 #include <cfloat>
 
 #include "arch/floats.cuh"
-#include "collectives/cluster_reduce.cuh"
+#include "ops/logits/logits.h"
+#include "select/radix_select.cuh"
 
 namespace jax_topk {
 
-struct ByCount {
-  JAX_TOPK_DEVICE uint32_t weight(Word) const { return 1; }
-  JAX_TOPK_DEVICE uint32_t at_least(Word) const { return 1; }
-};
+using Mass = uint64_t;  // In fixed point, so that a sum's order cannot matter.
 
-// Weighs words by their probability, relative to the best one's.
+// Weighs items by their probability, relative to the best one's.
 template <typename Bits>
 class ByMass {
  public:
-  JAX_TOPK_DEVICE ByMass(const LogitsProblem& problem, Word best, float temperature)
+  using Sum = Mass;
+
+  JAX_TOPK_DEVICE ByMass(const LogitsProblem& problem, KeyIndex best, float temperature)
       : problem_(problem) {
     half_best_ = 0.5f * logit(best);
     steepness_ = fminf(__fdiv_rn(2 * kLog2OfE, temperature), FLT_MAX);
     // Rounding costs a row of 2^17 entries under 2^-24 of its mass, and no sum reaches 2^63.
-    unit_ = Mass{1} << lesser(40, 30 + __clz(problem.input.n));
+    unit_ = Mass{1} << min(40, 30 + __clz(problem.input.n));
   }
 
   JAX_TOPK_DEVICE float logit_of_bits(uint32_t bits) const {
     return to_float<Bits>(bits, problem_.type);
   }
-  JAX_TOPK_DEVICE float logit(Word word) const {
-    return logit_of_bits(problem_.input.codec.template bits<Bits>(high_half(word)));
+  JAX_TOPK_DEVICE float logit(KeyIndex item) const {
+    return logit_of_bits(problem_.input.codec.template bits<Bits>(key_of(item)));
   }
 
   // Halves cannot overflow when they are subtracted.
@@ -42,12 +41,12 @@ class ByMass {
     return __float2ull_rn(fmaxf(quick_exp2(log2_ratio(logit)) * unit_, 0));  // 0 for a NaN.
   }
 
-  JAX_TOPK_DEVICE Mass weight(Word word) const { return mass(logit(word)); }
+  JAX_TOPK_DEVICE Mass weight(KeyIndex item) const { return mass(logit(item)); }
 
   // With a margin, since the exponential is not promised to be monotonic.
-  JAX_TOPK_DEVICE Mass at_least(Word word) const {
-    const Mass own = weight(word);
-    return own - lesser(own, (own >> 20) + 1);
+  JAX_TOPK_DEVICE Mass at_least(KeyIndex item) const {
+    const Mass own = weight(item);
+    return own - min(own, (own >> 20) + 1);
   }
 
  private:

@@ -10,112 +10,120 @@
 
 namespace jax_topk {
 
+struct LogitsStorage {
+  CandidatesStorage<Mass> candidates;
+  SummaryStorage masses[2];  // Of the candidates, and of the row.
+  BestStorage best;
+};
+
 template <typename Bits>
 struct Survivors {
-  WordRange range;
-  ByMass<Bits> scale;
+  ItemRange range;
+  ByMass<Bits> by_mass;
   float divisor;
-  float least_log2_ratio;
+  float min_log2_ratio;
 
-  JAX_TOPK_DEVICE bool meets_min_p(Word word) const {
-    return high_half(word) == high_half(range.first) ||
-           !(scale.log2_ratio(scale.logit(word)) < least_log2_ratio);
+  JAX_TOPK_DEVICE bool meets_min_p(KeyIndex item) const {
+    return key_of(item) == key_of(range.first) ||
+           !(by_mass.log2_ratio(by_mass.logit(item)) < min_log2_ratio);
   }
-  JAX_TOPK_DEVICE bool holds(Word word) const { return range.holds(word) && meets_min_p(word); }
-  JAX_TOPK_DEVICE float divided(Word word) const { return __fdiv_rn(scale.logit(word), divisor); }
+  JAX_TOPK_DEVICE bool holds(KeyIndex item) const { return range.holds(item) && meets_min_p(item); }
+  JAX_TOPK_DEVICE float divided(KeyIndex item) const {
+    return __fdiv_rn(by_mass.logit(item), divisor);
+  }
 };
 
 // From +inf to the lowest finite logit.
 template <typename Bits>
-JAX_TOPK_DEVICE WordRange drawable_words(KeyCodec codec) {
+JAX_TOPK_DEVICE ItemRange drawable_items(KeyCodec codec) {
   const uint32_t masked = codec.key<Bits>(codec.padding);
-  return {make_word(static_cast<Bits>(~masked), 0), make_word(masked - 1, ~0u)};
+  return {make_item(static_cast<Bits>(~masked), 0), make_item(masked - 1, ~0u)};
 }
 
 // Subnormal temperatures count as 0, as they do in XLA on a CPU.
 JAX_TOPK_DEVICE bool is_greedy(const Request& request) { return !(request.temperature >= FLT_MIN); }
 
 // How many survive at most; n for no limit.
-JAX_TOPK_DEVICE uint32_t most_survivors(const Request& request, int32_t n) {
+JAX_TOPK_DEVICE uint32_t max_survivors(const Request& request, int32_t n) {
   if (is_greedy(request) || request.top_p <= 0 || request.min_p > 1) return 1;
-  return request.top_k > 0 ? lesser(request.top_k, n) : n;
+  return request.top_k > 0 ? min(request.top_k, n) : n;
 }
 
 // How many to list in the first read; n where listing is of no use.
 JAX_TOPK_DEVICE uint32_t candidates_wanted(const Request& request, uint32_t n,
-                                           const CutPlan& plan) {
-  const uint32_t most = most_survivors(request, n);
+                                           const CandidatesPlan& plan) {
+  const uint32_t most = max_survivors(request, n);
   if (most < n || !(request.top_p < 1 || request.min_p > 0)) return most;
-  return 1 + lesser(n / kEntriesPerNucleusCandidate, plan.capacity * plan.cluster_blocks / 8 * 5);
+  return 1 + min(n / kEntriesPerNucleusCandidate,
+                 plan.capacity * plan.cluster_blocks / 8 * kNucleusEighths);
 }
 
 template <typename Bits>
-JAX_TOPK_DEVICE Mass mass_of_pool(const Pool<Bits>& pool, const Survivors<Bits>& kept,
-                                  Tally& tally) {
-  Census own;
-  pool.for_each(
-      [&](Word word) { own.weight += kept.range.holds(word) ? kept.scale.weight(word) : 0; });
-  return tally.census(Tally::kPoolMass, own).weight;
+JAX_TOPK_DEVICE Mass mass_of_candidates(const Candidates<Bits, Mass>& candidates,
+                                        const Survivors<Bits>& kept) {
+  Summary own;
+  candidates.for_each(
+      [&](KeyIndex item) { own.weight += kept.range.holds(item) ? kept.by_mass.weight(item) : 0; });
+  return summarize(candidates.scope(), own, shared<LogitsStorage>().masses[0]).weight;
 }
 
 template <typename Bits>
-JAX_TOPK_DEVICE Mass mass_of_row(const Row<Bits>& row, Team team, const ByMass<Bits>& scale,
-                                 Tally& tally) {
-  Census own;
+JAX_TOPK_DEVICE Mass mass_of_row(const Row<Bits>& row, Cluster cluster,
+                                 const ByMass<Bits>& by_mass) {
+  Summary own;
   const auto add = [&](uint32_t bits, uint32_t) {
-    own.weight += scale.mass(scale.logit_of_bits(bits));
+    own.weight += by_mass.mass(by_mass.logit_of_bits(bits));
   };
   const auto add_vector = [&](const Vector<Bits>& entries, uint32_t) {
 #pragma unroll
     for (int place = 0; place < entries.kLength; ++place) add(entries[place], 0);
   };
-  for_each_vector(row, team, add_vector, add);
-  return tally.census(Tally::kRowMass, own).weight;
+  for_each_vector(row, cluster, add_vector, add);
+  return summarize(cluster, own, shared<LogitsStorage>().masses[1]).weight;
 }
 
-// The last word of the shortest prefix that holds `top_p` of the mass in `kept.range`.
+// The last item of the shortest prefix that holds `top_p` of the mass in `kept.range`.
 template <typename Bits>
-JAX_TOPK_DEVICE Word end_of_nucleus(const Row<Bits>& row, Team team, Pool<Bits>& pool,
-                                    Word pool_worst, const Survivors<Bits>& kept, float top_p,
-                                    Tally& tally) {
-  const Mass pooled = mass_of_pool(pool, kept, tally);
+JAX_TOPK_DEVICE KeyIndex end_of_nucleus(const Row<Bits>& row, Cluster cluster,
+                                        Candidates<Bits, Mass>& candidates,
+                                        KeyIndex worst_candidate, const Survivors<Bits>& kept,
+                                        float top_p) {
+  const Mass listed = mass_of_candidates(candidates, kept);
   const Mass total =
-      kept.range.last <= pool.cutoff() ? pooled : mass_of_row(row, team, kept.scale, tally);
-  const Mass target = clamped<Mass>(ceil(static_cast<double>(top_p) * total), 1, total);
-  BracketOf<Mass> bracket{kept.range.first, lesser(kept.range.last, pool_worst), 0, pooled};
-  if (pooled < target) {
-    bracket = {pool.cutoff() + 1, kept.range.last, pooled, total - pooled};
-    pool.widen();
+      kept.range.last <= candidates.cutoff() ? listed : mass_of_row(row, cluster, kept.by_mass);
+  const Mass target = clamp<Mass>(ceil(static_cast<double>(top_p) * total), 1, total);
+  WeightedRange<Mass> range{kept.range.first, min(kept.range.last, worst_candidate), 0, listed};
+  if (listed < target) {
+    range = {candidates.cutoff() + 1, kept.range.last, listed, total - listed};
+    candidates.widen();
   }
-  return tally.cut(pool, kept.scale, bracket, target);
+  return candidates.threshold(kept.by_mass, range, target);
 }
 
-// Leaves `pool` holding every survivor.
+// Leaves `candidates` holding every survivor.
 template <typename Bits>
 JAX_TOPK_DEVICE Survivors<Bits> find_survivors(const LogitsProblem& problem, const Row<Bits>& row,
-                                               Team team, const Request& request,
-                                               const CutPlan& plan, Pool<Bits>& pool) {
-  Tally tally(team);
-  uint32_t most = most_survivors(request, problem.input.n);
-  const Bracket all = pool.fill(most < row.length() ? most : 1, plan, tally);
-  Survivors<Bits> kept{{all.best, drawable_words<Bits>(problem.input.codec).last},
+                                               Cluster cluster, const Request& request,
+                                               Candidates<Bits, Mass>& candidates) {
+  clear(&shared<LogitsStorage>().masses);
+  uint32_t most = max_survivors(request, problem.input.n);
+  const KeyRange all = candidates.fill(most < row.length() ? most : 1);
+  Survivors<Bits> kept{{all.best, drawable_items<Bits>(problem.input.codec).last},
                        ByMass<Bits>(problem, all.best, request.temperature),
                        request.temperature,
                        request.min_p > 0 ? log2f(fminf(request.min_p, 1)) : -INFINITY};
   if (all.inside == 0) {
-    kept.range = {kWorstWord, 0};
+    kept.range = {kWorstItem, 0};
     return kept;
   }
   if (is_greedy(request) || !(fabsf(kept.divided(all.best)) < INFINITY)) most = 1, kept.divisor = 1;
 
-  if (most <= all.inside) {
-    pool.gather_if_short(plan, tally);
-    kept.range.last = tally.cut(pool, ByCount{}, all, most);
-  }
+  if (most <= all.inside) kept.range.last = candidates.last_winner(all, most);
   if (most > 1 && request.top_p < 1) {
-    kept.range.last = end_of_nucleus(row, team, pool, all.worst, kept, request.top_p, tally);
+    kept.range.last = end_of_nucleus(row, cluster, candidates, all.worst, kept, request.top_p);
   }
-  if (kept.range.last > pool.cutoff() && kept.meets_min_p(pool.cutoff())) pool.widen();
+  if (kept.range.last > candidates.cutoff() && kept.meets_min_p(candidates.cutoff()))
+    candidates.widen();
   return kept;
 }
 

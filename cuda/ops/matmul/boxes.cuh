@@ -34,7 +34,7 @@ constexpr int32_t kCutAxis = 1 << 30;
 template <int kBoxRows>
 struct RaggedRows : Boxes {
   JAX_TOPK_DEVICE int4 corner(int32_t entry, int32_t row, int32_t rows, int32_t column) const {
-    const int32_t kept = clamped(rows, 0, kBoxRows);
+    const int32_t kept = clamp(rows, 0, kBoxRows);
     return {column, kCutAxis - kept, entry * stack_step + row + kept, kCutAxis};
   }
 };

@@ -1,5 +1,5 @@
 // The FFI handlers of the grouped products. Every array starts with vmap's axis, of one entry where
-// the stack shares it, and one that is left out is empty. matmul/matmul.h has the other axes.
+// the stack shares it, and one that is left out is empty. matmul.h has the other axes.
 #pragma once
 
 #include <algorithm>
@@ -52,15 +52,6 @@ inline GroupedRows grouped_rows(StackReader& reader, int32_t stack, int32_t rows
           type == ffi::F16 ? ElementType::kFloat16 : ElementType::kBfloat16};
 }
 
-template <typename Launch, typename Problem>
-ffi::Error launch_matmul(cudaStream_t handle, Launch launch, const Problem& problem) {
-  return on_device(handle, [&](Stream& stream, const DeviceLimits& limits) {
-    if (launch(stream, problem, limits)) return ffi::Error::Success();
-    return ffi::Error::InvalidArgument(
-        "grouped_matmul: the CUDA kernel needs a Hopper GPU, and rows of whole 16-byte vectors");
-  });
-}
-
 // MX weights come as the bytes of their codes and of their scales.
 inline ffi::Error run_grouped_product(
     cudaStream_t handle, ffi::AnyBuffer sizes, ffi::AnyBuffer sources, ffi::AnyBuffer left0,
@@ -107,7 +98,7 @@ inline ffi::Error run_grouped_product(
   p.activated = reader.optional(*activated, type, {p.rows, is_paired ? p.columns : p.columns / 2});
   reader.require(choices > 0 && !(adds_parts && p.sources.data));
   reader.require(!is_mx || (type == ffi::BF16 && transposed && !adds_parts && p.depth % 64 == 0));
-  return reader.matches() ? launch_matmul(handle, launch_product, p) : mismatch("grouped_matmul");
+  return reader.matches() ? on_device(handle, launch_product, p) : mismatch("grouped_matmul");
 }
 
 inline ffi::Error run_grouped_outer(cudaStream_t handle, ffi::AnyBuffer sizes, ffi::AnyBuffer left,
@@ -122,38 +113,11 @@ inline ffi::Error run_grouped_outer(cudaStream_t handle, ffi::AnyBuffer sizes, f
   p.right = reader.needed(right, type, {p.rows, p.right_columns});
   p.sums = reader.needed(*sums, type, {p.groups, p.left_columns, p.right_columns});
   reader.require(int64_t{p.stack} * p.groups * p.left_columns <= kMaxStackedRows);
-  return reader.matches() ? launch_matmul(handle, launch_outer, p) : mismatch("grouped_matmul");
+  return reader.matches() ? on_device(handle, launch_outer, p) : mismatch("grouped_matmul");
 }
 
-XLA_FFI_DEFINE_HANDLER(kGroupedProduct, run_grouped_product,
-                       bind_stream()
-                           .Arg<ffi::AnyBuffer>()
-                           .Arg<ffi::AnyBuffer>()
-                           .Arg<ffi::AnyBuffer>()
-                           .Arg<ffi::AnyBuffer>()
-                           .Arg<ffi::AnyBuffer>()
-                           .Arg<ffi::AnyBuffer>()
-                           .Arg<ffi::AnyBuffer>()
-                           .Arg<ffi::AnyBuffer>()
-                           .Arg<ffi::AnyBuffer>()
-                           .Arg<ffi::AnyBuffer>()
-                           .Ret<ffi::AnyBuffer>()
-                           .Ret<ffi::AnyBuffer>()
-                           .Ret<ffi::AnyBuffer>()
-                           .Attr<bool>("transposed")
-                           .Attr<int32_t>("format")
-                           .Attr<int32_t>("choices")
-                           .Attr<bool>("clears_spare_rows")
-                           .Attr<float>("alpha")
-                           .Attr<float>("limit")
-                           .Attr<float>("linear_bias"),
-                       {ffi::Traits::kCmdBufferCompatible});
-XLA_FFI_DEFINE_HANDLER(kGroupedOuter, run_grouped_outer,
-                       bind_stream()
-                           .Arg<ffi::AnyBuffer>()
-                           .Arg<ffi::AnyBuffer>()
-                           .Arg<ffi::AnyBuffer>()
-                           .Ret<ffi::AnyBuffer>(),
-                       {ffi::Traits::kCmdBufferCompatible});
+JAX_TOPK_HANDLER(kGroupedProduct, run_grouped_product, "transposed", "format", "choices",
+                 "clears_spare_rows", "alpha", "limit", "linear_bias");
+JAX_TOPK_HANDLER(kGroupedOuter, run_grouped_outer);
 
 }  // namespace jax_topk

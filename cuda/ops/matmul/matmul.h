@@ -1,12 +1,25 @@
 // The experts' products on Hopper. jax_topk/_moe/matmul/problem.py describes them.
 #pragma once
 
+#include "arch/device_limits.h"
 #include "arch/stream.h"
-
 #include "common/keys.h"
-#include "ops/top_k/plan.cuh"
 
 namespace jax_topk {
+
+// Tiles that run at once share rows of both operands in the L2 cache. A band this high makes them
+// about a square.
+constexpr uint32_t kBandTiles = 16;
+
+struct MatmulTuning {
+  // A cluster halves the reads of the right operand. It pays once the usual group needs two tiles.
+  int min_group_rows_to_cluster = 145;
+  // Each entry of a stack has blocks of its own. More waves share the chip more evenly, and start
+  // the pipeline more often.
+  int stack_waves = 4;
+};
+
+constexpr TuningRow<MatmulTuning> kMatmulTuning[] = {{90}};  // Measured on an H100.
 
 // An array with a leading axis for vmap. Where the stack shares it, that axis has one entry.
 struct Stacked {
@@ -14,7 +27,7 @@ struct Stacked {
   int64_t stride = 0;    // In bytes; 0 if it is shared.
 
   template <typename T>
-  JAX_TOPK_SHARED const T* at(int32_t entry) const {
+  JAX_TOPK_HOST_DEVICE const T* at(int32_t entry) const {
     return reinterpret_cast<const T*>(static_cast<const char*>(data) + entry * stride);
   }
 };
@@ -62,8 +75,7 @@ struct OuterProblem : GroupedRows {
   Stacked sums;  // [groups, left_columns, right_columns]
 };
 
-// Each returns false if the driver refuses the arrays, which must be in rows of whole vectors.
-bool launch_product(Stream& stream, const ProductProblem& problem, const DeviceLimits& device);
-bool launch_outer(Stream& stream, const OuterProblem& problem, const DeviceLimits& device);
+void launch_product(Stream& stream, const ProductProblem& problem, const DeviceLimits& device);
+void launch_outer(Stream& stream, const OuterProblem& problem, const DeviceLimits& device);
 
 }  // namespace jax_topk

@@ -20,8 +20,7 @@ class MxScales {
       // Past the last column, any will do.
       const int32_t column = column_of(problem, tile, first_panel + p) + column_in_panel();
       const bool has_both = column + 8 < problem.columns;
-      const int64_t row =
-          int64_t{tile.group} * problem.columns + lesser(column, problem.columns - 1);
+      const int64_t row = int64_t{tile.group} * problem.columns + min(column, problem.columns - 1);
       rows_[p] = problem.scales[matrix_of(problem, p)].at<uint16_t>(tile.rows.entry) + row * steps_;
       to_second_[p] = has_both ? 8 * steps_ : 0;
     }
@@ -62,7 +61,7 @@ class MxScales {
   static constexpr uint32_t kBoth = 0x10001, kMaxExponent = 254;
 
   JAX_TOPK_DEVICE void load(int32_t first_step) {
-    const int32_t step = lesser<int32_t>(first_step + lane_id() % kLanes, steps_ - 1);
+    const int32_t step = min<int32_t>(first_step + lane_id() % kLanes, steps_ - 1);
 #pragma unroll
     for (int i = 0; i < 2 * kOwnPanels; ++i) {
       loaded_[i] = __ldg(rows_[i / 2] + i % 2 * to_second_[i / 2] + step);

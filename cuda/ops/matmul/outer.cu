@@ -23,7 +23,7 @@ JAX_TOPK_DEVICE void produce(const OuterArguments& problem, Ring<kPlainBits>& ri
   walk.for_each(tiles_down, [&](const TilePlace& place) {
     const int32_t entry = place.entry, top = place.down * kTileRows;
     const Tile tile{{entry, place.group * problem.left_columns + top,
-                     lesser(problem.left_columns - top, kTileRows)},
+                     min(problem.left_columns - top, kTileRows)},
                     kTileRows,
                     place.group,
                     place.across * kTileColumns,
@@ -65,21 +65,20 @@ __global__ void __launch_bounds__(kMatmulThreads, 1)
 
 }  // namespace
 
-bool launch_outer(Stream& stream, const OuterProblem& problem, const DeviceLimits& device) {
+void launch_outer(Stream& stream, const OuterProblem& problem, const DeviceLimits& device) {
   OuterArguments arguments{problem};
   BoxEncoder encoder(problem);
   encoder.encode(arguments.left_boxes, problem.left, problem.left_columns);
   encoder.encode(arguments.right_boxes, problem.right, problem.right_columns);
   encoder.encode(arguments.sum_boxes, problem.sums, problem.right_columns);
-  if (!encoder.succeeded()) return false;
+  if (!encoder.succeeded()) return stream.refuse(kNeedsHopper);
   const int64_t down = ceil_div(problem.left_columns, kTileRows);
   // Under an odd number of tiles, a cluster would leave a block idle.
-  arguments.cluster = down % 2 == 0 ? lesser(2, device.cluster_blocks) : 1;
+  arguments.cluster = down % 2 == 0 ? min(2, device.cluster_blocks) : 1;
   const int64_t tiles = problem.groups * down * ceil_div(problem.right_columns, kTileColumns);
   stream.launch(
       problem.type == ElementType::kFloat16 ? grouped_outer<Float16> : grouped_outer<Bfloat16>,
       matmul_launch<kPlainBits>(problem.stack, arguments.cluster, tiles, device), arguments);
-  return true;
 }
 
 }  // namespace jax_topk

@@ -208,13 +208,15 @@ JAX_TOPK_DEVICE void multiply_steps(Ring<kPlainBits>& ring, int32_t steps, OwnSu
   pin(sums[0]), pin(sums[1]);
 }
 
-// Each entry of a stack has blocks of its own. They come in a few waves, to share the chip evenly.
+constexpr const char* kNeedsHopper =
+    "grouped_matmul: the CUDA kernel needs a Hopper GPU, and rows of whole 16-byte vectors";
+
 template <int kBits>
-LaunchShape matmul_launch(int32_t stack, int cluster, int64_t most_tiles,
+LaunchShape matmul_launch(int32_t stack, int cluster, int64_t max_tiles,
                           const DeviceLimits& device) {
-  const int64_t waves = stack == 1 ? 1 : 4;
+  const int64_t waves = stack == 1 ? 1 : tuning_for(device, kMatmulTuning).stack_waves;
   const int64_t clusters =
-      clamped<int64_t>(waves * device.multiprocessors / cluster / stack, 1, most_tiles);
+      clamp<int64_t>(waves * device.multiprocessors / cluster / stack, 1, max_tiles);
   return {dim3(static_cast<unsigned>(stack * clusters * cluster)), kMatmulThreads,
           sizeof(MatmulStorage<kBits>), cluster};
 }

@@ -36,8 +36,8 @@ JAX_TOPK_DEVICE void load_boxes(const ProductArguments& problem, const Ring<kBit
 JAX_TOPK_DEVICE Tile tile_at(const ProductArguments& problem, const TilePlace& place) {
   const int32_t height =
       round_up<uint32_t>(ceil_div<uint32_t>(place.group_rows, place.height), kProductColumnStep);
-  const int32_t above = lesser(place.down * height, place.group_rows);
-  return {{place.entry, place.first_row + above, lesser(place.group_rows - above, height)},
+  const int32_t above = min(place.down * height, place.group_rows);
+  return {{place.entry, place.first_row + above, min(place.group_rows - above, height)},
           height,
           place.group,
           place.across * problem.tile_width,
@@ -101,17 +101,17 @@ __global__ void __launch_bounds__(kMatmulThreads, 1)
 }
 
 template <typename Element, int kBits, bool kTransposed>
-bool launch(Stream& stream, const ProductProblem& problem, const DeviceLimits& device) {
+void launch(Stream& stream, const ProductProblem& problem, const DeviceLimits& device) {
   ProductArguments arguments{problem};
   arguments.is_paired = problem.right[1].data && !problem.left[1].data;
-  const int64_t most_down =
-      lesser<int64_t>(problem.rows, problem.rows / kMaxTileRows + int64_t{problem.groups} + 1);
-  const auto most_tiles = [&](int panels) {
-    return most_down * ceil_div(problem.columns, panels * kPanel / (1 + arguments.is_paired));
+  const int64_t max_down =
+      min<int64_t>(problem.rows, problem.rows / kMaxTileRows + int64_t{problem.groups} + 1);
+  const auto max_tiles = [&](int panels) {
+    return max_down * ceil_div(problem.columns, panels * kPanel / (1 + arguments.is_paired));
   };
   // With few tiles, the limit is how fast a multiprocessor reads. Narrow ones use twice as many.
   const bool has_few =
-      kBits == kPlainBits && problem.stack * most_tiles(kOwnPanels) <= device.multiprocessors;
+      kBits == kPlainBits && problem.stack * max_tiles(kOwnPanels) <= device.multiprocessors;
   arguments.panels = has_few ? kOwnPanels : kPanels;
   arguments.tile_width = arguments.panels * kPanel / (1 + arguments.is_paired);
   arguments.part_steps = ceil_div(problem.depth, kPanel);
@@ -126,15 +126,16 @@ bool launch(Stream& stream, const ProductProblem& problem, const DeviceLimits& d
   }
   encoder.encode(arguments.activated_boxes, problem.activated,
                  problem.columns / (arguments.is_paired ? 1 : 2));
-  if (!encoder.succeeded()) return false;
-  // A cluster pays once the usual group needs two tiles. MX weights are light enough without.
-  const bool shares = kBits == kPlainBits && problem.rows / problem.groups > kMaxTileRows;
-  arguments.cluster = shares ? lesser(2, device.cluster_blocks) : 1;
+  if (!encoder.succeeded()) return stream.refuse(kNeedsHopper);
+  // MX weights are light enough without a cluster.
+  const bool shares =
+      kBits == kPlainBits &&
+      problem.rows / problem.groups >= tuning_for(device, kMatmulTuning).min_group_rows_to_cluster;
+  arguments.cluster = shares ? min(2, device.cluster_blocks) : 1;
   stream.launch(
       grouped_product<Element, kBits, kTransposed>,
-      matmul_launch<kBits>(problem.stack, arguments.cluster, most_tiles(arguments.panels), device),
+      matmul_launch<kBits>(problem.stack, arguments.cluster, max_tiles(arguments.panels), device),
       arguments);
-  return true;
 }
 
 template <typename Element>
@@ -144,13 +145,13 @@ auto plain_launcher(bool transposed) {
 
 }  // namespace
 
-bool launch_product(Stream& stream, const ProductProblem& problem, const DeviceLimits& device) {
+void launch_product(Stream& stream, const ProductProblem& problem, const DeviceLimits& device) {
   const auto launcher = problem.format == WeightFormat::kE2m1    ? launch<Bfloat16, 4, true>
                         : problem.format != WeightFormat::kPlain ? launch<Bfloat16, 8, true>
                         : problem.type == ElementType::kFloat16
                             ? plain_launcher<Float16>(problem.transposed)
                             : plain_launcher<Bfloat16>(problem.transposed);
-  return launcher(stream, problem, device);
+  launcher(stream, problem, device);
 }
 
 }  // namespace jax_topk

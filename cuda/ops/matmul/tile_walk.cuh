@@ -6,10 +6,6 @@
 
 namespace jax_topk {
 
-// Tiles that run at once share rows of both operands in the L2 cache. A band this high makes them
-// about a square.
-constexpr uint32_t kBandTiles = 16;
-
 struct TilePlace {
   int32_t entry;                  // Of the stack.
   int32_t group;                  // One past the last for the rows that no group has.
@@ -61,21 +57,20 @@ class TileWalk {
     const uint32_t limit = problem_.rows, start = __shfl_sync(kAllLanes, end_row_, 31);
     const int32_t size =
         group < problem_.groups ? __ldg(problem_.sizes.at<int32_t>(entry) + group) : problem_.rows;
-    uint32_t through = clamped(size, 0, problem_.rows);
+    uint32_t through = clamp(size, 0, problem_.rows);
 #pragma unroll
     for (uint32_t step = 1; step < 32; step *= 2) {
       const uint32_t earlier = __shfl_up_sync(kAllLanes, through, step);
-      if (lane_id() >= step) through = lesser(through + earlier, limit);
+      if (lane_id() >= step) through = min(through + earlier, limit);
     }
-    end_row_ = lesser(start + through, limit);
+    end_row_ = min(start + through, limit);
     const uint32_t before = __shfl_up_sync(kAllLanes, end_row_, 1);
     rows_ = end_row_ - (lane_id() ? before : start);
   }
 
   JAX_TOPK_DEVICE void place(TilePlace& tile, uint32_t index) const {
     const uint32_t band = index / (kBandTiles * across_), top = band * kBandTiles;
-    const uint32_t band_height = lesser(tile.height - top, kBandTiles),
-                   within = index - top * across_;
+    const uint32_t band_height = min(tile.height - top, kBandTiles), within = index - top * across_;
     tile.down = top + within % band_height;
     tile.across = within / band_height;
   }

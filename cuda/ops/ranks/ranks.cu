@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "arch/floats.cuh"
+#include "arch/shared_memory.cuh"
 #include "arch/vector.cuh"
 
 namespace jax_topk {
@@ -11,8 +12,6 @@ namespace {
 
 constexpr int kThreads = 256;
 constexpr int kInFlight = 4;
-// Up to here the time goes in fetching the code, and the kernel without vectors has less.
-constexpr int kMostEntriesOneByOne = 4096;
 
 // Unlike top-k's keys, these follow numpy.argmax: the larger wins, all NaNs tie above everything,
 // and the two zeros tie.
@@ -54,17 +53,6 @@ JAX_TOPK_DEVICE Vector<Bits> load_unit(const Bits* first) {
   return Vector<Bits>::of(load_streaming(reinterpret_cast<const uint4*>(first)));
 }
 
-template <int kCount>
-JAX_TOPK_DEVICE void store_words(void* address, const uint32_t (&words)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount / 4; ++i) {
-    static_cast<uint4*>(address)[i] = {words[4 * i], words[4 * i + 1], words[4 * i + 2],
-                                       words[4 * i + 3]};
-  }
-#pragma unroll
-  for (int i = kCount / 4 * 4; i < kCount; ++i) static_cast<uint32_t*>(address)[i] = words[i];
-}
-
 template <ElementType kType, int kLength>
 JAX_TOPK_DEVICE void scan_ranks(const RanksProblem& problem, int64_t first, uint32_t slice,
                                 uint32_t slices, Winner (&best)[kLength]) {
@@ -94,22 +82,23 @@ JAX_TOPK_DEVICE void scan_ranks(const RanksProblem& problem, int64_t first, uint
   }
 }
 
+using SliceStorage = Winner[kThreads];  // For each entry of a unit.
+
 // Leaves the winners of all slices in the first. A slice is `units` neighbouring threads.
 template <int kLength>
 JAX_TOPK_DEVICE void merge_slices(Winner (&best)[kLength], uint32_t units) {
-  Winner* shared = reinterpret_cast<Winner*>(shared_memory());
+  auto& winners = shared<SliceStorage[kLength]>();
 #pragma unroll 1
   for (uint32_t half = kThreads / 2; half >= units; half /= 2) {
     if (threadIdx.x >= half && threadIdx.x < 2 * half) {
 #pragma unroll
-      for (int place = 0; place < kLength; ++place)
-        shared[place * kThreads + threadIdx.x] = best[place];
+      for (int place = 0; place < kLength; ++place) winners[place][threadIdx.x] = best[place];
     }
     __syncthreads();
     if (threadIdx.x >= half) continue;
 #pragma unroll
     for (int place = 0; place < kLength; ++place) {
-      const Winner other = shared[place * kThreads + threadIdx.x + half], own = best[place];
+      const Winner other = winners[place][threadIdx.x + half], own = best[place];
       if (other.key > own.key || (other.key == own.key && other.rank < own.rank))
         best[place] = other;
     }
@@ -120,27 +109,19 @@ template <ElementType kType, int kLength>
 JAX_TOPK_DEVICE void write_winners(const RanksProblem& problem, int64_t first,
                                    const Winner (&best)[kLength]) {
   using Bits = typename Element<kType>::Bits;
-  if (!problem.winners) {
-    uint32_t pairs[2 * kLength];
-#pragma unroll
-    for (int place = 0; place < kLength; ++place) {
-      pairs[2 * place] = Element<kType>::as_float32(best[place].bits);
-      pairs[2 * place + 1] = __float_as_uint(best[place].rank);
-    }
-    return store_words(static_cast<uint32_t*>(problem.values) + 2 * first, pairs);
-  }
-  uint32_t ranks[kLength], values[4] = {};
+  Pack<Bits, kLength> values;
+  Pack<int32_t, kLength> ranks;
+  Pack<uint32_t, 2 * kLength> pairs;
 #pragma unroll
   for (int place = 0; place < kLength; ++place) {
-    ranks[place] = best[place].rank;
-    values[place * sizeof(Bits) / 4] |= best[place].bits << (place * 8 * sizeof(Bits) % 32);
+    values.elements[place] = best[place].bits, ranks.elements[place] = best[place].rank;
+    pairs.elements[2 * place] = Element<kType>::as_float32(best[place].bits);
+    pairs.elements[2 * place + 1] = __float_as_uint(best[place].rank);
   }
-  store_words(problem.winners + first, ranks);
-  if constexpr (kLength == 1) {
-    static_cast<Bits*>(problem.values)[first] = best[0].bits;
-  } else {
-    store_words(static_cast<Bits*>(problem.values) + first, values);
-  }
+  if (!problem.winners)
+    return pairs.store(static_cast<uint32_t*>(problem.values) + 2 * first, true);
+  ranks.store(problem.winners + first, true);
+  values.store(static_cast<Bits*>(problem.values) + first, true);
 }
 
 // A block takes 2^unit_bits units, and its other threads share their ranks out in slices.
@@ -157,33 +138,37 @@ __global__ void __launch_bounds__(kThreads) max_over_ranks(RanksProblem problem,
 }
 
 template <ElementType kType>
-void launch(Stream& stream, const RanksProblem& problem, int multiprocessors) {
+void launch(Stream& stream, const RanksProblem& problem, const DeviceLimits& device) {
   constexpr int kVectorLength = kVectorBytes / bytes_of(kType);
-  const bool is_tiny = problem.outer * problem.inner * problem.ranks <= kMostEntriesOneByOne;
+  const RanksTuning tuning = tuning_for(device, kRanksTuning);
+  const bool is_tiny =
+      problem.outer * problem.inner * problem.ranks <= tuning.max_entries_one_by_one;
   const int length = problem.inner % kVectorLength == 0 && !is_tiny ? kVectorLength : 1;
   const int64_t units = problem.outer * problem.inner / length;
   // Slices pay where units are too few to fill the chip, or too narrow for a warp to read a run.
   const int64_t wanted =
-      greater(int64_t{multiprocessors} * 1024 / units, 32 * length / problem.inner);
+      max(int64_t{device.multiprocessors} * tuning.threads_per_multiprocessor / units,
+          32 * length / problem.inner);
   const int64_t slices = floor_power_of_two(
-      clamped<int64_t>(lesser<int64_t>(wanted, problem.ranks / kInFlight), 1, kThreads));
+      clamp<int64_t>(min<int64_t>(wanted, problem.ranks / kInFlight), 1, kThreads));
   const int unit_bits = __builtin_ctzll(kThreads / slices);
   const LaunchShape shape{dim3(static_cast<unsigned>(ceil_div(units, int64_t{1} << unit_bits))),
-                          kThreads, slices > 1 ? kThreads * length * int{sizeof(Winner)} : 0};
+                          kThreads, slices > 1 ? length * int{sizeof(SliceStorage)} : 0};
   stream.launch(length == 1 ? max_over_ranks<kType, 1> : max_over_ranks<kType, kVectorLength>,
                 shape, problem, unit_bits);
 }
 
 }  // namespace
 
-void launch_max_over_ranks(Stream& stream, const RanksProblem& problem, int multiprocessors) {
+void launch_max_over_ranks(Stream& stream, const RanksProblem& problem,
+                           const DeviceLimits& device) {
   using Type = ElementType;
   const auto chosen = problem.type == Type::kFloat32    ? launch<Type::kFloat32>
                       : problem.type == Type::kBfloat16 ? launch<Type::kBfloat16>
                       : problem.type == Type::kFloat16  ? launch<Type::kFloat16>
                       : problem.type == Type::kInt32    ? launch<Type::kInt32>
                                                         : launch<Type::kUint32>;
-  chosen(stream, problem, multiprocessors);
+  chosen(stream, problem, device);
 }
 
 }  // namespace jax_topk

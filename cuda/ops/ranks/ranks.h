@@ -1,10 +1,21 @@
+// The host side of max_over_ranks, and its tuned numbers.
 #pragma once
 
+#include "arch/device_limits.h"
 #include "arch/stream.h"
-
 #include "common/keys.h"
 
 namespace jax_topk {
+
+struct RanksTuning {
+  // Up to here the time goes in fetching the code, and the kernel without vectors has less.
+  int max_entries_one_by_one = 4096;
+  // Ranks are cut into slices until there are this many threads. More hides latency, and merges
+  // more.
+  int threads_per_multiprocessor = 1024;
+};
+
+constexpr TuningRow<RanksTuning> kRanksTuning[] = {{90}};  // Measured on an H100.
 
 // `x` is [outer, ranks, inner], and the results are [outer, inner].
 struct RanksProblem {
@@ -17,6 +28,6 @@ struct RanksProblem {
   int32_t* winners;
 };
 
-void launch_max_over_ranks(Stream& stream, const RanksProblem& problem, int multiprocessors);
+void launch_max_over_ranks(Stream& stream, const RanksProblem& problem, const DeviceLimits& device);
 
 }  // namespace jax_topk

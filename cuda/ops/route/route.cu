@@ -10,14 +10,12 @@
 namespace jax_topk {
 namespace {
 
-// The spare vector for each lane keeps neighbouring rows on different banks.
-JAX_TOPK_SHARED int staged_words(ScreenedPlan plan) {
-  return (plan.lane_entries + 4) * plan.row_lanes;
-}
-
-JAX_TOPK_SHARED int shared_bytes_per_row(const RouteSettings& settings, ScreenedPlan plan) {
-  return 4 * (staged_words(plan) + round_up(settings.groups, 4));
-}
+// Each row has its experts' keys, then its groups', and the scratch that screening needs.
+struct RoutePlan : ScreenedPlan {
+  int32_t expert_keys, row_keys;
+  SharedArray<uint32_t> keys;
+  SharedArray<KeyIndex> scratch;
+};
 
 template <typename Bits>
 struct Token {
@@ -34,7 +32,7 @@ struct Token {
 
   JAX_TOPK_DEVICE float greatest(float own) const {
     return float_of_key(
-        group.reduce(key_of_float(own), [](uint32_t a, uint32_t b) { return lesser(a, b); }));
+        group.reduce(key_of_float(own), [](uint32_t a, uint32_t b) { return min(a, b); }));
   }
 
   // The sum is in fixed point, so that it does not depend on how many lanes share the row.
@@ -47,7 +45,7 @@ struct Token {
     for (int i = 0; i < kEntries; ++i) {
       const float logit = logit_of(lane.keys[i]);
       most = fmaxf(most, logit);
-      has_nan |= logit != logit && lane.index_of(i, group.member, group.lanes) < problem.experts;
+      has_nan |= logit != logit && lane.row_index(i, group.member, group.lanes) < problem.experts;
     }
     most = greatest(most);
     uint64_t sum = 0;
@@ -65,7 +63,7 @@ struct Token {
     constexpr int kAtOnce = 8;  // More biases in flight would cost resident warps.
     const auto* bias = reinterpret_cast<const uint32_t*>(problem.bias) + row * problem.bias_stride;
     const int biased = problem.bias ? problem.experts : 0;
-    const auto expert = [&](int entry) { return lane.index_of(entry, group.member, group.lanes); };
+    const auto expert = [&](int entry) { return lane.row_index(entry, group.member, group.lanes); };
 #pragma unroll
     for (int first = 0; first < kEntries; first += kAtOnce) {
       const Vector<uint32_t> biases[] = {load_clipped(bias, expert(first), biased, 0),
@@ -89,37 +87,38 @@ struct Token {
   JAX_TOPK_DEVICE void stage(const LaneKeys<Bits, kEntries>& lane) const {
 #pragma unroll
     for (int i = 0; i < kEntries; i += 4) {
-      *reinterpret_cast<uint4*>(keys + lane.index_of(i, group.member, group.lanes)) = {
+      *reinterpret_cast<uint4*>(keys + lane.row_index(i, group.member, group.lanes)) = {
           lane.keys[i], lane.keys[i + 1], lane.keys[i + 2], lane.keys[i + 3]};
     }
     __syncwarp();
   }
 
   template <int kEntries>
-  JAX_TOPK_DEVICE const Word* choose(ScreenedPlan plan, Word* scratch) const {
+  JAX_TOPK_DEVICE const KeyIndex* choose(ScreenedPlan plan, KeyIndex* scratch) const {
     LaneKeys<uint32_t, kEntries> lane;
 #pragma unroll
     for (int first = 0; first < kEntries; first += 4) {
-      const uint32_t* place = keys + lane.index_of(first, group.member, group.lanes);
+      const uint32_t* place = keys + lane.row_index(first, group.member, group.lanes);
       const auto staged = Vector<uint32_t>::of(*reinterpret_cast<const uint4*>(place));
 #pragma unroll
       for (int i = 0; i < 4; ++i) lane.keys[first + i] = staged[i];
     }
     const auto fetch = [&](uint32_t expert) { return keys[expert]; };
-    const Word* best = screen(lane, problem.k, problem.k, fetch, KeyCodec{}, plan, group, scratch);
+    const KeyIndex* best =
+        screen(lane, problem.k, problem.k, fetch, KeyCodec{}, plan, group, scratch);
     __syncwarp();
     return best;
   }
 
   // Normalised weights are a softmax of the scores' logarithms, which cannot come to 0 / 0.
   // Scores that the model gave may be negative, so they are summed as they are.
-  JAX_TOPK_DEVICE void write(const Word* best, const Scorer& scorer) const {
+  JAX_TOPK_DEVICE void write(const KeyIndex* best, const Scorer& scorer) const {
     float* weights = reinterpret_cast<float*>(keys);
     const bool is_given = problem.score == RouterScore::kIdentity;
     float most = -INFINITY, sum = 1;
 #pragma unroll 1
     for (int place = group.member; place < problem.k; place += group.lanes) {
-      const float logit = logit_of(__ldg(logits() + low_half(best[place])));
+      const float logit = logit_of(__ldg(logits() + index_of(best[place])));
       weights[place] = is_given            ? logit
                        : problem.normalize ? scorer.log_score(logit)
                                            : scorer.score(logit);
@@ -143,22 +142,19 @@ struct Token {
     for (int place = group.member; place < problem.k; place += group.lanes) {
       problem.weights[row * problem.k + place] =
           (sum == 0 ? 0 : weights[place] / sum) * problem.scale;
-      problem.chosen[row * problem.k + place] = low_half(best[place]);
+      problem.chosen[row * problem.k + place] = index_of(best[place]);
     }
   }
 };
 
 template <typename Bits, int kEntries>
-__global__ void __launch_bounds__(kBitonicThreads)
-    route(const __grid_constant__ RouteProblem problem, ScreenedPlan plan) {
+__global__ void __launch_bounds__(kLaneGroupThreads)
+    route(const __grid_constant__ RouteProblem problem, RoutePlan plan) {
   const LaneGroup group(plan.row_lanes);
-  const int staged_bytes = shared_bytes_per_row(problem, plan);
-  auto* keys = reinterpret_cast<uint32_t*>(shared_memory() + group.row_in_block * staged_bytes);
-  auto* scratch =
-      reinterpret_cast<Word*>(shared_memory() + kBitonicThreads / plan.row_lanes * staged_bytes +
-                              group.row_in_block * screening_bytes(problem.k));
+  uint32_t* keys = plan.keys.data() + group.row_in_block * plan.row_keys;
+  KeyIndex* scratch = plan.scratch.data() + group.row_in_block * screening_items(problem.k);
   // Spare lanes repeat the last row.
-  const Token<Bits> token{problem, group, lesser(group.row, problem.rows - 1), keys};
+  const Token<Bits> token{problem, group, min(group.row, problem.rows - 1), keys};
   const bool drops_groups = problem.top_groups < problem.groups;
   const bool competes_on_scores = problem.bias || drops_groups;
   const bool needs_softmax =
@@ -174,28 +170,34 @@ __global__ void __launch_bounds__(kBitonicThreads)
     for (int i = 0; i < kEntries; ++i) lane.keys[i] = flip_float<Bits>(lane.keys[i]);
   }
   token.stage(lane);
-  if (drops_groups) strike_out_losing_groups(problem, group, keys, keys + staged_words(plan));
+  if (drops_groups && problem.experts / problem.groups % 4 == 0) {
+    strike_out_losers<4>(problem, group, keys, keys + plan.expert_keys);
+  } else if (drops_groups) {
+    strike_out_losers<1>(problem, group, keys, keys + plan.expert_keys);
+  }
   token.write(token.template choose<kEntries>(plan, scratch), scorer);
-}
-
-ScreenedPlan plan_route(const RouteProblem& problem, const DeviceLimits& device) {
-  const int places = greater(problem.experts, 2 * kScreenedGroupSize * problem.k);
-  return std::get<ScreenedPlan>(*plan_screened({problem.rows, places, problem.k, 4}, device));
 }
 
 }  // namespace
 
 void launch_route(Stream& stream, const RouteProblem& problem, const DeviceLimits& device) {
-  static_assert(2 * kScreenedGroupSize * kRouteMostK <= 32 * 32 && kRouteMostExperts <= 32 * 32);
-  const ScreenedPlan plan = plan_route(problem, device);
-  const int row_bytes = shared_bytes_per_row(problem, plan) + screening_bytes(problem.k);
+  static_assert(2 * kScreenedGroupSize * kRouteMaxK <= 32 * 32 && kRouteMaxExperts <= 32 * 32);
+  const int places = max(problem.experts, 2 * kScreenedGroupSize * problem.k);
+  RoutePlan plan{
+      *plan_screened(problem.rows, places, problem.k, device, tuning_for(device, kRouteTuning))};
+  // The spare vector for each lane keeps neighbouring rows on different banks.
+  plan.expert_keys = (plan.lane_entries + 4) * plan.row_lanes;
+  plan.row_keys = plan.expert_keys + round_up(problem.groups, 4);
+  LaunchShape shape = lane_group_launch(problem.rows, plan.row_lanes);
+  append(plan.keys, shape.threads / plan.row_lanes * plan.row_keys, shape.shared_bytes);
+  append(plan.scratch, shape.threads / plan.row_lanes * screening_items(problem.k),
+         shape.shared_bytes);
   with_element_bits(bytes_of(problem.type), [&](auto bits) {
     using Bits = decltype(bits);
     const auto kernel = plan.lane_entries == 8    ? route<Bits, 8>
                         : plan.lane_entries == 16 ? route<Bits, 16>
                                                   : route<Bits, 32>;
-    stream.launch(kernel, lane_group_launch(problem.rows, plan.row_lanes, row_bytes), problem,
-                  plan);
+    stream.launch(kernel, shape, problem, plan);
   });
 }
 

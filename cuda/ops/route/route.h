@@ -1,16 +1,19 @@
+// The host side of route.
 #pragma once
 
 #include "arch/stream.h"
-
-#include "ops/top_k/plan.cuh"
+#include "common/keys.h"
+#include "select/tuning.h"
 
 namespace jax_topk {
+
+constexpr TuningRow<SelectTuning> kRouteTuning[] = {{90}};  // Measured on an H100.
 
 // The values are part of the FFI signature.
 enum class RouterScore : int32_t { kSoftmax = 0, kSigmoid = 1, kSqrtSoftplus = 2, kIdentity = 3 };
 
-constexpr int kRouteMostExperts = 1024;
-constexpr int kRouteMostK = 128;
+constexpr int kRouteMaxExperts = 1024;
+constexpr int kRouteMaxK = 128;
 
 struct RouteSettings {
   int32_t experts, k;

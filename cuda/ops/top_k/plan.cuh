@@ -1,66 +1,63 @@
 // The launch plan: a pure function from a shape and a device's limits to a kernel and its sizes.
 #pragma once
 
-#include <optional>
 #include <variant>
-
-#include "ops/top_k/sampled/workspace_layout.cuh"
+#include "ops/top_k/top_k.h"
+#include "select/bucket_sort.cuh"
+#include "select/screen.cuh"
 
 namespace jax_topk {
 
-struct DeviceLimits {
-  int32_t multiprocessors;
-  int32_t shared_bytes;    // The most that one block can ask for.
-  int32_t cluster_blocks;  // 1 where there are no clusters.
-};
-
-// The values are part of the FFI signature.
-enum class KernelFamily : int32_t { kAny = 0, kBitonic = 1, kSampled = 2 };
-
-constexpr int kBitonicMostN = 32768;
-constexpr int kBitonicThreads = 128;
-constexpr int kScreenedGroupSize = 4;
+constexpr int kBitonicMaxN = 32768;
 constexpr int kResidentLaneEntries = 32;
+constexpr int kFilterThreads = 256, kResidentFilterBlocks = 4;
 
 // A sorted list lies in `list_registers` registers of each of `list_lanes` lanes.
 struct NetworkPlan {
-  int32_t list_registers;
-  int32_t list_lanes;
-  int32_t row_lanes;
+  int32_t list_registers, list_lanes, row_lanes;
 };
 
-struct ScreenedPlan {
-  int32_t lane_entries;
-  int32_t list_lanes;
-  int32_t row_lanes;
+// How many keys a cluster has in a bin: all its blocks, and those before this one.
+struct ClusterCount {
+  uint32_t all, earlier;
 };
 
-struct ResidentPlan {
-  int32_t threads;
-  int32_t cluster_blocks;
-  int32_t digit_bits;
-  int32_t round_words;
-  int32_t bin_words;  // For all rounds.
-  int32_t shared_bytes;
+// Each round of the search has its own `bins` and, in a cluster, its own `totals`.
+struct ResidentPlan : ClusterPlan {
+  int32_t digit_bits, rounds;
+  SharedArray<uint32_t> bins;
+  SharedArray<ClusterCount> totals;
+  SharedArray<uint16_t> offsets;  // Of the block's winners.
 };
 
-struct BestPlan {
-  int32_t threads;
-  int32_t cluster_blocks;
-};
+struct BestPlan : ClusterPlan {};
 
-struct BlockPlan {
-  int32_t threads;
-  int32_t cluster_blocks;
+struct BlockPlan : ClusterPlan {
   int32_t sample_depth;
-  SharedLayout shared;
+  SortLayout sort;
+};
+
+constexpr int kRowStateBytes = 64;
+constexpr int kMaxSegments = 2048;
+constexpr int kSegmentStepBits = 13;  // A block compacts 2^13 entries at a time.
+
+// One row's workspace, in bytes. Without `marks` it holds the row's state and a list of candidates.
+struct WorkspaceLayout {
+  int32_t segment_bits;
+  int32_t segments;
+  int64_t counts_offset;
+  int64_t bitmap_offset;
+  int64_t items_offset;
+  int64_t items;  // Candidates, then the shortlist; afterwards, two buffers for merging.
+  uint32_t capacity;
+  uint32_t shortlist_capacity;
 };
 
 struct GridPlan {
   bool marks;  // The winners are too many for one block, and are marked in a bitmap.
   int32_t sample_depth;
   int32_t filter_blocks;  // For each row.
-  SharedLayout shared;
+  SortLayout sort;
   WorkspaceLayout workspace;
 };
 
@@ -71,14 +68,15 @@ using TopKPlan =
 std::optional<TopKPlan> plan_top_k(const TopKShape& shape, const DeviceLimits& device,
                                    KernelFamily family);
 
-// The plans that `plan_top_k` chooses among, each empty where it cannot run.
-std::optional<TopKPlan> plan_network(const TopKShape& shape, int list_registers, int row_lanes);
-std::optional<TopKPlan> plan_screened(const TopKShape& shape, int lane_entries);
-std::optional<TopKPlan> plan_screened(const TopKShape& shape, const DeviceLimits& device);
+// Empty if the row does not fit.
 std::optional<TopKPlan> plan_resident(const TopKShape& shape, const DeviceLimits& device,
                                       int cluster_blocks, int digit_bits);
-std::optional<TopKPlan> plan_block(const TopKShape& shape, const DeviceLimits& device, int threads,
-                                   int cluster_blocks);
-std::optional<TopKPlan> plan_grid(const TopKShape& shape, const DeviceLimits& device);
+
+void launch(Stream& stream, const TopKProblem& problem, const NetworkPlan& plan);
+void launch(Stream& stream, const TopKProblem& problem, const ScreenedPlan& plan);
+void launch(Stream& stream, const TopKProblem& problem, const ResidentPlan& plan);
+void launch(Stream& stream, const TopKProblem& problem, const BestPlan& plan);
+void launch(Stream& stream, const TopKProblem& problem, const BlockPlan& plan);
+void launch(Stream& stream, const TopKProblem& problem, const GridPlan& plan);
 
 }  // namespace jax_topk

@@ -1,26 +1,72 @@
-// The host side of the top-k kernels.
+// The host side of top_k, and its tuned numbers. benchmarks/sweep.py shows what a change does.
 #pragma once
 
 #include "arch/stream.h"
-
-#include "ops/top_k/plan.cuh"
+#include "common/top_k_problem.h"
+#include "select/tuning.h"
 
 namespace jax_topk {
 
-void launch(Stream& stream, const TopKProblem& problem, const NetworkPlan& plan);
-void launch(Stream& stream, const TopKProblem& problem, const ScreenedPlan& plan);
-void launch(Stream& stream, const TopKProblem& problem, const ResidentPlan& plan);
-void launch(Stream& stream, const TopKProblem& problem, const BestPlan& plan);
-void launch(Stream& stream, const TopKProblem& problem, const BlockPlan& plan);
-void launch(Stream& stream, const TopKProblem& problem, const GridPlan& plan);
+struct TopKTuning : SelectTuning {
+  // Entries per lane of the network. More means fewer merges across lanes, but fewer warps.
+  int network_lane_entries = 128;
+  // The network's cost grows with k and is paid by every entry; the other kernels' is not. It takes
+  // the shortest rows, unless many winners must be sorted a second time, by index,
+  int network_max_n = 256, network_max_k_by_index = 64;
+  // and longer ones where the winners are a good part. Its limit is lower for 32 bits on an idle
+  // chip, since one warp's network of 64-bit items is slower than a block, though it is less work.
+  int network_entries_per_winner = 4, dense_max_n = 1024, idle_dense_max_n = 512;
+  // Items of 16-bit entries are half the work, so it takes those further, and most for a small k.
+  int narrow_max_k = 32, narrow_max_n = 1024, busy_narrow_max_k = 16, busy_narrow_max_n = 4096;
+  // Screening pays only past the shortest rows, and compares all pairs of survivors.
+  int screened_min_n = 33, screened_max_k = 48;
 
-inline void launch_top_k(Stream& stream, const TopKProblem& problem, const TopKPlan& plan) {
-  // A grid has fewer than 2^31 blocks along x and 2^16 along y.
-  const int64_t most_rows = std::holds_alternative<GridPlan>(plan) ? 65535 : 1 << 30;
-  for (int64_t first = 0; first < problem.rows; first += most_rows) {
-    const TopKProblem part = problem.slice(first, lesser(most_rows, problem.rows - first));
-    std::visit([&](const auto& chosen) { launch(stream, part, chosen); }, plan);
-  }
-}
+  // Keys in registers cost more for each entry than a filter does, but less for each row and each
+  // winner. So they take short rows, small problems, and rows with this share of winners. The share
+  // is less in a single wave of blocks, where no read is there to hide a filter's finish.
+  int resident_max_row_bytes = 32 << 10, narrow_resident_max_row_bytes = 8 << 10;
+  int small_entries_per_multiprocessor = 16 << 10;
+  int resident_entries_per_winner = 16, one_wave_entries_per_winner = 32;
+  // A cluster's rounds are slower, so it is for rows that need it, or that leave the chip idle.
+  int resident_block_max_n = 32768, small_resident_block_max_n = 16384, resident_share = 8192;
+  // Wide digits save a round, if the block is large enough to clear and sum their bins quickly.
+  int digit_bits = 8, wide_digit_bits = 11, wide_digits_min_n = 4097;
+
+  // A block's largest size when rows are plenty. More leaves fewer rows in flight.
+  int busy_threads = 256;
+  // With threads to spare, a row takes the first number even if each has little to read, more as
+  // each gets the second, and past `idle_threads` only as each gets the third.
+  int min_idle_threads = 128, min_bytes_per_thread = 128, large_block_bytes_per_thread = 1024;
+  // Many winners take much shared memory, which leaves room for few blocks; more threads make up
+  // for it. Twice as many pay on an idle chip, or with this much to read for each winner: twice as
+  // much if they need no sort, or if the row is ragged, and so taken to be half full.
+  int winners_per_thread = 8, bytes_per_winner_to_double = 64, idle_winners_per_thread = 2;
+  // Fewer blocks save less than a cluster costs. Its leader orders the winners alone, so they must
+  // be few. From the third number on, half the idle multiprocessors can keep the memory busy.
+  int min_cluster_shares = 4, cluster_entries_per_winner = 16, many_idle_multiprocessors = 4;
+  // What a candidate costs, in sampled entries.
+  float candidate_cost = 4;
+  // Room for candidates above the usual count. More takes shared memory; less, a second read.
+  float capacity_deviations = 4;
+  // More bins make smaller buckets, and take longer to scan. A few for each thread come free, and
+  // spread candidates that span many powers of two.
+  int max_sort_bins = 4096, free_bins_per_thread = 4;
+
+  // With this many multiprocessors idle for each at work, the grid's three launches beat one.
+  int idle_ratio_for_grid = 4;
+  // Past this many winners, a bitmap beats ordering them in one block. More spare room there saves
+  // rounds of radix select, and lengthens the sort.
+  int max_winners_to_finish = 4096, spare_finish_items = 2048;
+  // Where rows do not divide the chip, this many waves of blocks even the load out.
+  int uneven_waves = 4;
+};
+
+constexpr TuningRow<TopKTuning> kTopKTuning[] = {{90}};  // Measured on an H100.
+
+// The values are part of the FFI signature.
+enum class KernelFamily : int32_t { kAny = 0, kBitonic = 1, kSampled = 2 };
+
+void launch_top_k(Stream& stream, const TopKProblem& problem, KernelFamily family,
+                  const DeviceLimits& device);
 
 }  // namespace jax_topk

@@ -1,4 +1,4 @@
-// cuda/hardware/hardware.cuh for a CPU: it runs the real kernels, one fiber for each thread.
+// cuda/arch/instructions.cuh for a CPU: it runs the real kernels, one fiber for each thread.
 //
 // Threads run one at a time, in a shuffled order, each until it has to wait. A missing barrier
 // therefore shows as a wrong answer, and a barrier that not all reach as an error.
@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <cstring>
 #include <functional>
+
+#include "arch/sizes.h"
 
 #define JAX_TOPK_DEVICE inline
 #define JAX_TOPK_COLD inline

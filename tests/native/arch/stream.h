@@ -1,4 +1,4 @@
-// cuda/hardware/stream.h for the emulator.
+// cuda/arch/stream.h for the emulator.
 #pragma once
 
 #include <vector>
@@ -26,6 +26,7 @@ class Stream {
     run(shape, [&] { kernel(arguments...); });
   }
 
+  void refuse(const char* reason);
   const char* error() const;
   int64_t bytes_read() const;
 

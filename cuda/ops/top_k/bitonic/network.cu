@@ -3,24 +3,24 @@
 
 #include "arch/vector.cuh"
 #include "collectives/lane_group.cuh"
-#include "ops/top_k/top_k.h"
+#include "ops/top_k/plan.cuh"
 #include "select/sorting_network.cuh"
 
 namespace jax_topk {
 namespace {
 
-// A word is a key above an index, so words differ and the lower index wins a tie.
+// A KeyIndex, but half as wide for 16-bit entries.
 template <typename Bits>
-using WordOf = std::conditional_t<sizeof(Bits) == 2, uint32_t, uint64_t>;
+using KeyIndexOf = std::conditional_t<sizeof(Bits) == 2, uint32_t, uint64_t>;
 
-static_assert(kBitonicMostN < 0xFFFF, "an index must fit half a word, below the empty word's");
+static_assert(kBitonicMaxN < 0xFFFF, "an index must fit half an item, below the empty item's");
 
 // What a lane reads in one step: a list's worth of entries, and at least one vector.
 template <typename Bits, int kRegisters>
 struct Batch {
-  using Word = WordOf<Bits>;
+  using Item = KeyIndexOf<Bits>;
   static constexpr int kLength = Vector<Bits>::kLength;
-  static constexpr int kEntries = greater(kRegisters, kLength);
+  static constexpr int kEntries = max(kRegisters, kLength);
   static constexpr int kVectors = kEntries / kLength;
 
   Vector<Bits> vectors[kVectors];
@@ -33,9 +33,9 @@ struct Batch {
   }
 
   JAX_TOPK_DEVICE void pack(KeyCodec codec, int first, int length, int lanes,
-                            Word (&words)[kEntries / kRegisters][kRegisters]) const {
-    const auto word = [&](int entry) -> Word& {
-      return words[entry / kRegisters][entry % kRegisters];
+                            Item (&items)[kEntries / kRegisters][kRegisters]) const {
+    const auto item = [&](int entry) -> Item& {
+      return items[entry / kRegisters][entry % kRegisters];
     };
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
@@ -43,12 +43,14 @@ struct Batch {
 #pragma unroll
       for (int w = 0; w < 4; ++w) {
         if constexpr (sizeof(Bits) == 2) {
-          const uint32_t keys = codec.key_pair(vectors[v].words[w]);
+          const uint32_t pair = vectors[v].words[w];  // KeyCodec::key, on both halves at once.
+          const uint32_t keys =
+              pair ^ (codec.flip * 0x10001u + (pair >> 15 & 0x10001u) * codec.negative_step);
           const uint32_t indices = (index + 2 * w) * 0x10001u + 0x10000u;
-          word(v * kLength + 2 * w) = __byte_perm(indices, keys, 0x5410);
-          word(v * kLength + 2 * w + 1) = __byte_perm(indices, keys, 0x7632);
+          item(v * kLength + 2 * w) = __byte_perm(indices, keys, 0x5410);
+          item(v * kLength + 2 * w + 1) = __byte_perm(indices, keys, 0x7632);
         } else {
-          word(v * kLength + w) = Word{codec.key<Bits>(vectors[v].words[w])} << 32 | (index + w);
+          item(v * kLength + w) = Item{codec.key<Bits>(vectors[v].words[w])} << 32 | (index + w);
         }
       }
     }
@@ -56,7 +58,7 @@ struct Batch {
 #pragma unroll
     for (int entry = 0; entry < kEntries; ++entry) {
       const int index = first + entry / kLength * lanes * kLength + entry % kLength;
-      if (index >= length) word(entry) = ~Word{0};
+      if (index >= length) item(entry) = ~Item{0};
     }
   }
 };
@@ -64,7 +66,7 @@ struct Batch {
 // Leaves in `best` the best entries of those that this list's lanes read.
 template <typename Bits, int kRegisters>
 JAX_TOPK_DEVICE void fold_row(const Bits* entries, int length, KeyCodec codec, LaneGroup group,
-                              int list_lanes, WordOf<Bits> (&best)[kRegisters]) {
+                              int list_lanes, KeyIndexOf<Bits> (&best)[kRegisters]) {
   using Step = Batch<Bits, kRegisters>;
   constexpr int kLists = Step::kEntries / kRegisters;
   const int longest = warp_max(length), stride = group.lanes * Step::kEntries;
@@ -73,7 +75,7 @@ JAX_TOPK_DEVICE void fold_row(const Bits* entries, int length, KeyCodec codec, L
   batch.load(entries, first, length, group.lanes);
 #pragma unroll 1
   for (int done = 0; done == 0 || done < longest; done += stride) {
-    WordOf<Bits> lists[kLists][kRegisters];
+    KeyIndexOf<Bits> lists[kLists][kRegisters];
     batch.pack(codec, first, length, group.lanes, lists);
     first += stride;
     if (done + stride < longest) batch.load(entries, first, length, group.lanes);
@@ -90,17 +92,17 @@ JAX_TOPK_DEVICE void fold_row(const Bits* entries, int length, KeyCodec codec, L
   }
 }
 
-template <typename Word>
-JAX_TOPK_DEVICE Word swap_halves(Word word) {
-  return word << (4 * sizeof(Word)) | word >> (4 * sizeof(Word));
+template <typename Item>
+JAX_TOPK_DEVICE Item swap_halves(Item item) {
+  return item << (4 * sizeof(Item)) | item >> (4 * sizeof(Item));
 }
 
-template <typename Word, int kRegisters>
-JAX_TOPK_DEVICE void order_by_index(Word (&best)[kRegisters], int k, int list_lanes) {
+template <typename Item, int kRegisters>
+JAX_TOPK_DEVICE void order_by_index(Item (&best)[kRegisters], int k, int list_lanes) {
   const int first_place = (lane_id() & (list_lanes - 1)) * kRegisters;
 #pragma unroll
   for (int i = 0; i < kRegisters; ++i) {
-    best[i] = first_place + i < k ? swap_halves(best[i]) : ~Word{0};
+    best[i] = first_place + i < k ? swap_halves(best[i]) : ~Item{0};
   }
   sort_list(best, list_lanes);
 #pragma unroll
@@ -111,17 +113,17 @@ JAX_TOPK_DEVICE void order_by_index(Word (&best)[kRegisters], int k, int list_la
 // them as one run. One spare slot in 32 keeps the lanes on different banks.
 template <typename Bits, int kRegisters>
 JAX_TOPK_DEVICE void write_rows(const TopKProblem& problem, LaneGroup group, int begin,
-                                const WordOf<Bits> (&best)[kRegisters]) {
-  using Word = WordOf<Bits>;
-  constexpr int kHalf = 4 * sizeof(Word);
+                                const KeyIndexOf<Bits> (&best)[kRegisters]) {
+  using Item = KeyIndexOf<Bits>;
+  constexpr int kHalf = 4 * sizeof(Item);
   const auto slot_of = [](uint32_t place) { return place + place / 32; };
-  Word* staged = reinterpret_cast<Word*>(shared_memory());
+  Item* staged = &shared<Item>();
   const int first_place = group.member * kRegisters;
 #pragma unroll
   for (int i = 0; i < kRegisters; ++i) {
     if (first_place + i >= problem.k) break;
     staged[slot_of(group.row_in_block * problem.k + first_place + i)] =
-        best[i] == ~Word{0} ? best[i] : best[i] + begin;
+        best[i] == ~Item{0} ? best[i] : best[i] + begin;
   }
   __syncwarp();
 
@@ -130,20 +132,20 @@ JAX_TOPK_DEVICE void write_rows(const TopKProblem& problem, LaneGroup group, int
   const int end = warp_max(group.row < problem.rows ? group.row_in_block + 1 : 0) * problem.k;
 #pragma unroll 1
   for (int place = first + lane_id(); place < end; place += 32) {
-    const Word word = staged[slot_of(place)];
-    const bool is_empty = word == ~Word{0};
+    const Item item = staged[slot_of(place)];
+    const bool is_empty = item == ~Item{0};
     problem.write<Bits>(block_row * problem.k + place,
-                        is_empty ? problem.codec.padding : problem.codec.bits<Bits>(word >> kHalf),
-                        is_empty ? -1 : static_cast<int32_t>(static_cast<Bits>(word)));
+                        is_empty ? problem.codec.padding : problem.codec.bits<Bits>(item >> kHalf),
+                        is_empty ? -1 : static_cast<int32_t>(static_cast<Bits>(item)));
   }
 }
 
 template <typename Bits, int kRegisters>
-__global__ void __launch_bounds__(kBitonicThreads)
+__global__ void __launch_bounds__(kLaneGroupThreads)
     network_top_k(TopKProblem problem, NetworkPlan plan) {
   const LaneGroup group(plan.row_lanes);
   const Window window = group.window(problem);
-  WordOf<Bits> best[kRegisters];
+  KeyIndexOf<Bits> best[kRegisters];
   fold_row(problem.entries<Bits>(group.row, window), window.length, problem.codec, group,
            plan.list_lanes, best);
   merge_across_lanes(best, plan.list_lanes, plan.row_lanes);
@@ -159,9 +161,9 @@ void launch(Stream& stream, const TopKProblem& problem, const NetworkPlan& plan)
     const auto kernel = plan.list_registers == 4   ? network_top_k<Bits, 4>
                         : plan.list_registers == 8 ? network_top_k<Bits, 8>
                                                    : network_top_k<Bits, 16>;
-    const int staged_bytes = (problem.k + problem.k / 32 + 1) * sizeof(WordOf<Bits>);
-    stream.launch(kernel, lane_group_launch(problem.rows, plan.row_lanes, staged_bytes), problem,
-                  plan);
+    const int staged = problem.k + problem.k / 32 + 1;
+    stream.launch(kernel, lane_group_launch<KeyIndexOf<Bits>>(problem.rows, plan.row_lanes, staged),
+                  problem, plan);
   });
 }
 

@@ -1,6 +1,5 @@
 // Top-k of short rows of 32-bit entries, for k well under n.
-#include "ops/top_k/top_k.h"
-#include "select/screen.cuh"
+#include "ops/top_k/plan.cuh"
 
 namespace jax_topk {
 namespace {
@@ -8,23 +7,22 @@ namespace {
 using Bits = uint32_t;
 
 template <int kEntries>
-__global__ void __launch_bounds__(kBitonicThreads)
+__global__ void __launch_bounds__(kLaneGroupThreads)
     screened_top_k(TopKProblem problem, ScreenedPlan plan) {
   const LaneGroup group(plan.row_lanes);
   const Window window = group.window(problem);
   const Bits* entries = problem.entries<Bits>(group.row, window);
-  const int winners = lesser(problem.k, window.length);
-  Word* scratch =
-      reinterpret_cast<Word*>(shared_memory() + group.row_in_block * screening_bytes(problem.k));
-  const auto write = [&](int place, Word word) {
-    problem.write<Bits>(group.row * problem.k + place, problem.codec.bits<Bits>(high_half(word)),
-                        window.begin + low_half(word));
+  const int winners = min(problem.k, window.length);
+  KeyIndex* scratch = &shared<KeyIndex>() + group.row_in_block * screening_items(problem.k);
+  const auto write = [&](int place, KeyIndex item) {
+    problem.write<Bits>(group.row * problem.k + place, problem.codec.bits<Bits>(key_of(item)),
+                        window.begin + index_of(item));
   };
 
   LaneKeys<Bits, kEntries> lane;
   lane.load(entries, window.length, problem.codec, group.member, group.lanes);
   const auto fetch = [&](uint32_t index) { return __ldg(entries + index); };
-  Word* best = screen(lane, problem.k, winners, fetch, problem.codec, plan, group, scratch);
+  KeyIndex* best = screen(lane, problem.k, winners, fetch, problem.codec, plan, group, scratch);
   if (!problem.sorted) pad_list(best, winners, group);
   __syncwarp();
   if (problem.sorted) {
@@ -42,8 +40,9 @@ void launch(Stream& stream, const TopKProblem& problem, const ScreenedPlan& plan
   const auto kernel = plan.lane_entries == 8    ? screened_top_k<8>
                       : plan.lane_entries == 16 ? screened_top_k<16>
                                                 : screened_top_k<32>;
-  stream.launch(kernel, lane_group_launch(problem.rows, plan.row_lanes, screening_bytes(problem.k)),
-                problem, plan);
+  stream.launch(
+      kernel, lane_group_launch<KeyIndex>(problem.rows, plan.row_lanes, screening_items(problem.k)),
+      problem, plan);
 }
 
 }  // namespace jax_topk

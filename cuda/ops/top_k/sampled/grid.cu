@@ -1,40 +1,34 @@
 // Top-k with the whole grid on each row: for a giant row, or a k too large for one block.
 // One block samples, all blocks filter into workspace, and later launches finish.
-#include "ops/top_k/sampled/grid.h"
-
 #include "ops/top_k/sampled/staged_list.cuh"
 #include "ops/top_k/sampled/workspace.cuh"
 #include "select/cutoff.cuh"
-#include "select/filter.cuh"
-#include "select/strata.h"
 #include "select/winners.cuh"
 
 namespace jax_topk {
 namespace {
 
-constexpr int kFilterThreads = 256;
-
 template <typename Bits>
 __global__ void __launch_bounds__(1024) choose_cutoffs(TopKProblem problem, GridPlan plan) {
   const Row<Bits> row(problem, blockIdx.y);
   const RowWorkspace workspace(problem, plan, row.number);
-  RowState state{kWorstWord, 0, {}, 0, 0, ~0u, 0};
+  RowState state{kWorstItem, 0, {}, 0, 0, ~0u, 0};
   if (row.winners > 0) {
-    const Sample<Bits> sample(row, plan.sample_depth, BlockScratch::cleared());
+    const Sample<Bits> sample(row, plan.sample_depth, shared<SelectStorage>().reset());
     // There is no second attempt here, so allow for a vector's entries being all alike.
     const float deviations = kDeviations * sqrtf(row.kVectorLength);
     const float margin = sample_margin(sample.expected(), deviations, row.kVectorLength);
     state.cutoff = sample.cutoff(sample.expected() + margin);
 
-    const float sure_rank = (sample.expected_groups() - margin) * (15.f / 16);  // For tolerance.
+    const float sure_rank = (sample.expected_groups() - margin) * (1 - 1.f / kRankTolerance);
     if (plan.marks && sure_rank >= 2) {
-      const Word last_sure = sample.cutoff(sure_rank - 1);
+      const KeyIndex last_sure = sample.cutoff(sure_rank - 1);
       if (last_sure < state.cutoff) state.first_unsure = last_sure + 1;
     }
   }
   if (threadIdx.x == 0) workspace.state() = state;
   if (plan.marks) {
-    if (threadIdx.x < kDescentBins) workspace.bins()[threadIdx.x] = 0;
+    if (threadIdx.x < kRadixBins) workspace.bins()[threadIdx.x] = 0;
     workspace.clear_segment_counts();
   }
 }
@@ -54,23 +48,23 @@ JAX_TOPK_DEVICE void store_marks(const Tile<Bits>& tile, uint32_t marks, uint32_
   }
 }
 
-// For a small k: lists every word up to the cutoff.
+// For a small k: lists every item up to the cutoff.
 template <typename Bits>
-__global__ void __launch_bounds__(kFilterThreads, 4)
+__global__ void __launch_bounds__(kFilterThreads, kResidentFilterBlocks)
     list_candidates(TopKProblem problem, GridPlan plan) {
   const Row<Bits> row(problem, blockIdx.y);
   TileReader<Bits> reader(row, blockIdx.x, gridDim.x);
   const RowWorkspace workspace(problem, plan, row.number);
   RowState& state = workspace.state();
-  const Word cutoff = state.cutoff;
-  const StagedList list(workspace.list());
+  const KeyIndex cutoff = state.cutoff;
+  const StagedList list(workspace.list(), shared<StagedList::Storage>());
   __syncthreads();
 
   uint32_t best_key = ~0u;
   const auto pack = [&](uint32_t bits, uint32_t position) {
-    const Word word = row.word(bits, position);
-    best_key = lesser(best_key, high_half(word));
-    return word;
+    const KeyIndex item = row.item(bits, position);
+    best_key = min(best_key, key_of(item));
+    return item;
   };
   const VectorTest<Bits> test(row, cutoff);
   reader.for_each(
@@ -81,26 +75,33 @@ __global__ void __launch_bounds__(kFilterThreads, 4)
   if (lane_id() == 0 && best_key != ~0u) atomicMin(&state.best_key, best_key);
 }
 
-// For a large k: marks the sure winners, and lists and bins the band of words that may win.
+struct BandStorage {
+  uint32_t bins[kRadixBins], sure;
+  StagedList::Storage list;
+};
+
+// For a large k: marks the sure winners, and lists and bins the band of items that may win.
 template <typename Bits>
-__global__ void __launch_bounds__(kFilterThreads, 4)
+__global__ void __launch_bounds__(kFilterThreads, kResidentFilterBlocks)
     mark_and_list_band(TopKProblem problem, GridPlan plan) {
-  static_assert(kFilterThreads == kDescentBins);
+  static_assert(kFilterThreads == kRadixBins);
   const Row<Bits> row(problem, blockIdx.y);
   TileReader<Bits> reader(row, blockIdx.x, gridDim.x);
   const RowWorkspace workspace(problem, plan, row.number);
   RowState& state = workspace.state();
-  const Binning band(state.first_unsure, state.cutoff, kDescentBins);
-  BlockScratch& scratch = BlockScratch::cleared();
-  const StagedList list(workspace.list());
+  const Binning band(state.first_unsure, state.cutoff, kRadixBins);
+  auto& storage = shared<BandStorage>();
+  storage.bins[threadIdx.x] = 0;
+  if (threadIdx.x == 0) storage.sure = 0;
+  const StagedList list(workspace.list(), storage.list);
   __syncthreads();
 
   uint32_t sure = 0;
   const auto pack = [&](uint32_t bits, uint32_t position) {
-    const Word word = row.word(bits, position);
+    const KeyIndex item = row.item(bits, position);
     // A sure winner at the row's edge is listed too, and marked with the band's winners.
-    atomicAdd(word < band.best ? &scratch.count : &scratch.bins[band.bin(word)], 1u);
-    return word;
+    atomicAdd(item < band.best ? &storage.sure : &storage.bins[band.bin(item)], 1u);
+    return item;
   };
   const VectorTest<Bits> may_win(row, band.worst), must_win(row, band.best - 1);
   reader.for_each([&](const Tile<Bits>& tile) {
@@ -113,12 +114,12 @@ __global__ void __launch_bounds__(kFilterThreads, 4)
     tile.append(tile.passing(row, may_win) & ~marks, list, pack);
   });
   if (blockIdx.x == 0) append_edges(row, band.worst, workspace.list(), pack);
-  if (sure) atomicAdd(&scratch.count, sure);
+  if (sure) atomicAdd(&storage.sure, sure);
   list.flush();
-  if (const uint32_t count = scratch.bins[threadIdx.x]) {
+  if (const uint32_t count = storage.bins[threadIdx.x]) {
     atomicAdd(workspace.bins() + threadIdx.x, count);
   }
-  if (threadIdx.x == 0 && scratch.count) atomicAdd(&state.sure, scratch.count);
+  if (threadIdx.x == 0 && storage.sure) atomicAdd(&state.sure, storage.sure);
 }
 
 template <typename Bits>
@@ -129,31 +130,32 @@ __global__ void __launch_bounds__(1024)
   if (row.winners == 0) return;
   const RowWorkspace workspace(problem, plan, row.number);
   const RowState state = workspace.state();
-  BlockScratch::cleared();
+  SelectStorage& storage = shared<SelectStorage>().reset();
   __syncthreads();
   if (state.listed < row.winners || state.listed > plan.workspace.capacity) {
-    return select_without_sample<Bits>(problem, row.number, plan.shared);
+    return select_without_sample<Bits>(problem, row.number, plan.sort);
   }
-  const Bracket all{make_word(state.best_key, 0), state.cutoff, 0, state.listed};
-  select_from(row, GlobalList{workspace.words(), state.listed}, all, plan.shared);
+  const KeyRange all{make_item(state.best_key, 0), state.cutoff, 0, state.listed};
+  select_from(row, GlobalList{workspace.items(), state.listed}, all, plan.sort, storage);
 }
 
 }  // namespace
 
 void launch(Stream& stream, const TopKProblem& problem, const GridPlan& plan) {
   const dim3 one_each = blocks_for_each_row(problem, 1);
-  const LaunchShape filter{blocks_for_each_row(problem, plan.filter_blocks), kFilterThreads,
-                           StagedList::kSharedBytes};
+  const dim3 filters = blocks_for_each_row(problem, plan.filter_blocks);
   with_element_bits(problem.element_bytes, [&](auto bits) {
     using Bits = decltype(bits);
-    stream.launch(choose_cutoffs<Bits>, {one_each, 1024, kBlockScratchBytes}, problem, plan);
+    stream.launch(choose_cutoffs<Bits>, {one_each, 1024, sizeof(SelectStorage)}, problem, plan);
     if (plan.marks) {
-      stream.launch(mark_and_list_band<Bits>, filter, problem, plan);
+      stream.launch(mark_and_list_band<Bits>, {filters, kFilterThreads, sizeof(BandStorage)},
+                    problem, plan);
       launch_compaction(stream, problem, plan);
       if (problem.sorted) launch_merge_sort(stream, problem, plan);
     } else {
-      stream.launch(list_candidates<Bits>, filter, problem, plan);
-      stream.launch(finish_in_block<Bits>, {one_each, 1024, plan.shared.bytes()}, problem, plan);
+      stream.launch(list_candidates<Bits>, {filters, kFilterThreads, sizeof(StagedList::Storage)},
+                    problem, plan);
+      stream.launch(finish_in_block<Bits>, {one_each, 1024, plan.sort.bytes}, problem, plan);
     }
   });
 }

@@ -1,56 +1,49 @@
 #pragma once
 
-#include "ops/top_k/sampled/workspace_layout.cuh"
 #include "select/filter.cuh"
 
 namespace jax_topk {
-
-constexpr uint32_t kStagedWords = 1024;
 
 // A list in workspace, which a block fills from shared memory at its end. One counter takes an
 // atomic every nanosecond or so, and an atomic for each tile would then set the pace.
 class StagedList {
  public:
-  static constexpr int kSharedBytes = kBlockScratchBytes + 16 + 8 * kStagedWords;
+  static constexpr uint32_t kStagedItems = 1024;
+
+  struct Storage {
+    uint32_t count, first_unused, first_slot;
+    KeyIndex items[kStagedItems];
+  };
 
   // A barrier must follow.
-  JAX_TOPK_DEVICE explicit StagedList(GrowingList list) : list_(list) {
-    if (threadIdx.x == 0) stage().count = 0, stage().first_unused = kStagedWords;
+  JAX_TOPK_DEVICE StagedList(GrowingList list, Storage& stage) : list_(list), stage_(stage) {
+    if (threadIdx.x == 0) stage_.count = 0, stage_.first_unused = kStagedItems;
   }
 
-  JAX_TOPK_DEVICE bool reserve(uint32_t wanted, Word*& room) const {
-    const uint32_t first = warp_reserve(&stage().count, wanted);
-    room = stage().words + lesser(first, kStagedWords);
-    if (!__any_sync(kAllLanes, first + wanted > kStagedWords)) return true;
-    if (lane_id() == 0) atomicMin(&stage().first_unused, first);
+  JAX_TOPK_DEVICE bool reserve(uint32_t wanted, KeyIndex*& room) const {
+    const uint32_t first = warp_reserve(&stage_.count, wanted);
+    room = stage_.items + min(first, kStagedItems);
+    if (!__any_sync(kAllLanes, first + wanted > kStagedItems)) return true;
+    if (lane_id() == 0) atomicMin(&stage_.first_unused, first);
     const uint32_t slot = warp_reserve(list_.count, wanted);
-    room = list_.words + slot;
+    room = list_.items + slot;
     return slot + wanted <= list_.capacity;
   }
 
   JAX_TOPK_DEVICE void flush() const {
     __syncthreads();
-    const uint32_t count = lesser(stage().count, stage().first_unused);
-    if (threadIdx.x == 0 && count) stage().first_slot = atomicAdd(list_.count, count);
+    const uint32_t count = min(stage_.count, stage_.first_unused);
+    if (threadIdx.x == 0 && count) stage_.first_slot = atomicAdd(list_.count, count);
     __syncthreads();
     for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
-      const uint32_t slot = stage().first_slot + i;
-      if (slot < list_.capacity) list_.words[slot] = stage().words[i];
+      const uint32_t slot = stage_.first_slot + i;
+      if (slot < list_.capacity) list_.items[slot] = stage_.items[i];
     }
   }
 
  private:
-  struct Stage {
-    uint32_t count, first_unused, first_slot;
-    Word words[kStagedWords];
-  };
-  static_assert(kBlockScratchBytes + sizeof(Stage) <= kSharedBytes);
-
-  JAX_TOPK_DEVICE static Stage& stage() {
-    return *reinterpret_cast<Stage*>(shared_memory() + kBlockScratchBytes);
-  }
-
   GrowingList list_;
+  Storage& stage_;
 };
 
 }  // namespace jax_topk

@@ -3,18 +3,17 @@
 
 #include "ops/top_k/plan.cuh"
 #include "select/filter.cuh"
-#include "select/radix_select.cuh"
 
 namespace jax_topk {
 
 // The first launch sets all of it.
 struct RowState {
-  Word cutoff;        // Worse words are out.
-  Word first_unsure;  // Better words are in, and are marked rather than listed. May be 0.
-  Bracket bracket;    // Around the last winner. Empty if the sample misled.
-  uint32_t listed;    // May exceed the list's capacity.
-  uint32_t sure;      // How many words are better than `first_unsure`.
-  uint32_t best_key;  // Of those listed.
+  KeyIndex cutoff;        // Worse items are out.
+  KeyIndex first_unsure;  // Better items are in, and are marked rather than listed. May be 0.
+  KeyRange range;         // Around the last winner. Empty if the sample misled.
+  uint32_t listed;        // May exceed the list's capacity.
+  uint32_t sure;          // How many items are better than `first_unsure`.
+  uint32_t best_key;      // Of those listed.
   uint32_t shortlisted;
 };
 static_assert(sizeof(RowState) <= kRowStateBytes);
@@ -27,14 +26,14 @@ struct RowWorkspace {
       : layout(plan.workspace), bytes(problem.workspace + row * problem.workspace_bytes) {}
 
   JAX_TOPK_DEVICE RowState& state() const { return *at<RowState>(0); }
-  JAX_TOPK_DEVICE Word* words() const { return at<Word>(layout.words_offset); }
-  JAX_TOPK_DEVICE GrowingList list() const { return {words(), &state().listed, layout.capacity}; }
+  JAX_TOPK_DEVICE KeyIndex* items() const { return at<KeyIndex>(layout.items_offset); }
+  JAX_TOPK_DEVICE GrowingList list() const { return {items(), &state().listed, layout.capacity}; }
 
   // The rest is there only where the plan marks winners.
   JAX_TOPK_DEVICE uint32_t* bins() const { return at<uint32_t>(kRowStateBytes); }
   JAX_TOPK_DEVICE uint32_t* segment_counts() const { return at<uint32_t>(layout.counts_offset); }
   JAX_TOPK_DEVICE uint32_t* bitmap() const { return at<uint32_t>(layout.bitmap_offset); }
-  JAX_TOPK_DEVICE Word* shortlist() const { return words() + layout.capacity; }
+  JAX_TOPK_DEVICE KeyIndex* shortlist() const { return items() + layout.capacity; }
 
   JAX_TOPK_DEVICE void count_winners(uint32_t position, uint32_t count) const {
     atomicAdd(segment_counts() + (position >> layout.segment_bits), count);
@@ -64,5 +63,15 @@ struct RowWorkspace {
     return reinterpret_cast<T*>(bytes + offset);
   }
 };
+
+// A grid with `blocks` blocks for each row. Every kernel of the path takes its row from y.
+inline dim3 blocks_for_each_row(const TopKShape& shape, int64_t blocks) {
+  return dim3(static_cast<unsigned>(blocks), static_cast<unsigned>(shape.rows));
+}
+
+// Marks the listed items that win, then writes all winners by position: to the result, or as items
+// to the workspace, from which the merge sort takes them.
+void launch_compaction(Stream& stream, const TopKProblem& problem, const GridPlan& plan);
+void launch_merge_sort(Stream& stream, const TopKProblem& problem, const GridPlan& plan);
 
 }  // namespace jax_topk

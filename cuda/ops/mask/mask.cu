@@ -1,8 +1,8 @@
-// top_k_mask of rows that fit the registers of a few lanes: a binary search for the last winner.
+// top_k_mask: finds each row's last winner, and marks the entries up to it.
 #include "collectives/lane_group.cuh"
 #include "collectives/lane_keys.cuh"
-#include "ops/logits/logits.h"
-#include "ops/top_k/tuning.h"
+#include "ops/mask/mask.h"
+#include "select/write_kept.cuh"
 
 namespace jax_topk {
 namespace {
@@ -34,7 +34,7 @@ JAX_TOPK_DEVICE void write_marks(uint32_t marks, uint8_t* mask, int n, Window wi
   const bool is_aligned = Run::is_aligned(mask);
 #pragma unroll
   for (int entry = 0; entry < kEntries; entry += Lane::kLength) {
-    const int first = Lane::index_of(entry, group.member, group.lanes);
+    const int first = Lane::row_index(entry, group.member, group.lanes);
     Run run;
 #pragma unroll
     for (int i = 0; i < Lane::kLength; ++i) run.elements[i] = marks >> (entry + i) & 1;
@@ -42,8 +42,9 @@ JAX_TOPK_DEVICE void write_marks(uint32_t marks, uint8_t* mask, int n, Window wi
   }
 }
 
+// Rows that fit the registers of a few lanes: a binary search for the last winner.
 template <typename Bits, int kEntries>
-__global__ void __launch_bounds__(kBitonicThreads)
+__global__ void __launch_bounds__(kLaneGroupThreads)
     short_top_k_mask(MaskProblem problem, int row_lanes) {
   const TopKProblem& input = problem.input;
   const LaneGroup group(row_lanes);
@@ -53,24 +54,59 @@ __global__ void __launch_bounds__(kBitonicThreads)
   lane.load(input.entries<Bits>(group.row, window), window.length, input.codec, group.member,
             group.lanes);
   const uint32_t marks =
-      mark_winners(lane, exists ? clamped(problem.ks[group.row], 0, window.length) : 0, group);
+      mark_winners(lane, exists ? clamp(problem.ks[group.row], 0, window.length) : 0, group);
   if (exists)
     write_marks<Bits, kEntries>(marks, problem.mask + group.row * input.n, input.n, window, group);
 }
 
-}  // namespace
+using MaskStorage = CandidatesStorage<uint32_t>;
+
+template <typename Bits>
+__global__ void __launch_bounds__(1024) top_k_mask(const __grid_constant__ MaskProblem problem,
+                                                   const __grid_constant__ CandidatesPlan plan) {
+  const Cluster cluster = Cluster::of_block(plan.cluster_blocks);
+  Row<Bits> row(problem.input, cluster.row());
+  row.winners = clamp<int32_t>(problem.ks[row.number], 0, row.length());
+  const uint32_t n = problem.input.n, begin = row.index_of_origin + row.first,
+                 end = begin + row.length();
+  uint8_t* mask = problem.mask + row.number * n;
+  if (row.winners == 0) return fill<uint8_t>(mask, n, false, cluster);
+  if (row.length() < n) {
+    fill<uint8_t>(mask, begin, false, cluster);
+    fill<uint8_t>(mask + end, n - end, false, cluster);
+  }
+  if (row.winners == row.length()) return fill<uint8_t>(mask + begin, row.length(), true, cluster);
+
+  Candidates<Bits> candidates(row, cluster, {0, kWorstItem}, plan, shared<MaskStorage>());
+  const KeyIndex last = candidates.last_winner(candidates.fill(row.winners), row.winners);
+  write_kept<uint8_t>(
+      row, cluster, candidates, problem.mask, false, [&](KeyIndex item) { return item <= last; },
+      [](KeyIndex) { return uint8_t{1}; });
+}
 
 void launch_short_mask(Stream& stream, const MaskProblem& problem, const DeviceLimits& device) {
   const int n = problem.input.n;
-  // Fewer lanes share fewer counts, but each then has more to count.
-  const bool is_idle = problem.input.rows * n <=
-                       8 * int64_t{device.multiprocessors} * Tuning::kIdleLanesPerMultiprocessor;
-  const int entries = n <= (is_idle ? 32 : 4) * 8 ? 8 : 32;
+  const MaskTuning tuning = tuning_for(device, kMaskTuning);
+  const bool is_idle = n <= tuning.idle_lanes_per_row(problem.input.rows, device) * 8;
+  const int entries =
+      n <= (is_idle ? tuning.idle_thin_lanes_max_n : tuning.thin_lanes_max_n) ? 8 : 32;
   const int row_lanes = power_of_two_within(ceil_div(n, entries), 1, 32);
   with_element_bits(problem.input.element_bytes, [&](auto bits) {
     using Bits = decltype(bits);
     stream.launch(entries == 8 ? short_top_k_mask<Bits, 8> : short_top_k_mask<Bits, 32>,
-                  lane_group_launch(problem.input.rows, row_lanes, 0), problem, row_lanes);
+                  lane_group_launch(problem.input.rows, row_lanes), problem, row_lanes);
+  });
+}
+
+}  // namespace
+
+void launch_top_k_mask(Stream& stream, const MaskProblem& problem, const DeviceLimits& device) {
+  constexpr int kWarpEntries = 32 * 32;
+ if (problem.input.n <= kWarpEntries) return launch_short_mask(stream, problem, device);
+  const CandidatesPlan plan =
+      plan_candidates<MaskStorage>(problem.input, device, tuning_for(device, kMaskTuning));
+  with_element_bits(problem.input.element_bytes, [&](auto bits) {
+    stream.launch(top_k_mask<decltype(bits)>, plan.launch(problem.input.rows), problem, plan);
   });
 }
 

@@ -1,0 +1,15 @@
+// The tuned numbers of the CPU's top-k.
+#pragma once
+
+#include <cstdint>
+
+namespace jax_topk {
+
+// Entries in each sampled group. More gives a tighter first bound, and takes longer to read.
+constexpr int kMaxSampleDepth = 32;
+// Up to here, comparing all pairs beats a sort, whose branches cannot be predicted.
+constexpr int kMaxCounted = 32;
+// Less work than this is not worth handing to another thread, or splitting a row for.
+constexpr int64_t kTaskEntries = 1 << 16, kPartEntries = 1 << 18;
+
+}  // namespace jax_topk
