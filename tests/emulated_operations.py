@@ -9,7 +9,7 @@ from inputs import NATIVE_TYPES
 
 from jax_topk import Dispatch
 from jax_topk._moe.dispatch.expert_capacity import spread_out
-from jax_topk._moe.dispatch.primitive import most_chunks
+from jax_topk._moe.dispatch.primitive import max_chunks
 from jax_topk._moe.route.reference import SCORES
 
 bytes_read = ctypes.c_int64()  # By the last mask, filter or draw.
@@ -106,7 +106,7 @@ def dispatch(x, experts, num_experts, *, device, capacity=None, expert_capacity=
         return jax.jit(spread_out, static_argnums=3)(x, experts, packed, expert_capacity)
     capacity = experts.size if capacity is None else capacity
     shapes = num_experts, experts.shape, capacity, capacity, num_experts + 1, experts.shape
-    shapes += ((most_chunks(num_experts), num_experts + 1),)
+    shapes += ((max_chunks(num_experts), num_experts + 1),)
     results = [Guarded((capacity, x.shape[1]), x.dtype), *(Guarded(s, np.int32) for s in shapes)]
     buffers = [*map(np.ascontiguousarray, (x, experts)), *(result.array for result in results)]
     problem = _structure(

@@ -12,7 +12,7 @@ import pytest
 
 import jax_topk
 from jax_topk._core.capability import compute_capability
-from jax_topk._select.top_k.kernels import BITONIC_KERNELS, BITONIC_MOST_K, BITONIC_MOST_N
+from jax_topk._select.top_k.kernels import BITONIC_KERNELS, BITONIC_MAX_K, BITONIC_MAX_N
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,14 +20,14 @@ class Implementation:
     name: str | None
     platform: str
 
-    most_entries = 1 << 24  # In a test whose size is free.
+    max_entries = 1 << 24  # In a test whose size is free.
 
     @property
     def is_bitonic(self):
         return self.name in BITONIC_KERNELS
 
     def takes(self, n, k):
-        return not self.is_bitonic or (n <= BITONIC_MOST_N and min(n, k) <= BITONIC_MOST_K)
+        return not self.is_bitonic or (n <= BITONIC_MAX_N and min(n, k) <= BITONIC_MAX_K)
 
     def put(self, x):
         return jax.device_put(x, jax.devices(self.platform)[0])
@@ -57,7 +57,7 @@ class Emulated(Implementation):
 
     device: emulator.Device
 
-    most_entries = 1 << 18
+    max_entries = 1 << 18
 
     def run(self, operation, *arguments, **options):
         return getattr(emulated_operations, operation)(*arguments, device=self.device, **options)

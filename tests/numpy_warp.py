@@ -48,7 +48,7 @@ class Memory:
 
 
 class NumpyWarp:
-    lesser, greater, select = map(staticmethod, (np.minimum, np.maximum, np.where))
+    min, max, select = map(staticmethod, (np.minimum, np.maximum, np.where))
 
     def __init__(self, blocks, memory=None):
         self.threads = np.arange(blocks * BLOCK_THREADS, dtype=np.uint32)

@@ -26,7 +26,7 @@ from sampling_oracle import check_filtered
 import jax_topk
 
 STALL_SECONDS = 120
-MOST_GROWTH_BYTES = 16 << 20
+MAX_GROWTH_BYTES = 16 << 20
 
 
 def spread(rng, most):
@@ -34,9 +34,9 @@ def spread(rng, most):
     return int(np.exp(rng.random() * np.log(most + 1)))
 
 
-def random_rows(rng, most_n, types=NATIVE_TYPES, kinds=KINDS):
-    n = spread(rng, most_n)
-    shape = spread(rng, min(300, most_n // n + 3)), n
+def random_rows(rng, max_n, types=NATIVE_TYPES, kinds=KINDS):
+    n = spread(rng, max_n)
+    shape = spread(rng, min(300, max_n // n + 3)), n
     return make_rows(rng.choice(kinds), shape, types[rng.integers(len(types))], rng.integers(2**31))
 
 
@@ -213,7 +213,7 @@ def main(arguments=None):
         f"over {len(kept) * options.repeats} more calls, memory grew by {host} bytes on the "
         f"host and {device} on the device"
     )
-    return int(host > MOST_GROWTH_BYTES or device > 0)
+    return int(host > MAX_GROWTH_BYTES or device > 0)
 
 
 if __name__ == "__main__":

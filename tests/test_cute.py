@@ -20,7 +20,7 @@ import jax_topk
 from jax_topk._core import capability
 from jax_topk._select.top_k.cute import call, networks
 from jax_topk._select.top_k.cute.plan import choose_plan
-from jax_topk._select.top_k.kernels import top_k_kernel
+from jax_topk._select.top_k.kernels import Operands, Options, top_k_kernel
 
 
 def sorts(pairs, lists):
@@ -104,9 +104,8 @@ def test_the_call_around_the_kernel(monkeypatch, batch, dtype):
     monkeypatch.setattr(call, "_dsl", lambda: types.SimpleNamespace(launch=launch))
     x = make_rows("bits", (*batch, 40), dtype)
     starts, lengths = jnp.full(batch, -3, jnp.int32), jnp.full(batch, 9, jnp.int32)
-    got = top_k_kernel(
-        jnp.asarray(x), starts, lengths, k=8, largest=True, is_sorted=True, implementation="cute"
-    )
+    options = Options(k=8, largest=True, is_sorted=True, implementation="cute")
+    got = top_k_kernel(Operands(jnp.asarray(x), starts, lengths), options)
     jax.tree.map(oracle.assert_same_bits, got, oracle.top_k(x, 8, starts=-3, lengths=9))
 
 

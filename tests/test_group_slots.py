@@ -8,11 +8,11 @@ from implementations import on_gpu
 
 from jax_topk._moe.slots import group_slots
 
-compiled = jax.jit(group_slots, static_argnums=(1, 2))
+compiled = jax.jit(group_slots, static_argnames=("rows", "on_gpu"))
 RUNS = [
-    pytest.param(lambda indices, rows: compiled(indices, rows, None), id="xla"),
+    pytest.param(lambda indices, rows: compiled(indices, rows, on_gpu=False), id="xla"),
     pytest.param(emulator.group_slots, id="emulated"),
-    on_gpu(lambda indices, rows: compiled(indices, rows, "cuda"), "gpu-cuda"),
+    on_gpu(lambda indices, rows: compiled(indices, rows, on_gpu=True), "gpu-cuda"),
 ]
 
 

@@ -12,7 +12,7 @@ from inputs import BF16, F32, KINDS, make_rows
 
 import jax_topk
 from jax_topk._core.native import LIBRARIES
-from jax_topk._select.top_k.kernels import BITONIC_MOST_K, BITONIC_MOST_N, workspace_bytes
+from jax_topk._select.top_k.kernels import BITONIC_MAX_K, BITONIC_MAX_N, workspace_bytes
 
 DEVICES = {"h100": emulator.H100, "a100": emulator.A100, "t4": emulator.T4}
 SIZES = sorted({size + step for size in (2**p for p in range(31)) for step in (0, 1)} | {2**31 - 1})
@@ -38,7 +38,7 @@ def test_every_shape_has_a_plan_that_fits(device, dtype):
                 assert launch.blocks_along_x % launch.cluster_blocks == 0
             if plan["kernel"] in ("block", "grid"):
                 assert plan["capacity"] >= k
-        in_range = n <= BITONIC_MOST_N and k <= BITONIC_MOST_K
+        in_range = n <= BITONIC_MAX_N and k <= BITONIC_MAX_K
         assert bool(emulator.plan(rows, n, k, dtype, device, "bitonic")) == in_range
 
 

@@ -22,11 +22,11 @@ def around_powers_of_two(most):
 @st.composite
 def problems(draw, implementation):
     is_bitonic = implementation.is_bitonic
-    n = draw(around_powers_of_two(32768 if is_bitonic else implementation.most_entries // 8))
+    n = draw(around_powers_of_two(32768 if is_bitonic else implementation.max_entries // 8))
     k = draw(around_powers_of_two(min(n, 512) if is_bitonic else n))
-    most_rows = 5 if isinstance(implementation, Emulated) else 3000
+    max_rows = 5 if isinstance(implementation, Emulated) else 3000
     rows = draw(st.sampled_from([1, 3, 17, 133, 600, 3000]))
-    rows = max(1, min(rows, most_rows, implementation.most_entries // 8 // n))
+    rows = max(1, min(rows, max_rows, implementation.max_entries // 8 // n))
     kind, dtype = draw(st.sampled_from(KINDS)), draw(st.sampled_from(NATIVE_TYPES))
     return make_rows(kind, (rows, n), dtype, draw(st.integers(0, 999))), k
 
@@ -127,7 +127,7 @@ def test_both_sides_of_every_dispatch_boundary(implementation, dtype, line):
 
         for size in plan_changes(plan_at, next(span for span in line if isinstance(span, tuple))):
             rows, n, k = shape_at(size)
-            if rows * n <= min(2**23, 8 * implementation.most_entries):
+            if rows * n <= min(2**23, 8 * implementation.max_entries):
                 x = make_rows("bits" if size % 2 else "normal", (rows, n), dtype, size)
                 implementation.check(x, k, [is_sorted])
 

@@ -9,8 +9,9 @@ import jax
 import numpy as np
 import pytest
 
-from jax_topk._core import capability
+from jax_topk._core import assembler, capability, choice
 from jax_topk._core import triton as runtime
+from jax_topk._moe import slots
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")
@@ -83,13 +84,21 @@ interpreter_thread = concurrent.futures.ThreadPoolExecutor(1)
 interpreter_thread.submit(int).result()
 
 
+def with_triton_on_the_cpu(kernel, platform, original=choice._why_not_here):
+    return original(
+        kernel._replace(platform="cpu") if kernel.name == "triton" else kernel, platform
+    )
+
+
 @contextlib.contextmanager
 def interpreting():
     """Makes `implementation="triton"` run on the CPU, by the paths for GPUs without float8."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runtime, "PLATFORM", "cpu")
+        patch.setattr(choice, "_why_not_here", with_triton_on_the_cpu)
+        patch.setattr(slots, "is_quicker_to_sort", lambda *_: True)
         patch.setattr(runtime, "launch", interpret)
-        patch.setattr(runtime, "why_missing", lambda: None)
+        patch.setattr(runtime, "why_unusable", lambda: None)
+        patch.setattr(assembler, "why_unassemblable", lambda: None)
         patch.setattr(capability, "visible", lambda: {80})
         yield
     jax.clear_caches()

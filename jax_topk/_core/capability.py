@@ -1,13 +1,18 @@
 """Which GPUs the kernels that are compiled while lowering must run on."""
 
+from collections.abc import Mapping
+from typing import TypeVar
+
 import jax
+
+Tuning = TypeVar("Tuning")
 
 OLDEST = 75
 # From sm_90 on, Triton writes PTX for that one architecture alone.
 _NEWEST_WITH_PORTABLE_PTX = 89
 # The shared memory that a block may have, from the CUDA programming guide. Every other GPU has 99.
 _SHARED_KIB = {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227, 110: 227}
-LEAST_SHARED_BYTES_FROM_SM_80 = 99 << 10
+MIN_SHARED_BYTES_FROM_SM_80 = 99 << 10
 
 
 def visible() -> set[int]:
@@ -25,10 +30,16 @@ def compute_capability(least: int = OLDEST) -> int:
     return min(found) if len(found) == 1 else min(*found, _NEWEST_WITH_PORTABLE_PTX)
 
 
+def tuning_for(table: Mapping[int, Tuning]) -> Tuning:
+    """A row applies from its compute capability on. A GPU before them all takes the first."""
+    here = min(visible(), default=OLDEST)
+    return table[max((row for row in table if row <= here), default=min(table))]
+
+
 def shared_bytes() -> int:
     """What a block may have on every GPU here, or with none, on all from sm_80 on."""
-    limits = [_SHARED_KIB.get(gpu, 0) << 10 or LEAST_SHARED_BYTES_FROM_SM_80 for gpu in visible()]
-    return min(limits, default=LEAST_SHARED_BYTES_FROM_SM_80)
+    limits = [_SHARED_KIB.get(gpu, 0) << 10 or MIN_SHARED_BYTES_FROM_SM_80 for gpu in visible()]
+    return min(limits, default=MIN_SHARED_BYTES_FROM_SM_80)
 
 
 def is_hopper() -> bool:

@@ -10,8 +10,7 @@ import jax.numpy as jnp
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_topk._core.lowering import may_be_split
-from jax_topk._core.rowwise import new_primitive
+from jax_topk._core.primitive import define_primitive, may_be_split
 
 TARGETS: list[str] = []
 
@@ -46,7 +45,7 @@ def _partitioning(
     return extra
 
 
-def _least_batch(own: tuple[int, ...], batch: tuple[int, ...]) -> tuple[int, ...]:
+def _smallest_batch(own: tuple[int, ...], batch: tuple[int, ...]) -> tuple[int, ...]:
     """What a handler takes for a first operand: some first and some last axes may stay at 1."""
     if isinstance(count := math.prod(batch), int) and count >= 2**31:
         return batch
@@ -73,7 +72,7 @@ def _lower(
     shapes = [(*batch, *x.shape[batch_rank:]) for x in types[:own]]
     shapes += [(*batch, *x.shape) if is_split else x.shape for x in types[own:]]
     if not is_split:
-        least = _least_batch(types[0].shape[:batch_rank], batch)
+        least = _smallest_batch(types[0].shape[:batch_rank], batch)
         shapes[0] = (*least, *shapes[0][batch_rank:])
 
     def repeated(*arrays: jax.Array) -> list[jax.Array]:
@@ -90,8 +89,7 @@ def _lower(
     return jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *operands, **dict(attributes))
 
 
-_call_p = new_primitive("jax_topk_custom_call", lambda *_, results, **__: results)
-mlir.register_lowering(_call_p, _lower)
+_call_p = define_primitive("jax_topk_custom_call", lambda *_, results, **__: results, _lower)
 
 
 def _call(

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_topk._core.bits import from_bits, to_bits
-from jax_topk._core.rowwise import vary_together, varying_axes
+from jax_topk._core.placement import vary_together, varying_axes
 
 
 def device_count(axis_name: Any) -> int:

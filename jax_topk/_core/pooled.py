@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 from jax.sharding import PartitionSpec
 
-from jax_topk._core.pullback import jvp_in
-from jax_topk._core.rowwise import mapped_first, new_primitive, spec_of, vary_together
+from jax_topk._core.placement import spec_of, vary_together
+from jax_topk._core.primitive import define_primitive, jvp_in, mapped_first
 
 
 def _call(*arrays: jax.Array, function: Any, tree: Any, options: Any) -> list[jax.Array]:
@@ -40,10 +40,13 @@ def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -
     return jvp_in(functools.partial(_call, **params), primals, moved)
 
 
-_pooled_p = new_primitive("jax_topk_pooled", lambda x, *_, **__: [x.update(weak_type=False)])
-batching.primitive_batchers[_pooled_p] = _batch
-ad.primitive_jvps[_pooled_p] = _jvp
-mlir.register_lowering(_pooled_p, mlir.lower_fun(_call, multiple_results=True))
+_pooled_p = define_primitive(
+    "jax_topk_pooled",
+    lambda x, *_, **__: [x.update(weak_type=False)],
+    mlir.lower_fun(_call, multiple_results=True),
+    batch=_batch,
+    jvp=_jvp,
+)
 
 
 def pooled(

@@ -11,33 +11,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 from jax.sharding import PartitionSpec
 
-from jax_topk._core.rowwise import spec_of
-
-# The first `saved` operands are constant. `push(constants, tangents)` gives the result, which is of
-# type `aval`, and `pull(constants, cotangent)` the tangents' cotangents.
-_tangent_p = Primitive("jax_topk_tangent")
+from jax_topk._core.placement import spec_of
+from jax_topk._core.primitive import define_primitive, jvp_in
 
 
-def _push(*operands: Any, saved: int, push: Callable[..., Any], **_: Any) -> Any:
-    return push(operands[:saved], operands[saved:])
+def _push(*operands: Any, saved: int, push: Callable[..., Any], **_: Any) -> list[Any]:
+    return [push(operands[:saved], operands[saved:])]
 
 
 def _transpose(
-    cotangent: Any, *operands: Any, saved: int, pull: Callable[..., Any], **_: Any
+    cotangents: Sequence[Any], *operands: Any, saved: int, pull: Callable[..., Any], **_: Any
 ) -> list[Any]:
-    if isinstance(cotangent, ad.Zero):
+    if isinstance(cotangents[0], ad.Zero):
         return [None] * len(operands)
-    pulled = zip(operands[saved:], pull(operands[:saved], cotangent), strict=True)
+    pulled = zip(operands[saved:], pull(operands[:saved], cotangents[0]), strict=True)
     return [None] * saved + [y if ad.is_undefined_primal(x) else None for x, y in pulled]
 
 
 def _batch(
     operands: Sequence[Any], axes: Sequence[Any], *, saved: int, push: Any, pull: Any, aval: Any
-) -> tuple[Any, int]:
+) -> Any:
     mapped, axis = next(pair for pair in zip(operands, axes, strict=True) if pair[1] is not None)
     constant_axes, tangent_axes = tuple(axes[:saved]), tuple(axes[saved:])
 
@@ -53,7 +49,7 @@ def _batch(
         sharding=jax.typeof(mapped).sharding.update(spec=spec),
     )
     push_all = jax.vmap(push, (constant_axes, tangent_axes))
-    return _tangent_p.bind(*operands, saved=saved, push=push_all, pull=pull_all, aval=aval), 0
+    return _tangent_p.bind(*operands, saved=saved, push=push_all, pull=pull_all, aval=aval), [0]
 
 
 def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
@@ -61,12 +57,17 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> Any:
     return jax.jvp(functools.partial(_push, **params), tuple(primals), tangents)
 
 
-_tangent_p.def_impl(_push)
-_tangent_p.def_abstract_eval(lambda *_, aval, **__: aval)
-mlir.register_lowering(_tangent_p, mlir.lower_fun(_push, multiple_results=False))
-ad.primitive_transposes[_tangent_p] = _transpose
-ad.primitive_jvps[_tangent_p] = _jvp
-batching.primitive_batchers[_tangent_p] = _batch
+# The first `saved` operands are constant. `push(constants, tangents)` gives the result, which is of
+# type `aval`, and `pull(constants, cotangent)` the tangents' cotangents.
+_tangent_p = define_primitive(
+    "jax_topk_tangent",
+    lambda *_, aval, **__: [aval],
+    mlir.lower_fun(_push, multiple_results=True),
+    run=_push,
+    batch=_batch,
+    jvp=_jvp,
+    transpose=_transpose,
+)
 
 
 def tangent(
@@ -74,16 +75,7 @@ def tangent(
 ) -> jax.Array:
     """That of `result`: `push(constants, tangents)`, whose transpose is `pull(constants, dy)`."""
     params = {"saved": len(constants), "push": push, "pull": pull, "aval": jax.typeof(result)}
-    return _tangent_p.bind(*constants, *tangents, **params)
-
-
-def jvp_in(function: Callable[..., Any], primals: Sequence[Any], tangents: dict[int, Any]) -> Any:
-    """`jax.jvp`, in only the arguments whose places `tangents` has."""
-
-    def of_moving(moving: dict[int, Any]) -> Any:
-        return function(*(moving.get(i, x) for i, x in enumerate(primals)))
-
-    return jax.jvp(of_moving, ({i: primals[i] for i in tangents},), (tangents,))
+    return _tangent_p.bind(*constants, *tangents, **params)[0]
 
 
 def with_pullback(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:

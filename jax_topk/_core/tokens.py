@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
-from jax_topk._core.rowwise import spec_of, vary_together, varying_axes, with_spec
+from jax_topk._core.placement import spec_of, vary_together, varying_axes, with_spec
 
 
 def axes_in(spec: Iterable[Any]) -> tuple[Any, ...]:

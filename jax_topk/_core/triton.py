@@ -9,11 +9,11 @@ import jax
 
 from jax_topk._core import assembler, capability
 from jax_topk._core.bits import ceil_power_of_two
-from jax_topk._core.choice import use_kernel, why_not_here
+from jax_topk._core.choice import Kernel
+from jax_topk._core.primitive import Rule
 from jax_topk._core.triton_call import Launch, triton_call_p, why_unusable
 
 IMPLEMENTATIONS = (None, "xla", "triton")
-PLATFORM = "cuda"
 
 _UNUSED = jax.ShapeDtypeStruct((1,), "int32")
 
@@ -25,6 +25,11 @@ class Tile(NamedTuple):
 
     def programs(self, rows: int, columns: int) -> int:
         return -(-rows // self.rows) * -(-columns // self.columns)
+
+
+def widths_up_to(width: int) -> list[int]:
+    """The powers of two from a warp's width, which is an MX block's too."""
+    return [32 << doublings for doublings in range((width // 32).bit_length())]
 
 
 def fit_tile(rows: int, columns: int, *, entries: int, warps: int, widths: Sequence[int]) -> Tile:
@@ -39,16 +44,15 @@ def why_missing() -> str | None:
     return why_unusable() or assembler.why_unassemblable()
 
 
-def use_triton(
-    implementation: str | None, platform: str | None, operands: Any, unsuitable: str | None = None
-) -> bool:
-    arrays = jax.tree.leaves(operands)
-    if not all(isinstance(size, int) for array in arrays for size in array.shape):
-        unsuitable = "Triton compiles for fixed shapes, and these are symbolic"
-    unsuitable = why_not_here(PLATFORM, platform) or unsuitable
-    missing = None if unsuitable or implementation == "xla" else why_missing()
-    is_chosen = use_kernel(implementation, unsuitable=unsuitable, missing=missing)
-    return is_chosen and all(array.size for array in arrays)  # An empty array needs no kernel.
+def triton_kernel(run: Rule, why_unsuitable: Rule = lambda *_: None, **more: Any) -> Kernel:
+    """`run` imports the kernel itself, since Triton may not be installed."""
+
+    def why_not(operands: Any, options: Any) -> str | None:
+        if all(isinstance(size, int) for x in jax.tree.leaves(operands) for size in x.shape):
+            return why_unsuitable(operands, options)
+        return "Triton compiles for fixed shapes, and these are symbolic"
+
+    return Kernel("triton", "cuda", why_missing, run, why_not, takes_empty=False, **more)
 
 
 def has_float8_instructions() -> bool:
@@ -76,7 +80,7 @@ def launch(
     stages: int = 1,
     zeroed: Sequence[int] = (),
     in_place: dict[int, int] | None = None,
-    least_capability: int = capability.OLDEST,
+    min_capability: int = capability.OLDEST,
 ) -> list[Any]:
     """Runs `kernel(*inputs, *outputs, spec)`. It must not touch the pointer given for a None.
 
@@ -94,7 +98,7 @@ def launch(
         stages=stages,
         zeroed=tuple(zeroed),
         in_place=tuple((in_place or {}).items()),
-        capability=capability.compute_capability(least_capability),
+        capability=capability.compute_capability(min_capability),
         ptx_version=assembler.ptx_version(),
     )
     results = triton_call_p.bind(*operands, launch=call)

@@ -17,7 +17,7 @@ import jax
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_topk._core.rowwise import new_primitive
+from jax_topk._core.primitive import define_primitive
 
 PLAIN_TARGET, FFI_TARGET = "triton_kernel_call", "triton_kernel_call_ffi"
 _OLD, _NEW = "0.3.1", "0.4.1"
@@ -153,5 +153,4 @@ def _result_types(*_: Any, launch: Launch) -> list[Any]:
     return [jax.core.ShapedArray(output.shape, output.dtype) for output in launch.outputs]
 
 
-triton_call_p = new_primitive("jax_topk_triton_call", _result_types)
-mlir.register_lowering(triton_call_p, _lower)
+triton_call_p = define_primitive("jax_topk_triton_call", _result_types, _lower)

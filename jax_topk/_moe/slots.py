@@ -11,11 +11,12 @@ from jax_topk._core import arguments
 from jax_topk._core.bits import bit_width
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.native import LIBRARIES
-from jax_topk._core.rowwise import rows_like, vary_together
+from jax_topk._core.placement import vary_together
+from jax_topk._core.rows import rows_like
 
 # Each block of the kernel reads every slot, for a few hundred rows.
 # Past this product a sort is quicker.
-_MOST_SLOTS_TIMES_ROWS = 2**35
+_MAX_SLOTS_TIMES_ROWS = 2**35
 _ROWS_THAT_FILL_A_GPU = 2**16
 
 _call = partitionable_call("jax_topk_group_slots")
@@ -59,17 +60,17 @@ def count_below(ascending: jax.Array, values: jax.Array, *, unroll: bool = False
 
 def is_quicker_to_sort(count: int, rows: int) -> bool:
     return (
-        isinstance(count, int) and count * max(rows, _ROWS_THAT_FILL_A_GPU) > _MOST_SLOTS_TIMES_ROWS
+        isinstance(count, int) and count * max(rows, _ROWS_THAT_FILL_A_GPU) > _MAX_SLOTS_TIMES_ROWS
     )
 
 
-def group_slots(indices: jax.Array, rows: int, platform: str | None) -> tuple[jax.Array, jax.Array]:
+def group_slots(indices: jax.Array, rows: int, *, on_gpu: bool) -> tuple[jax.Array, jax.Array]:
     """For int32 `indices [B, S]`, returns `starts [B, rows + 1]` and `slots [B, S]`.
 
     Row m is named by `slots[starts[m]:starts[m + 1]]`. What follows the last row's is undefined.
     """
     count = indices.shape[-1]
-    if platform == "cuda" and not is_quicker_to_sort(count, rows) and not LIBRARIES["cuda"].problem:
+    if on_gpu and not is_quicker_to_sort(count, rows) and not LIBRARIES["cuda"].problem:
         types = [rows_like(jax.typeof(indices), width, jnp.int32) for width in (rows + 1, count)]
         starts, slots = _call([indices], types, 1)
         return starts, slots

@@ -12,11 +12,10 @@ from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
 from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
-from jax_topk._core.rowwise import align_rows
 from jax_topk._sampling.noise import is_reproducible, noise_source
-from jax_topk._sampling.primitive import filter_logits_p, sample_p
+from jax_topk._sampling.primitive import Options, filter_logits_p, sample_p
 from jax_topk._sampling.reference import Request
-from jax_topk._select.tiers import static_most
+from jax_topk._select.tiers import static_bound
 from jax_topk._select.windows import as_int32_counts
 
 
@@ -137,7 +136,7 @@ def _checked(
         return logits, request, n
     if counts.max() <= 0 and (top_p is None or (isinstance(top_p, int | float) and top_p >= 1)):
         return logits, request, None
-    return logits, request, static_most(counts, logits, n) if counts.min() > 0 else n
+    return logits, request, static_bound(counts, logits, n) if counts.min() > 0 else n
 
 
 def _checked_keys(key: Any, rows: tuple[int, ...]) -> jax.Array:
@@ -161,10 +160,10 @@ def _checked_keys(key: Any, rows: tuple[int, ...]) -> jax.Array:
 def _filter_logits(logits: jax.Array, request: Request, **options: Any) -> jax.Array:
     if logits.shape[-1] == 0:
         return logits.astype(jnp.float32)
-    return filter_logits_p.bind(*align_rows(logits, *request), **options)[0]
+    return filter_logits_p((logits, request), Options(**options))
 
 
 @functools.partial(jax.jit, static_argnames=("most", "implementation"))
 def _sample(keys: jax.Array, logits: jax.Array, request: Request, **options: Any) -> jax.Array:
-    noise = jax.tree.leaves(noise_source(keys, logits.shape[:-1]))
-    return sample_p.bind(*align_rows(logits, *request, *noise), **options)[0][..., 0]
+    noise = noise_source(keys, logits.shape[:-1])
+    return sample_p((logits, request, noise), Options(**options))[..., 0]

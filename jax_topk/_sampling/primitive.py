@@ -1,18 +1,19 @@
-"""The primitives of filter_logits and sample. Both take a Request, and sample a NoiseSource too."""
+"""filter_logits and sample, as operations on logits, a Request and, to sample, a NoiseSource."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.interpreters import ad
 
 from jax_topk._core.bits import to_bits
-from jax_topk._core.choice import inner_implementation, use_cuda, why_too_wide
+from jax_topk._core.choice import inner_implementation, native_kernel, why_too_wide
 from jax_topk._core.custom_call import partitionable_call
-from jax_topk._core.lowering import lower_by_platform
-from jax_topk._core.rowwise import full_type, over_shared_axes, rows_like, rowwise_primitive
+from jax_topk._core.operation import Operation, Target
+from jax_topk._core.primitive import Rule
+from jax_topk._core.rows import rows_like
+from jax_topk._core.rowwise import full_type, over_shared_axes, rowwise
 from jax_topk._sampling.noise import NoiseSource
 from jax_topk._sampling.reference import (
     Request,
@@ -24,19 +25,24 @@ from jax_topk._sampling.reference import (
     without_nans,
 )
 from jax_topk._select.keys import as_native_floats
-from jax_topk._select.tiers import in_least_tier, tiers_for
+from jax_topk._select.tiers import in_lowest_tier, tiers_for
 
 
-def _filtered_type(logits: Any, **_: Any) -> list[Any]:
-    return [rows_like(logits, logits.shape[-1], jnp.float32)]
+class Options(NamedTuple):
+    most: int | None  # The most entries that a row can keep. None if no row needs ranking.
+    implementation: str | None
 
 
-def _token_type(logits: Any, **_: Any) -> list[Any]:
-    return [rows_like(logits, 1, jnp.int32)]
+def _filtered_type(logits: Any, _: Options) -> Any:
+    return rows_like(logits, logits.shape[-1], jnp.float32)
+
+
+def _token_type(logits: Any, _: Options) -> Any:
+    return rows_like(logits, 1, jnp.int32)
 
 
 class _Ranking(NamedTuple):
-    """How the reference ranks. `most` is what `api._checked` knows while tracing."""
+    """How the reference ranks."""
 
     most: int | None
     tiers: list[int]
@@ -56,7 +62,7 @@ def _filter_in_xla(
         )
 
     needed = Request(*settings).ranks_needed(logits.shape[-1])
-    return in_least_tier(needed, ranking.tiers, filtered)
+    return in_lowest_tier(needed, ranking.tiers, filtered)
 
 
 def _sample_in_xla(
@@ -84,53 +90,44 @@ def _sample_in_xla(
     return lax.cond(
         (needed == 0).any(),
         from_whole_rows,
-        lambda: in_least_tier(needed, ranking.tiers, from_the_best),
+        lambda: in_lowest_tier(needed, ranking.tiers, from_the_best),
     )
 
 
-def _define(name: str, result_type: Callable[..., Any], in_xla: Callable[..., jax.Array]) -> Any:
+def _define(name: str, result_type: Rule, in_xla: Rule, jvp: Rule | None = None) -> Operation:
     call = partitionable_call(name)
 
-    def lower(
-        logits: jax.Array,
-        *settings: jax.Array,
-        most: int | None,
-        implementation: str | None,
-        platform: str | None,
-        is_split: bool,
-    ) -> list[jax.Array]:
-        if not use_cuda(implementation, platform, why_too_wide(logits.dtype)):
-            is_unbounded = most == logits.shape[-1] and implementation is None
-            tiers = tiers_for(logits.shape[-1], is_split) if is_unbounded else [most or 1]
-            ranking = _Ranking(most, tiers, inner_implementation(implementation))
-            return [in_xla(logits, settings, ranking)]
+    def reference(operands: Any, options: Options, target: Target) -> jax.Array:
+        (logits, *settings), (most, implementation) = jax.tree.leaves(operands), options
+        is_unbounded = most == logits.shape[-1] and implementation is None
+        tiers = tiers_for(logits.shape[-1], target.is_split) if is_unbounded else [most or 1]
+        return in_xla(logits, settings, _Ranking(most, tiers, inner_implementation(implementation)))
+
+    def in_cuda(operands: Any, options: Options) -> list[jax.Array]:
+        logits, *settings = jax.tree.leaves(operands)
         # As one array, settings that have to be broadcast cost one launch between them.
         words = jnp.stack(jnp.broadcast_arrays(*map(to_bits, settings)), -1)
-        types = result_type(full_type(logits, *settings))
+        types = [result_type(full_type(logits, *settings), options)]
         return call([as_native_floats(logits), words], types, logits.ndim - 1)
 
-    primitive = rowwise_primitive(name, result_type)
-    lower_by_platform(primitive, lower, tells_split=True)
-    return primitive
+    kernel = native_kernel("cuda", in_cuda, why_too_wide)
+    return Operation(name, rowwise(reference, result_type, jvp), kernel)
 
 
-def _filter_jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
-    (filtered,) = filter_logits_p.bind(*primals, **params)
+def _filter_jvp(bind: Rule, operands: Any, tangents: Any, options: Options) -> Any:
+    (logits, request), (by_logits, by_request) = operands, tangents
+    filtered = bind(operands, options)
     is_kept = filtered > -jnp.inf
-    greedy = is_greedy(without_nans(lax.stop_gradient(primals[0])).max(-1), primals[1])
+    greedy = is_greedy(without_nans(lax.stop_gradient(logits)).max(-1), request.temperature)
 
-    divisor = jnp.where(greedy, 1, primals[1])[..., None]
-    moved = jnp.zeros_like(filtered)
-    if not isinstance(tangents[0], ad.Zero):
-        moved = tangents[0].astype(jnp.float32)
-    if not isinstance(tangents[1], ad.Zero):
-        by_temperature = (
-            jnp.where(is_kept & ~greedy[..., None], -filtered, 0) * tangents[1][..., None]
-        )
-        moved = by_temperature if isinstance(tangents[0], ad.Zero) else moved + by_temperature
-    return [filtered], [divide(jnp.where(is_kept, moved, 0), divisor)]
+    divisor = jnp.where(greedy, 1, request.temperature)[..., None]
+    moved = jnp.zeros_like(filtered) if by_logits is None else by_logits.astype(jnp.float32)
+    if by_request.temperature is not None:
+        slope = jnp.where(is_kept & ~greedy[..., None], -filtered, 0)
+        by_temperature = slope * by_request.temperature[..., None]
+        moved = by_temperature if by_logits is None else moved + by_temperature
+    return filtered, divide(jnp.where(is_kept, moved, 0), divisor)
 
 
-filter_logits_p = _define("jax_topk_filter_logits", _filtered_type, _filter_in_xla)
-ad.primitive_jvps[filter_logits_p] = _filter_jvp
+filter_logits_p = _define("jax_topk_filter_logits", _filtered_type, _filter_in_xla, _filter_jvp)
 sample_p = _define("jax_topk_sample", _token_type, _sample_in_xla)

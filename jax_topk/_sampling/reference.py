@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 
 from jax_topk._core.bits import bit_width
-from jax_topk._core.rowwise import columns_of
+from jax_topk._core.rows import columns_of
 from jax_topk._sampling.noise import NoiseSource, gumbel
 from jax_topk._select.mask.reference import up_to_place
 from jax_topk._select.top_k.primitive import select_rows

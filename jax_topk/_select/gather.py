@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from jax_topk._core.bits import from_bits, to_bits
-from jax_topk._core.rowwise import columns_of
+from jax_topk._core.rows import columns_of
 from jax_topk._select.keys import worst_value
 
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
 from jax_topk._core.bits import from_bits, to_bits
-from jax_topk._core.rowwise import align_rows
+from jax_topk._core.placement import align_rows
 from jax_topk._select.keys import is_largest
 from jax_topk._select.numbered import select_numbered
 from jax_topk._select.top_k.primitive import IMPLEMENTATIONS

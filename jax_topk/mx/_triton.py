@@ -25,6 +25,7 @@ from jax_topk.mx._storage import (
     storage_of,
     to_buffers,
 )
+from jax_topk.mx._tuning import tuning
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,9 +56,9 @@ def jax_topk_convert(
 
 
 def choose_tile(rows: int, columns: int) -> runtime.Tile:
-    return runtime.fit_tile(
-        rows, columns, entries=4096, warps=4, widths=(32, 64, 128, 256, 512, 1024)
-    )
+    entries, warps, max_width = tuning()
+    widths = runtime.widths_up_to(max_width)
+    return runtime.fit_tile(rows, columns, entries=entries, warps=warps, widths=widths)
 
 
 def convert(x: jax.Array | MXArray, to: Any) -> Any:

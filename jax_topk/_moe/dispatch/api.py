@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
 from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
-from jax_topk._core.stacked import whole_on_each_device
+from jax_topk._core.placement import whole_on_each_device
 from jax_topk._moe.dispatch.primitive import dispatch_tokens
 from jax_topk._moe.dispatch.quantised import dispatch_quantised
 from jax_topk._moe.dispatch.reference import Dispatch, Options

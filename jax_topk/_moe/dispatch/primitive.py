@@ -1,4 +1,4 @@
-"""The dispatch primitive, and its gradient."""
+"""dispatch as an operation, and its gradient."""
 
 import dataclasses
 from typing import Any
@@ -8,10 +8,11 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jax_topk._core.bits import bit_width
-from jax_topk._core.choice import inner_implementation, use_cuda
+from jax_topk._core.choice import inner_implementation, native_kernel
 from jax_topk._core.custom_call import partitionable_call
+from jax_topk._core.operation import Operation
 from jax_topk._core.pullback import tangent
-from jax_topk._core.stacked import StackedPrimitive, stack_size
+from jax_topk._core.stacked import stack_size, stacked
 from jax_topk._moe.dispatch.expert_capacity import spread_out
 from jax_topk._moe.dispatch.reference import Dispatch, Options, dispatch_reference, take_or_zero
 from jax_topk._moe.reduce.api import reduce_grouped
@@ -20,23 +21,24 @@ from jax_topk._moe.slots import is_quicker_to_sort
 _call = partitionable_call("jax_topk_dispatch")
 
 
-def most_chunks(experts: int) -> int:
-    """The twin of `most_dispatch_chunks`. It sizes the workspace, so saved programs hold it."""
+def max_chunks(experts: int) -> int:
+    """The twin of `max_dispatch_chunks`. It sizes the workspace, so saved programs hold it."""
     return 64 if experts <= 2048 else 0
 
 
-def _lower(
-    operands: tuple[jax.Array, jax.Array], options: Options, platform: str | None
-) -> Dispatch:
-    batches, dtype = stack_size(operands), operands[0].dtype
+def _why_unsuitable(operands: tuple[jax.Array, jax.Array], _: Options) -> str | None:
+    return f"no kernel takes {operands[0].dtype}" if bit_width(operands[0].dtype) < 8 else None
+
+
+def _beats_a_sort(operands: tuple[jax.Array, jax.Array], options: Options) -> bool:
     _, tokens, choices = operands[1].shape
-    count = tokens * choices
-    unsuitable = f"no kernel takes {dtype}" if bit_width(dtype) < 8 else None
-    chunks = most_chunks(options.experts)
-    if options.implementation is None and not chunks and is_quicker_to_sort(count, options.experts):
-        unsuitable = "a sort is quicker"
-    if not use_cuda(options.implementation, platform, unsuitable):
-        return dispatch_p.reference(operands, options)
+    is_chunked = max_chunks(options.experts) > 0
+    return is_chunked or not is_quicker_to_sort(tokens * choices, options.experts)
+
+
+def _in_cuda(operands: tuple[jax.Array, jax.Array], options: Options) -> Dispatch:
+    _, tokens, choices = operands[1].shape
+    batches, count, chunks = stack_size(operands), tokens * choices, max_chunks(options.experts)
     x, experts = (jnp.broadcast_to(array, (batches, *array.shape[1:])) for array in operands)
     capacity = count if options.capacity is None else options.capacity
     shapes = (
@@ -53,7 +55,11 @@ def _lower(
     return Dispatch(*_call([x, experts], types, 1)[:-1])
 
 
-dispatch_p = StackedPrimitive("jax_topk_dispatch", dispatch_reference, _lower)
+dispatch_p = Operation(
+    "jax_topk_dispatch",
+    stacked(dispatch_reference),
+    native_kernel("cuda", _in_cuda, _why_unsuitable, _beats_a_sort),
+)
 
 
 def _send(x: jax.Array, experts: jax.Array, options: Options) -> Dispatch:

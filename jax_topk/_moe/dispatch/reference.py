@@ -70,7 +70,7 @@ def dispatch_reference(operands: tuple[jax.Array, jax.Array], options: Options) 
     count = experts.size
     capacity = count if options.capacity is None else options.capacity
     starts, order = (
-        part[0] for part in group_slots(experts.reshape(1, count), options.experts, None)
+        part[0] for part in group_slots(experts.reshape(1, count), options.experts, on_gpu=False)
     )
     starts = jnp.minimum(starts, capacity)
     _, places = lax.sort((order, lax.iota(jnp.int32, count)), num_keys=1)

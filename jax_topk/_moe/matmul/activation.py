@@ -1,4 +1,4 @@
-"""A product's activation in plain XLA, and the primitive for its derivative."""
+"""A product's activation in plain XLA, and the operation for its derivative."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jax_topk._core.rowwise import vary_together
-from jax_topk._core.stacked import StackedPrimitive
-from jax_topk._core.triton import use_triton
+from jax_topk._core.operation import Operation
+from jax_topk._core.placement import vary_together
+from jax_topk._core.stacked import over_stack, stacked
+from jax_topk._core.triton import triton_kernel
 from jax_topk._moe.reduce import fused
 
 
@@ -52,14 +53,17 @@ def _reference(operands: Operands, options: Options) -> PulledBack:
     return PulledBack(tuple(x.astype(options.out_type) for x in pull_back(dy)[0]), dweights, result)
 
 
-def _lower(operands: Operands, options: Options, platform: str | None) -> PulledBack:
+def _in_triton(operands: Operands, options: Options) -> PulledBack:
     # A user's activation has a derivative only through its reference.
-    is_built_in = fused.is_swiglu(options.activation)
-    if not (is_built_in and use_triton(options.implementation, platform, operands)):
-        return pull_back_p.reference(operands, options)
+    if not fused.is_swiglu(options.activation):
+        return over_stack(lambda one: _reference(one, options), operands)
     from jax_topk._moe.matmul.triton_activation import pull_back
 
     return PulledBack(*pull_back(*operands, options.activation.args, options.out_type))
 
 
-pull_back_p = StackedPrimitive("jax_topk_activation_backward", _reference, _lower)
+pull_back_p = Operation(
+    "jax_topk_activation_backward",
+    stacked(_reference),
+    triton_kernel(_in_triton, is_default=lambda _, options: fused.is_swiglu(options.activation)),
+)

@@ -11,8 +11,8 @@ from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_topk._core import arguments
+from jax_topk._core.placement import whole_on_each_device
 from jax_topk._core.pullback import with_pullback
-from jax_topk._core.stacked import whole_on_each_device
 from jax_topk._moe.matmul import activation as activations
 from jax_topk._moe.matmul import checks, gradients
 from jax_topk._moe.matmul.primitive import IMPLEMENTATIONS, product_p

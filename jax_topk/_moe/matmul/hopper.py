@@ -11,6 +11,7 @@ from jax_topk._core import capability
 from jax_topk._core.custom_call import whole_call
 from jax_topk._core.stacked import over_stack, stack_size
 from jax_topk._moe.matmul.problem import Factors, Options, OuterFactors, Product
+from jax_topk._moe.matmul.tuning import tuning
 from jax_topk._moe.reduce.primitive import copy_rows
 from jax_topk.mx._array import MXArray, to_bytes
 from jax_topk.mx._format import ELEMENT_TYPES
@@ -18,10 +19,7 @@ from jax_topk.mx._format import ELEMENT_TYPES
 # After 0 for plain weights. Their order is part of the FFI signature.
 _FORMATS = [ELEMENT_TYPES[name] for name in ("e2m1", "e4m3", "e5m2")]
 _VECTOR, _MX_STEP = 8, 64  # In elements.
-_MOST_STACKED_ROWS = 2**31 - 2**16
-# Gathering slows the tensor cores by a tenth. Where they are the limit and a row meets this many
-# columns, copying the rows first costs less.
-_LEAST_COLUMNS_TO_COPY, _LEAST_GROUP_ROWS_TO_COPY = 4096, 256
+_MAX_STACKED_ROWS = 2**31 - 2**16
 
 _call_product = whole_call("jax_topk_grouped_product")
 _call_outer = whole_call("jax_topk_grouped_outer")
@@ -34,8 +32,8 @@ def _why_unsuitable(types: Sequence[Any], widths: Sequence[int], rows: int) -> s
         return f"it works in bfloat16 or in float16 throughout, and this needs {', '.join(names)}"
     if not all(isinstance(width, int) and width % _VECTOR == 0 for width in widths):
         return f"every width must be a multiple of {_VECTOR}, got {list(widths)}"
-    if isinstance(rows, int) and rows > _MOST_STACKED_ROWS:
-        return f"it takes {_MOST_STACKED_ROWS} rows in all, got {rows}"
+    if isinstance(rows, int) and rows > _MAX_STACKED_ROWS:
+        return f"it takes {_MAX_STACKED_ROWS} rows in all, got {rows}"
     return None
 
 
@@ -66,8 +64,9 @@ def _with_rows_copied(factors: Factors, options: Options) -> Factors:
         return copy_rows(*one, options.choices, None)
 
     rows, columns = factors.row_count(), len(factors.weights) * options.columns(factors.weights[0])
-    is_busy = isinstance(rows, int) and rows >= _LEAST_GROUP_ROWS_TO_COPY * factors.sizes.shape[1]
-    if factors.sources is None or not is_busy or columns < _LEAST_COLUMNS_TO_COPY:
+    tuned, groups = tuning(), factors.sizes.shape[1]
+    is_busy = isinstance(rows, int) and rows >= tuned.min_group_rows_to_copy * groups
+    if factors.sources is None or not is_busy or columns < tuned.min_columns_to_copy:
         return factors
     return factors._replace(
         rows=(over_stack(copy, (*factors.rows, factors.sources)),), sources=None

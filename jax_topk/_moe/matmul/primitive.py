@@ -1,4 +1,4 @@
-"""The primitives of the two grouped products, and the choice of kernel for each."""
+"""The two grouped products, as operations."""
 
 import dataclasses
 from typing import Any
@@ -9,12 +9,13 @@ from jax import lax
 
 from jax_topk._core import capability
 from jax_topk._core import triton as runtime
-from jax_topk._core.choice import use_cuda
-from jax_topk._core.native import LIBRARIES
-from jax_topk._core.stacked import StackedPrimitive, over_stack, stack_size
+from jax_topk._core.choice import Kernel, native_kernel
+from jax_topk._core.operation import Operation, Target
+from jax_topk._core.primitive import Rule
+from jax_topk._core.stacked import over_stack, stack_size, stacked
 from jax_topk._moe.matmul import hopper, reference
 from jax_topk._moe.matmul.activation import activate
-from jax_topk._moe.matmul.problem import LEAST_CAPABILITY, Factors, Options, OuterFactors, Product
+from jax_topk._moe.matmul.problem import MIN_CAPABILITY, Factors, Options, OuterFactors, Product
 from jax_topk._moe.matmul.tiles import group_bounds
 from jax_topk._moe.reduce.fused import is_swiglu, why_no_kernel
 from jax_topk.mx._array import MXArray
@@ -22,25 +23,26 @@ from jax_topk.mx._array import MXArray
 IMPLEMENTATIONS = (None, "xla", "triton", "cuda")
 
 
-def _choose(factors: Any, options: Options, platform: str | None, why_not_cuda: str | None) -> str:
-    asked, unsuitable = options.implementation, None
-    if not isinstance(options.precision, lax.Precision):
-        unsuitable = f"no kernel takes precision={options.precision}"
-    is_empty = any(x.size == 0 for x in jax.tree.leaves(factors))
-    # Without the CUDA kernels there is still Triton's, so that needs no warning.
-    if asked == "cuda" or (asked is None and not LIBRARIES["cuda"].problem):  # noqa: SIM102
-        if use_cuda(asked, platform, unsuitable or why_not_cuda):
-            return "xla" if is_empty else "cuda"
+def _why_not_precision(options: Options) -> str | None:
+    is_plain = isinstance(options.precision, lax.Precision)
+    return None if is_plain else f"no kernel takes precision={options.precision}"
+
+
+def _why_not_triton(_: Any, options: Options) -> str | None:
     # With no GPU here, the default must suit any. One that is named is taken to suit the user's.
-    least = LEAST_CAPABILITY if asked else capability.OLDEST
-    if platform == runtime.PLATFORM and capability.compute_capability(least) < LEAST_CAPABILITY:
-        unsuitable = f"it needs sm_{LEAST_CAPABILITY} or later"
-    return "triton" if runtime.use_triton(asked, platform, factors, unsuitable) else "xla"
+    least = MIN_CAPABILITY if options.implementation else capability.OLDEST
+    if capability.compute_capability(least) < MIN_CAPABILITY:
+        return f"it needs sm_{MIN_CAPABILITY} or later"
+    return _why_not_precision(options)
 
 
-def _is_ragged(factors: Any, platform: str | None) -> bool:
-    """A TPU takes `lax.ragged_dot`, but under vmap that cannot share an operand."""
-    return platform is None and stack_size(factors) == 1
+def _in_xla(factors: Any, options: Options, target: Target) -> Any:
+    # A TPU takes `lax.ragged_dot`, but under vmap that cannot share an operand.
+    is_ragged = target.platform is None and stack_size(factors) == 1
+    function: Any = reference.ragged_outer if is_ragged else reference.outer
+    if isinstance(factors, Factors):
+        function = reference.ragged_product if is_ragged else reference.product
+    return over_stack(lambda one: function(one, options), factors)
 
 
 def _activate_in_xla(factors: Factors, options: Options, kernel: Any) -> Product:
@@ -61,37 +63,52 @@ def _activate_in_xla(factors: Factors, options: Options, kernel: Any) -> Product
     return Product(over_stack(finish, (sums, factors.sizes)), sums if options.keeps_sums else ())
 
 
-def _lower_product(factors: Factors, options: Options, platform: str | None) -> Product:
-    is_built_in = options.activation is None or is_swiglu(options.activation)
-    has_kernel = not why_no_kernel("activation", options.activation)
-    why_not_cuda = hopper.why_no_product(factors, options)
+def _is_built_in(options: Options) -> bool:
+    return options.activation is None or is_swiglu(options.activation)
+
+
+def _prefers_hopper(factors: Factors, options: Options) -> bool:
+    """Only Triton can fuse a user's activation, but it is slow to decode MX weights."""
     is_mx = isinstance(factors.weights[0], MXArray)
-    if options.implementation is None and has_kernel and not is_built_in and not is_mx:
-        why_not_cuda = "only Triton can fuse a user's activation"
-    choice = _choose(factors, options, platform, why_not_cuda)
-    if choice == "xla":
-        function = reference.ragged_product if _is_ragged(factors, platform) else reference.product
-        return over_stack(lambda one: function(one, options), factors)
-    if choice == "cuda":
-        kernel, fuses = hopper.product, is_built_in
-    else:
-        from jax_topk._moe.matmul import triton_launch
-
-        kernel, fuses = triton_launch.product, has_kernel
-    return kernel(factors, options) if fuses else _activate_in_xla(factors, options, kernel)
+    return is_mx or _is_built_in(options) or bool(why_no_kernel("activation", options.activation))
 
 
-def _lower_outer(factors: OuterFactors, options: Options, platform: str | None) -> jax.Array:
-    choice = _choose(factors, options, platform, hopper.why_no_outer(factors, options))
-    if choice == "xla":
-        function = reference.ragged_outer if _is_ragged(factors, platform) else reference.outer
-        return over_stack(lambda one: function(one, options), factors)
-    if choice == "cuda":
-        return hopper.outer(factors, options)
-    from jax_topk._moe.matmul import triton_launch
-
-    return triton_launch.outer(factors, options)
+def _product_on_hopper(factors: Factors, options: Options) -> Product:
+    if _is_built_in(options):
+        return hopper.product(factors, options)
+    return _activate_in_xla(factors, options, hopper.product)
 
 
-product_p = StackedPrimitive("jax_topk_grouped_product", reference.product, _lower_product)
-outer_p = StackedPrimitive("jax_topk_grouped_outer", reference.outer, _lower_outer)
+def _product_in_triton(factors: Factors, options: Options) -> Product:
+    from jax_topk._moe.matmul.triton_launch import product
+
+    if why_no_kernel("activation", options.activation):
+        return _activate_in_xla(factors, options, product)
+    return product(factors, options)
+
+
+def _outer_in_triton(factors: OuterFactors, options: Options) -> jax.Array:
+    from jax_topk._moe.matmul.triton_launch import outer
+
+    return outer(factors, options)
+
+
+def _hopper_kernel(run: Rule, why_unsuitable: Rule, **more: Any) -> Kernel:
+    def why_not(factors: Any, options: Options) -> str | None:
+        return _why_not_precision(options) or why_unsuitable(factors, options)
+
+    return native_kernel("cuda", run, why_not, takes_empty=False, **more)
+
+
+product_p = Operation(
+    "jax_topk_grouped_product",
+    stacked(reference.product, lowered=_in_xla),
+    _hopper_kernel(_product_on_hopper, hopper.why_no_product, is_default=_prefers_hopper),
+    runtime.triton_kernel(_product_in_triton, _why_not_triton),
+)
+outer_p = Operation(
+    "jax_topk_grouped_outer",
+    stacked(reference.outer, lowered=_in_xla),
+    _hopper_kernel(hopper.outer, hopper.why_no_outer),
+    runtime.triton_kernel(_outer_in_triton, _why_not_triton),
+)

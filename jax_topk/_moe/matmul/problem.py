@@ -10,7 +10,7 @@ import numpy as np
 from jax_topk._moe.reduce.fused import Fused
 from jax_topk.mx._array import MXArray
 
-LEAST_CAPABILITY = 80  # Of the kernels, which need bfloat16 tensor cores.
+MIN_CAPABILITY = 80  # Of the kernels, which need bfloat16 tensor cores.
 
 Weights = jax.Array | MXArray
 

@@ -18,20 +18,17 @@ from jax_topk._moe.dispatch.reference import take_or_zero
 from jax_topk._moe.matmul.activation import activate
 from jax_topk._moe.matmul.problem import Factors, Options, OuterFactors, Product, Weights
 from jax_topk._moe.matmul.tiles import Tiles, group_bounds, list_tiles
+from jax_topk._moe.matmul.tuning import XLA_FETCH_ROWS, XLA_SYMBOLIC_HEIGHT
 from jax_topk._moe.slots import count_below
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._reference import decode
-
-# Fetching a tile's matrix costs about as much as multiplying it by this many rows.
-_FETCH_ROWS = 64
-_SYMBOLIC_HEIGHT = 128
 
 
 def _tile_height(rows: int, groups: int) -> int:
     """Higher tiles fetch fewer matrices, but multiply more padding."""
     if jax.export.is_symbolic_dim(rows):
-        return _SYMBOLIC_HEIGHT
-    return min(rows, ceil_power_of_two(math.isqrt(_FETCH_ROWS * rows // groups) // 2 + 1))
+        return XLA_SYMBOLIC_HEIGHT
+    return min(rows, ceil_power_of_two(math.isqrt(XLA_FETCH_ROWS * rows // groups) // 2 + 1))
 
 
 def _values(weights: Weights, dtype: Any) -> jax.Array:

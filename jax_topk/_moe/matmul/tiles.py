@@ -24,7 +24,7 @@ def group_bounds(sizes: jax.Array, rows: int) -> jax.Array:
     return jnp.pad(lax.cummax(jnp.minimum(ends, rows).astype(jnp.int32)), (1, 0))
 
 
-def most_tiles(groups: int, rows: int, height: int) -> int:
+def max_tiles(groups: int, rows: int, height: int) -> int:
     return jax.core.min_dim(rows, (rows - 1) // height + 1 + groups)
 
 
@@ -32,7 +32,7 @@ def list_tiles(sizes: jax.Array, rows: int, height: int) -> Tiles:
     bounds = jnp.pad(group_bounds(sizes, rows), (0, 1), constant_values=rows)
     counts = -((bounds[:-1] - bounds[1:]) // height)
     ends = jnp.cumsum(counts, dtype=jnp.int32)
-    tiles = lax.iota(jnp.int32, most_tiles(len(sizes), rows, height))
+    tiles = lax.iota(jnp.int32, max_tiles(len(sizes), rows, height))
     group = count_below(ends[:-1], tiles + 1, unroll=True)
     down = tiles - (ends - counts)[group]
     first = jnp.where(down < counts[group], bounds[group] + down * height, rows)

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from jax_topk._core import triton as runtime
 from jax_topk._core.stacked import stack_size
+from jax_topk._moe.matmul.tuning import tuning
 from jax_topk._moe.reduce.triton_rows import stride_of, zero_past
 from jax_topk._moe.reduce.triton_swiglu import split_pairs, swiglu, swiglu_backward
 from jax_topk.mx._codec import encode, load_elements, store_codes
@@ -90,8 +91,9 @@ def pull_back(
     """The operands are stacked, and the results are those of `activation.PulledBack`."""
     stack, (_, rows, columns) = stack_size((sums, dy, weights)), dy.shape
     # By the row's length alone, since the tile decides the order of a weight's sum.
+    entries, warps = tuning().activation_entries, tuning().activation_warps
     tile = runtime.fit_tile(
-        1024, columns, entries=1024, warps=4, widths=(32, 64, 128, 256, 512, 1024)
+        entries, columns, entries=entries, warps=warps, widths=runtime.widths_up_to(entries)
     )
     spec = _Spec(
         sums=storage_of(sums[0]),

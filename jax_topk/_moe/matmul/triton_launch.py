@@ -10,21 +10,17 @@ from jax import lax
 
 from jax_topk._core import triton as runtime
 from jax_topk._core.bits import ceil_power_of_two
-from jax_topk._core.capability import LEAST_SHARED_BYTES_FROM_SM_80, shared_bytes
+from jax_topk._core.capability import MIN_SHARED_BYTES_FROM_SM_80, shared_bytes
 from jax_topk._core.stacked import over_stack, stack_size
 from jax_topk._moe.matmul import triton_kernels as kernels
-from jax_topk._moe.matmul.problem import LEAST_CAPABILITY, Factors, Options, OuterFactors, Product
+from jax_topk._moe.matmul.problem import MIN_CAPABILITY, Factors, Options, OuterFactors, Product
 from jax_topk._moe.matmul.tiles import group_bounds, list_tiles
+from jax_topk._moe.matmul.tuning import tuning
 from jax_topk._moe.reduce.triton_rows import function_of, stride_of
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._storage import storage_of, to_buffers
 
-_LEAST_SIDE, _MOST_HEIGHT, _LEAST_WIDTH = 16, 128, 32
-_STEP_BYTES = 128  # Of each row.
-_MOST_STAGES = 4
-_BAND_TILES = 8
-# Under about one for each multiprocessor, tiles shrink.
-_LEAST_PROGRAMS = 128
+_MIN_SIDE, _MIN_WIDTH = 16, 32  # Of a product on the tensor cores, and of an MX block.
 
 
 class Shape(NamedTuple):
@@ -47,33 +43,36 @@ def choose_shape(
     options: Options,
     *,
     converts: bool,
-    least_width: int = _LEAST_WIDTH,
+    min_width: int = _MIN_WIDTH,
 ) -> Shape:
     """For that many `results` of about `rows` by `columns`.
 
     An operand that the kernel `converts` passes through registers, and needs more room.
     """
-    size, is_fast = jnp.dtype(dtype).itemsize, _uses_tensor_cores(dtype, options)
-    height = min(max(ceil_power_of_two(rows), _LEAST_SIDE), _MOST_HEIGHT)
-    is_roomy = shared_bytes() > LEAST_SHARED_BYTES_FROM_SM_80 and size == 2 and not converts
-    width = min(256 if is_roomy and height == _MOST_HEIGHT else 128, ceil_power_of_two(columns))
+    size, is_fast, tuned = jnp.dtype(dtype).itemsize, _uses_tensor_cores(dtype, options), tuning()
+    height = min(max(ceil_power_of_two(rows), _MIN_SIDE), tuned.max_height)
+    is_roomy = shared_bytes() > MIN_SHARED_BYTES_FROM_SM_80 and size == 2 and not converts
+    width = tuned.roomy_width if is_roomy and height == tuned.max_height else tuned.width
+    width = min(width, ceil_power_of_two(columns))
     while (
-        results * -(-rows // height) * -(-columns // width) < _LEAST_PROGRAMS
-        and max(width, height) > 64
+        results * -(-rows // height) * -(-columns // width) < tuned.min_programs
+        and max(width, height) > tuned.min_shrunk_side
     ):
         height, width = (height // 2, width) if height > width else (height, width // 2)
-    width = max(width, least_width)
-    # A low tile is limited by memory, and gains from longer loads.
-    depth = _STEP_BYTES // size * (2 if height <= 32 and is_fast else 1)
+    width = max(width, min_width)
+    depth = tuned.step_bytes // size * (2 if height <= tuned.max_low_height and is_fast else 1)
     stages = shared_bytes() // ((height + width) * depth * size) - converts
-    warps = 8 if height * width >= (128 * 256 if is_fast and not converts else 128 * 128) else 4
-    return Shape(height, width, depth, warps, max(1, min(stages, _MOST_STAGES)))
+    entries = height * width * (1 if is_fast and not converts else 2)
+    warps = 8 if entries >= tuned.entries_for_eight_warps else 4
+    return Shape(height, width, depth, warps, max(1, min(stages, tuned.max_stages)))
 
 
 def _tiling(shape: Shape, down: int, columns: int, dtype: Any, options: Options) -> kernels.Tiling:
     precision = "tf32" if _uses_tensor_cores(dtype, options) else "ieee"
     across = -(-columns // shape.width)
-    return kernels.Tiling(*shape[:3], down, across, _BAND_TILES, jnp.dtype(dtype).name, precision)
+    return kernels.Tiling(
+        *shape[:3], down, across, tuning().band_tiles, jnp.dtype(dtype).name, precision
+    )
 
 
 def _matrix(x: Any) -> Any:
@@ -94,15 +93,14 @@ def product(factors: Factors, options: Options) -> Product:
     converts = any(
         isinstance(x, MXArray) or x.dtype != dtype for x in (*factors.rows, *factors.weights)
     )
-    # Half as much again as the mean holds most groups in one tile.
     shape = choose_shape(
-        3 * rows // (2 * used),
+        int(tuning().height_over_mean * rows) // used,
         count * columns,
         stack * used,
         dtype,
         options,
         converts=converts,
-        least_width=max(count * _LEAST_WIDTH, reduction),
+        min_width=max(count * _MIN_WIDTH, reduction),
     )
     shape = shape._replace(width=shape.width // count)
     tiles = over_stack(
@@ -144,7 +142,7 @@ def product(factors: Factors, options: Options) -> Product:
         programs=stack * spec.tiling.down * spec.tiling.across,
         warps=shape.warps,
         stages=shape.stages,
-        least_capability=LEAST_CAPABILITY,
+        min_capability=MIN_CAPABILITY,
         spec=spec,
     )
     return Product(result, tuple(sums[: len(kept)]))
@@ -165,6 +163,6 @@ def outer(factors: OuterFactors, options: Options) -> jax.Array:
         programs=stack * groups * tiling.down * tiling.across,
         warps=shape.warps,
         stages=shape.stages,
-        least_capability=LEAST_CAPABILITY,
+        min_capability=MIN_CAPABILITY,
         spec=kernels.OuterSpec(tiling, _matrix(left), _matrix(right), groups, stride_of(bounds)),
     )[0]

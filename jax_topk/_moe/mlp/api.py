@@ -11,8 +11,8 @@ from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
 from jax_topk._core.mesh_axis import device_count
+from jax_topk._core.placement import spec_of, vary_together, with_spec
 from jax_topk._core.pooled import pooled
-from jax_topk._core.rowwise import spec_of, vary_together, with_spec
 from jax_topk._core.tokens import on_own_tokens
 from jax_topk._moe.matmul import checks
 from jax_topk._moe.matmul.primitive import IMPLEMENTATIONS

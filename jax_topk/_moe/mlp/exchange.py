@@ -66,15 +66,15 @@ def plan_exchange(
     devices = 1 if axis_name is None else lax.axis_size(axis_name)
     count, choices = tokens.experts.shape
     is_fixed = isinstance(count, int) and isinstance(capacity, int)
-    by_choice = most_rows = None
+    by_choice = max_rows = None
     if capacity is not None and not (is_fixed and capacity >= count * choices):
         owners = tokens.experts // max(own_experts, 1)
         placed = place(owners, devices, options, expert_capacity=capacity)
         tokens = tokens._replace(experts=jnp.where(placed.slots < 0, -1, tokens.experts))
         # An empty array that is kept for the backward pass of a shard_map crashes jax 0.11.2.
-        most_rows = jax.core.max_dim(devices * capacity, 1)
+        max_rows = jax.core.max_dim(devices * capacity, 1)
         # Otherwise sending each token once, to everyone, is less traffic.
         if capacity != 0 and (not is_fixed or capacity < count):
             by_choice = placed
     exchange = None if axis_name is None else Exchange(axis_name, own_experts, options, by_choice)
-    return tokens, exchange, most_rows
+    return tokens, exchange, max_rows

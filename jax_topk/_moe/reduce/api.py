@@ -11,8 +11,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jax_topk._core import arguments
 from jax_topk._core.bits import bit_width
-from jax_topk._core.rowwise import vary_together
-from jax_topk._core.stacked import whole_on_each_device
+from jax_topk._core.placement import vary_together, whole_on_each_device
 from jax_topk._core.tokens import on_own_tokens
 from jax_topk._core.triton import IMPLEMENTATIONS
 from jax_topk._moe.reduce.flexpoint import (

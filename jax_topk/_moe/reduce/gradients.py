@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax_topk._core.arguments import WIDE_TYPES
 from jax_topk._core.pullback import with_pullback
 from jax_topk._moe.reduce import fused
-from jax_topk._moe.reduce.primitive import backward_p, float_sum_p
+from jax_topk._moe.reduce.primitive import BackwardOptions, backward_p, float_sum_p
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
 from jax_topk.mx._array import MXArray
 
@@ -31,7 +31,9 @@ def _backward(operands: Operands, options: Options, _: None, dy: Any, wanted: An
     flags = Gradients(*(flag is True for flag in (wanted.x, wanted.weights, wanted.scale)))
     gradients = Gradients(None, None, None)
     if any(flags):
-        gradients = backward_p((operands._replace(residual=None), dy), (options, flags))
+        gradients = backward_p(
+            (operands._replace(residual=None), dy), BackwardOptions(options, flags)
+        )
     residual = operands.residual
     return Operands(
         gradients.x if flags.x else jax.tree.map(lambda _: None, operands.x),

@@ -1,11 +1,13 @@
-"""The forward and backward primitives, and the choice of kernel for each."""
+"""The forward and the backward pass, as operations."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
-from jax_topk._core.stacked import StackedPrimitive, over_stack, stack_size
-from jax_topk._core.triton import use_triton
+from jax_topk._core.no_derivative import no_derivative
+from jax_topk._core.operation import Operation, Target
+from jax_topk._core.stacked import over_stack, stack_size, stacked
+from jax_topk._core.triton import triton_kernel
 from jax_topk._moe.reduce import reference
 from jax_topk._moe.reduce.flexpoint import FlexFormat
 from jax_topk._moe.reduce.fused import why_no_kernel
@@ -31,46 +33,54 @@ def why_unsuitable(operands: Operands, options: Options) -> str | None:
     return None
 
 
-def _lower_forward(operands: Operands, options: Options, platform: str | None) -> Any:
-    if not use_triton(
-        options.implementation, platform, operands, why_unsuitable(operands, options)
-    ):
-        return float_sum_p.reference(operands, options)
+def _forward_in_triton(operands: Operands, options: Options) -> Any:
     from jax_topk._moe.reduce.triton_forward import reduce
 
     return reduce(operands, options)
 
 
-def _backward_in_xla(
-    arrays: tuple[Operands, jax.Array],
-    settings: tuple[Options, Gradients],
-    platform: str | None = None,
-) -> Gradients:
-    # Elsewhere than on a CPU, a scatter adds with atomics, in any order.
-    return reference.backward(*arrays, *settings, scatter_is_ordered=platform == "cpu")
-
-
-def _lower_backward(
-    arrays: tuple[Operands, jax.Array], settings: tuple[Options, Gradients], platform: str | None
-) -> Gradients:
-    options = settings[0]
-    if not use_triton(options.implementation, platform, arrays, why_unsuitable(arrays[0], options)):
-        return over_stack(lambda one: _backward_in_xla(one, settings, platform), arrays)
-    from jax_topk._moe.reduce.triton_backward import backward
-
-    return backward(*arrays, *settings, platform)
-
-
-quantised_sum_p = StackedPrimitive(
-    "jax_topk_reduce_grouped_quantised",
-    reference.reduce,
-    _lower_forward,
-    no_derivative="reduce_grouped has no gradient through a quantised result; use a float "
-    "out_type, or jax.lax.stop_gradient on its arguments",
+_FORWARD = triton_kernel(_forward_in_triton, why_unsuitable)
+_REFUSAL = no_derivative(
+    "reduce_grouped has no gradient through a quantised result; use a float out_type, or "
+    "jax.lax.stop_gradient on its arguments"
+)
+quantised_sum_p = Operation(
+    "jax_topk_reduce_grouped_quantised", stacked(reference.reduce, jvp=_REFUSAL), _FORWARD
 )
 # Its callers have backward passes of their own. Any other derivative is the reference's.
-float_sum_p = StackedPrimitive("jax_topk_reduce_grouped", reference.reduce, _lower_forward)
-backward_p = StackedPrimitive("jax_topk_reduce_grouped_backward", _backward_in_xla, _lower_backward)
+float_sum_p = Operation("jax_topk_reduce_grouped", stacked(reference.reduce), _FORWARD)
+
+
+class BackwardOptions(NamedTuple):
+    forward: Options
+    wanted: Gradients
+
+    @property
+    def implementation(self) -> str | None:
+        return self.forward.implementation
+
+
+def _backward(arrays: Any, options: BackwardOptions, scatter_is_ordered: bool = False) -> Gradients:
+    operands, dy = arrays
+    return reference.backward(operands, dy, *options, scatter_is_ordered)
+
+
+def _backward_in_xla(arrays: Any, options: BackwardOptions, target: Target) -> Gradients:
+    # Elsewhere than on a CPU, a scatter adds with atomics, in any order.
+    return over_stack(lambda one: _backward(one, options, target.platform == "cpu"), arrays)
+
+
+def _backward_in_triton(arrays: tuple[Operands, jax.Array], options: BackwardOptions) -> Gradients:
+    from jax_topk._moe.reduce.triton_backward import backward
+
+    return backward(*arrays, *options)
+
+
+backward_p = Operation(
+    "jax_topk_reduce_grouped_backward",
+    stacked(_backward, lowered=_backward_in_xla),
+    triton_kernel(_backward_in_triton, lambda arrays, own: why_unsuitable(arrays[0], own.forward)),
+)
 
 
 def sum_rows(

@@ -10,13 +10,11 @@ from jax import lax
 from jax_topk._core.bits import bit_width
 from jax_topk._moe.reduce import flexpoint, fused
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
+from jax_topk._moe.reduce.tuning import XLA_UNROLL
 from jax_topk._moe.slots import filled_or_last
 from jax_topk.mx import _reference as mx_reference
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._format import Format
-
-# Slots in one fused pass. More would mean fewer passes over the sum, but longer to compile.
-_UNROLL = 8
 
 
 def round_to(values: jax.Array, dtype: Any) -> jax.Array:
@@ -34,7 +32,7 @@ def _take_rows(x: Any, rows: jax.Array) -> Any:
 
 def sum_splits(x: Any) -> jax.Array:
     values = mx_reference.decode(x) if isinstance(x, MXArray) else x.astype(jnp.float32)
-    if isinstance(splits := values.shape[0], int) and splits <= _UNROLL:
+    if isinstance(splits := values.shape[0], int) and splits <= XLA_UNROLL:
         return sum(values[1:], values[0]) if splits else values.sum(0)
     return lax.fori_loop(1, splits, lambda split, total: total + values[split], values[0])
 
@@ -56,7 +54,7 @@ def _fold_slots(operands: Operands, options: Options, step: Callable[..., Any], 
 
     slots = jax.tree.map(jnp.transpose, (operands.indices, operands.weights))
     is_symbolic = not isinstance(operands.indices.shape[1], int)
-    return lax.scan(visit, first, slots, unroll=1 if is_symbolic else _UNROLL)
+    return lax.scan(visit, first, slots, unroll=1 if is_symbolic else XLA_UNROLL)
 
 
 def reduce(operands: Operands, options: Options) -> Any:

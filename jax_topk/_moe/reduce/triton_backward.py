@@ -16,30 +16,28 @@ from jax_topk._moe.reduce.triton_backward_kernels import (
     jax_topk_sum_chunks,
 )
 from jax_topk._moe.reduce.triton_rows import Source, source_of, stride_of
+from jax_topk._moe.reduce.tuning import tuning
 from jax_topk._moe.slots import filled_or_last, group_slots
 from jax_topk.mx._storage import buffer_shapes, from_buffers, storage, storage_of, to_buffers
-
-# Longer chunks mean a shorter walk over them, but a longer one over the slots at a row's ends.
-_CHUNK = 64
-# With fewer slots than this, the longest walk costs less than one more launch usually does.
-_LEAST_SLOTS_FOR_CHUNKS = 1024
 
 
 def choose_tile(source: Source) -> runtime.Tile:
     """By the row's length alone, since the tile decides the order of a weight's sum."""
-    widths = [width for width in (32, 64, 128, 256, 512) if width >= source.reduction]
-    return runtime.fit_tile(1, source.x.columns, entries=512, warps=1, widths=widths)
+    widest = tuning().backward_width
+    widths = [width for width in runtime.widths_up_to(widest) if width >= source.reduction]
+    return runtime.fit_tile(1, source.x.columns, entries=widest, warps=1, widths=widths)
 
 
 def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.Tile) -> Spec:
-    slots = source.output_rows * source.slots
+    slots, tuned = source.output_rows * source.slots, tuning()
+    has_chunks = source.has_indices and slots >= tuned.min_slots_for_chunks
     return Spec(
         source=source,
         dy=storage_of(dy),
         dy_stride=stride_of(dy),
         sums=storage(dy.shape[-1], jnp.float32),
-        chunk=_CHUNK,
-        chunks=slots // _CHUNK if source.has_indices and slots >= _LEAST_SLOTS_FOR_CHUNKS else 0,
+        chunk=tuned.chunk,
+        chunks=slots // tuned.chunk if has_chunks else 0,
         wants_x=wanted.x,
         wants_weights=wanted.weights,
         wants_scale=wanted.scale,
@@ -61,7 +59,7 @@ def _weight_gradients(dots: jax.Array, operands: Operands, spec: Spec) -> jax.Ar
 
 
 def _run_kernels(
-    operands: Operands, dy: jax.Array, options: Options, wanted: Gradients, platform: str | None
+    operands: Operands, dy: jax.Array, options: Options, wanted: Gradients
 ) -> Gradients:
     source, stack = source_of(operands, options), stack_size((operands, dy))
     tile, slots = choose_tile(source), source.output_rows * source.slots
@@ -69,7 +67,7 @@ def _run_kernels(
     x, weights, scale = to_buffers(operands.x), operands.weights, operands.scale
     inverse: tuple[jax.Array | None, ...] = (None, None)
     if operands.indices is not None:
-        inverse = group_slots(operands.indices.reshape(-1, slots), source.rows, platform)
+        inverse = group_slots(operands.indices.reshape(-1, slots), source.rows, on_gpu=True)
     dots_shape = _floats(stack, spec.column_tiles, slots) if wanted.weights else None
     sums = dots = None
     if spec.chunks:
@@ -78,7 +76,7 @@ def _run_kernels(
             [*x, operands.indices, weights, scale, dy, *inverse],
             [_floats(stack, spec.chunks, dy.shape[-1]), dots_shape],
             programs=stack * spec.chunks,
-            warps=4,
+            warps=tuning().chunk_warps,
             spec=spec,
         )
     programs = tile.programs(source.rows, source.x.columns)
@@ -107,11 +105,9 @@ def _floats(*shape: int) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(shape, jnp.float32)
 
 
-def backward(
-    operands: Operands, dy: jax.Array, options: Options, wanted: Gradients, platform: str | None
-) -> Gradients:
+def backward(operands: Operands, dy: jax.Array, options: Options, wanted: Gradients) -> Gradients:
     if options.activation is None or is_swiglu(options.activation):
-        return _run_kernels(operands, dy, options, wanted, platform)
+        return _run_kernels(operands, dy, options, wanted)
 
     # A user's activation has a derivative only through its reference, so XLA takes that step.
     def activate_rows(one: Operands) -> jax.Array:
@@ -123,7 +119,6 @@ def backward(
         dy,
         dataclasses.replace(options, activation=None),
         Gradients(True, wanted.weights, False),
-        platform,
     )
     dx, dscale = over_stack(
         lambda one: reference.pull_back_rows(one[0], options, wanted, one[1][0]),

@@ -12,7 +12,6 @@ from jax_topk._core.stacked import stack_size
 from jax_topk._moe.reduce.flexpoint import FlexFormat
 from jax_topk._moe.reduce.problem import Operands, Options
 from jax_topk._moe.reduce.triton_rows import (
-    UNROLL,
     Function,
     Source,
     activate,
@@ -25,6 +24,7 @@ from jax_topk._moe.reduce.triton_rows import (
     sum_splits,
     zero_past,
 )
+from jax_topk._moe.reduce.tuning import tuning
 from jax_topk.mx._codec import (
     encode_keeping_infinity,
     load_elements,
@@ -40,8 +40,6 @@ from jax_topk.mx._storage import (
     storage_of,
     to_buffers,
 )
-
-_STRIP_COLUMNS = 256
 
 
 @dataclasses.dataclass(frozen=True)
@@ -160,18 +158,19 @@ def jax_topk_reduce_grouped(
 def _repeats_rows(source: Source) -> bool:
     """As when tokens are copied to their experts. Programs then run through all rows before the
     next columns, so that the strip of x in use stays in the L2 cache."""
-    return source.slots == 1 and source.output_rows >= 2 * source.rows
+    return source.slots == 1 and source.output_rows >= tuning().min_repeats_for_strips * source.rows
 
 
 def choose_tile(source: Source, stack: int) -> runtime.Tile:
     """A thread reads 16 bytes of each row. Small problems take small tiles, to fill the chip."""
+    tuned = tuning()
     per_warp = 32 * min(128 // source.x.bits, 16)
     loads = source.slots * source.splits
-    per_warp *= max(1, 4 // loads)
-    is_small = stack * source.output_rows * source.x.columns < 1024 * 4 * per_warp
-    warps = 2 if is_small else 4
-    widths = [width * source.reduction for width in (32, 64, 128, 256, 512, 1024)]
-    most = _STRIP_COLUMNS if _repeats_rows(source) else warps * per_warp
+    per_warp *= max(1, tuned.min_thread_loads // loads)
+    programs = stack * source.output_rows * source.x.columns // (tuned.warps * per_warp)
+    warps = tuned.small_warps if programs < tuned.min_programs else tuned.warps
+    widths = [width * source.reduction for width in runtime.widths_up_to(tuned.max_width)]
+    most = tuned.strip_width if _repeats_rows(source) else warps * per_warp
     widths = [width for width in widths if width <= most] or widths[:1]
     return runtime.fit_tile(
         source.output_rows, source.x.columns, entries=warps * per_warp, warps=warps, widths=widths
@@ -182,10 +181,10 @@ def reduce(operands: Operands, options: Options) -> Any:
     source, stack = source_of(operands, options), stack_size(operands)
     flex = options.out_type if isinstance(options.out_type, FlexFormat) else None
     out = storage(source.x.columns // source.reduction, flex.dtype if flex else options.out_type)
-    tile = choose_tile(source, stack)
+    tile, unroll = choose_tile(source, stack), tuning().unroll
     spec = _Spec(
         source=source,
-        slot_unroll=min(source.slots, max(1, 2 * UNROLL // source.splits), UNROLL),
+        slot_unroll=min(source.slots, max(1, 2 * unroll // source.splits), unroll),
         residual=None if operands.residual is None else storage_of(operands.residual),
         residual_stride=stride_of(operands.residual),
         epilogue=function_of(options.epilogue),

@@ -10,11 +10,9 @@ import triton.language as tl
 from jax_topk._moe.reduce.fused import Fused, is_swiglu
 from jax_topk._moe.reduce.problem import Operands, Options
 from jax_topk._moe.reduce.triton_swiglu import swiglu
+from jax_topk._moe.reduce.tuning import tuning
 from jax_topk.mx._codec import apply_scales, load_elements
 from jax_topk.mx._storage import Storage, storage_of
-
-# Loads that are unrolled, and so in flight together. More of them take more registers.
-UNROLL = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,7 +60,7 @@ def source_of(operands: Operands, options: Options) -> Source:
     return Source(
         x=storage_of(operands.x),
         splits=splits,
-        split_unroll=min(splits, UNROLL),
+        split_unroll=min(splits, tuning().unroll),
         rows=rows,
         output_rows=operands.output_rows(),
         slots=operands.slots_per_row(),

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
 from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
-from jax_topk._moe.route.primitive import bind
+from jax_topk._moe.route.primitive import Options, route_p
 from jax_topk._moe.route.reference import SCORES, Router
 
 
@@ -115,10 +115,10 @@ def _route(
     scale: jax.Array | None,
     *,
     router: Router,
-    **options: Any,
+    implementation: str | None,
 ) -> tuple[jax.Array, jax.Array]:
     if router.k == 0:
         return logits[..., :0].astype(jnp.float32), logits[..., :0].astype(jnp.int32)
-    biases = [] if bias is None else [bias.astype(jnp.float32)]
-    weights, experts = bind(logits, *biases, router=router, **options)
+    bias = None if bias is None else bias.astype(jnp.float32)
+    weights, experts = route_p((logits, bias), Options(router, implementation))
     return weights if scale is None else weights * scale, experts

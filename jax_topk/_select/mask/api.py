@@ -10,10 +10,9 @@ from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
 from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
-from jax_topk._core.rowwise import align_rows
 from jax_topk._select.keys import is_largest
-from jax_topk._select.mask.primitive import top_k_mask_p
-from jax_topk._select.tiers import static_most
+from jax_topk._select.mask.primitive import Options, top_k_mask_p
+from jax_topk._select.tiers import static_bound
 from jax_topk._select.windows import as_int32_counts, checked_window
 
 
@@ -57,7 +56,7 @@ def top_k_mask(
         operand,
         *map(arguments.from_host, (as_int32_counts(counts), *window)),
         axis=position,
-        most=static_most(counts, operand, operand.shape[position]),
+        most=static_bound(counts, operand, operand.shape[position]),
         largest=is_largest(mode),
         implementation=implementation,
     )
@@ -74,11 +73,4 @@ def _top_k_mask(
     **selection: Any,
 ) -> jax.Array:
     rows = jnp.moveaxis(lax.stop_gradient(operand), axis, -1)
-    bounds = [bound for bound in (starts, lengths) if bound is not None]
-    (mask,) = top_k_mask_p.bind(
-        *align_rows(rows, k, *bounds),
-        has_starts=starts is not None,
-        has_lengths=lengths is not None,
-        **selection,
-    )
-    return jnp.moveaxis(mask, -1, axis)
+    return jnp.moveaxis(top_k_mask_p((rows, k, starts, lengths), Options(**selection)), -1, axis)

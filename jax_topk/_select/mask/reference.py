@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from jax_topk._core.rowwise import columns_of
+from jax_topk._core.rows import columns_of
 from jax_topk._select.gather import take_or
 from jax_topk._select.keys import to_keys
 from jax_topk._select.top_k.primitive import select_rows

@@ -1,5 +1,6 @@
 """The public max_over_ranks."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -9,12 +10,15 @@ from jax.typing import ArrayLike
 from jax_topk._core import arguments
 from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
 from jax_topk._core.mesh_axis import device_count, gather_exactly
-from jax_topk._select.ranks.primitive import bind
+from jax_topk._select.ranks.primitive import Options, max_over_ranks_p
 
 # float32 holds every integer up to here.
-_MOST_STACKED_RANKS = 2**24 + 1
+_MAX_STACKED_RANKS = 2**24 + 1
 
-_max_over_ranks = jax.jit(bind, static_argnames=("axis", "stacked", "implementation"))
+
+@functools.partial(jax.jit, static_argnums=1)
+def _max_over_ranks(x: jax.Array, options: Options) -> list[jax.Array]:
+    return max_over_ranks_p(x, options)
 
 
 def max_over_ranks(
@@ -52,8 +56,8 @@ def max_over_ranks(
     stacked = arguments.static_bool("stacked", stacked)
     if x.shape[position] == 0:
         raise ValueError(f"x needs at least one rank along axis {axis}, got shape {x.shape}")
-    if stacked and x.shape[position] > _MOST_STACKED_RANKS:
+    if stacked and x.shape[position] > _MAX_STACKED_RANKS:
         raise ValueError(f"stacked=True cannot hold {x.shape[position]} ranks exactly in float32")
     arguments.one_of("implementation", implementation, CUDA_IMPLEMENTATIONS)
-    results = _max_over_ranks(x, axis=position, stacked=stacked, implementation=implementation)
+    results = _max_over_ranks(x, Options(position, stacked, implementation))
     return results[0] if stacked else tuple(results)

@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
 from jax_topk._core.mesh_axis import device_count
-from jax_topk._core.rowwise import align_rows
+from jax_topk._core.placement import align_rows
 from jax_topk._select.keys import is_largest
 from jax_topk._select.top_k.primitive import IMPLEMENTATIONS, select_rows
 from jax_topk._select.top_k.split import select_split_rows

@@ -2,50 +2,67 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jax_topk._core.choice import why_too_wide
+from jax_topk._core.choice import Kernel, native_kernel, why_too_wide
 from jax_topk._core.custom_call import partitionable_call
-from jax_topk._core.native import LIBRARIES
-from jax_topk._core.rowwise import full_type, over_shared_axes, rows_like
+from jax_topk._core.rows import rows_like
+from jax_topk._core.rowwise import full_type, over_shared_axes
 from jax_topk._select.gather import take_exactly
 from jax_topk._select.keys import NATIVE_TYPES, to_keys
 from jax_topk._select.top_k.cute import call as cute
+from jax_topk._select.top_k.tuning import tuning
 
-PLATFORMS = {"cpu": "cpu", "bitonic": "cuda", "sampled": "cuda", "cute": "cuda"}
 BITONIC_KERNELS = ("bitonic", "cute")
-BITONIC_MOST_N = 32768
-BITONIC_MOST_K = 512
+BITONIC_MAX_N = 32768
+BITONIC_MAX_K = 512
 
 _FAMILIES = {"bitonic": 1, "sampled": 2}
 _call = partitionable_call("jax_topk_top_k")
 
 
-def why_unsuitable(implementation: str | None, dtype: Any, n: int, k: int) -> str | None:
-    if implementation in BITONIC_KERNELS and (n > BITONIC_MOST_N or k > BITONIC_MOST_K):
+class Operands(NamedTuple):
+    rows: jax.Array
+    starts: jax.Array | None
+    lengths: jax.Array | None
+
+
+class Options(NamedTuple):
+    k: int  # From 1 to the rows' length.
+    largest: bool
+    is_sorted: bool
+    implementation: str | None
+
+
+def _why_not_bitonic(operands: Operands, options: Options) -> str | None:
+    n, k = operands.rows.shape[-1], options.k
+    if n > BITONIC_MAX_N or k > BITONIC_MAX_K:
         return (
-            f"it takes n <= {BITONIC_MOST_N} and k <= {BITONIC_MOST_K}, got n={n} and k={k}; "
+            f"it takes n <= {BITONIC_MAX_N} and k <= {BITONIC_MAX_K}, got n={n} and k={k}; "
             "use implementation='sampled'"
         )
-    return why_too_wide(dtype)
+    return why_too_wide(operands, options)
 
 
-def is_better_in_xla(rows: jax.Array, k: int, is_sorted: bool) -> bool:
-    """For dense rows on a GPU: a plain copy, or so much to sort that a radix sort is quicker."""
-    n = rows.shape[-1]
-    if not is_sorted:
-        return k == n
-    count = math.prod(rows.shape[:-1])
-    if k <= 4096 or not isinstance(count, int):
-        return False
-    # XLA's sort fills the chip with one row or with many, but not with a few.
-    if count == 1:
-        return k > n / (3 if k > 2**15 else 2.25)
-    return count >= 64 and k > n / 2
+def _beats_xla(operands: Operands, options: Options) -> bool:
+    """On a GPU, XLA wins at a plain copy, and where there is very much to sort."""
+    (*batch, n), k, tuned = operands.rows.shape, options.k, tuning()
+    count = math.prod(batch)
+    if operands.starts is not None or operands.lengths is not None:
+        return True
+    if not options.is_sorted:
+        return k < n
+    if k < tuned.min_k_for_xla or not isinstance(count, int):
+        return True
+    if count != 1:
+        return count < tuned.many_rows or k * tuned.many_rows_entries_per_winner <= n
+    if k > tuned.large_k:
+        return k * tuned.one_row_entries_per_winner_at_large_k <= n
+    return k * tuned.one_row_entries_per_winner <= n
 
 
 def workspace_bytes(n: int, k: int) -> int:
@@ -55,10 +72,6 @@ def workspace_bytes(n: int, k: int) -> int:
     candidates = 8 * (2 * k + n // 256 + 512)
     marks = n // 8 + n // 2048 + 2048 if k > 2048 else 0
     return (candidates + marks + 255) // 128 * 128
-
-
-def why_missing(implementation: str | None, platform: str) -> str | None:
-    return cute.why_missing() if implementation == "cute" else LIBRARIES[platform].problem
 
 
 def _top_k_ffi(
@@ -90,16 +103,8 @@ def _top_k_ffi(
     return values, indices
 
 
-def top_k_kernel(
-    rows: jax.Array,
-    starts: jax.Array | None,
-    lengths: jax.Array | None,
-    *,
-    k: int,
-    largest: bool,
-    is_sorted: bool,
-    implementation: str | None,
-) -> tuple[jax.Array, jax.Array]:
+def top_k_kernel(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
+    rows, (k, largest, is_sorted, implementation) = operands.rows, options
     select: Any = (
         cute.top_k_cute
         if implementation == "cute"
@@ -108,8 +113,21 @@ def top_k_kernel(
     is_native = rows.dtype in NATIVE_TYPES
     operand = rows if is_native else to_keys(rows, largest)
     values, indices = select(
-        operand, starts, lengths, k=k, largest=largest and is_native, is_sorted=is_sorted
+        operand, *operands[1:], k=k, largest=largest and is_native, is_sorted=is_sorted
     )
     if not is_native:
         values = over_shared_axes(functools.partial(take_exactly, largest=largest), rows, indices)
     return values, indices
+
+
+def _never(*_: Any) -> bool:
+    return False
+
+
+KERNELS = (
+    native_kernel(None, top_k_kernel, why_too_wide, _beats_xla),  # Its plan picks the family.
+    native_kernel("cpu", top_k_kernel, why_too_wide, platform="cpu"),
+    native_kernel("bitonic", top_k_kernel, _why_not_bitonic, _never),
+    native_kernel("sampled", top_k_kernel, why_too_wide, _never),
+    Kernel("cute", "cuda", cute.why_missing, top_k_kernel, _why_not_bitonic, _never),
+)

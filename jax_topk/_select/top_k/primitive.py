@@ -1,75 +1,43 @@
-"""The top_k primitive, over the last axis: shapes, derivatives and the choice of kernel."""
+"""top_k over the last axis, as an operation."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.interpreters import ad
 
-from jax_topk._core.choice import use_kernel, why_not_here
-from jax_topk._core.lowering import lower_by_platform
-from jax_topk._core.rowwise import (
-    align_rows,
-    over_shared_axes,
-    rows_like,
-    rowwise_primitive,
-    unshared,
-)
+from jax_topk._core.operation import Operation
+from jax_topk._core.placement import align_rows
+from jax_topk._core.rows import rows_like
+from jax_topk._core.rowwise import over_shared_axes, rowwise, unshared
 from jax_topk._select.gather import pad_to, take_or
-from jax_topk._select.top_k.kernels import (
-    PLATFORMS,
-    is_better_in_xla,
-    top_k_kernel,
-    why_missing,
-    why_unsuitable,
-)
+from jax_topk._select.top_k.kernels import KERNELS, Operands, Options
 from jax_topk._select.top_k.reference import top_k_reference
 
-IMPLEMENTATIONS = (None, "xla", *PLATFORMS)
+IMPLEMENTATIONS = (None, "xla", *(kernel.name for kernel in KERNELS if kernel.name))
 
 
-def _abstract_eval(rows: Any, *, k: int, **__: Any) -> list[Any]:
-    values = rows_like(rows, k, rows.dtype).update(weak_type=rows.weak_type)
-    return [values, rows_like(rows, k, jnp.int32)]
+def _in_xla(operands: Operands, options: Options, _: Any) -> tuple[jax.Array, jax.Array]:
+    k, largest, is_sorted, _ = options
+    return over_shared_axes(
+        lambda *own: top_k_reference(*own, k=k, largest=largest, is_sorted=is_sorted), *operands
+    )
 
 
-def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], **params: Any) -> Any:
-    values, indices = top_k_p.bind(*primals, **params)
-    no_tangent = [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in (values, indices)]
-    if isinstance(tangents[0], ad.Zero):
-        return [values, indices], no_tangent
-    tangent = take_or(unshared(tangents[0], *primals[1:])[0], indices, np.zeros((), values.dtype))
-    return [values, indices], [tangent, no_tangent[1]]
+def _result_types(rows: Any, options: Options) -> tuple[Any, Any]:
+    values = rows_like(rows, options.k, rows.dtype).update(weak_type=rows.weak_type)
+    return values, rows_like(rows, options.k, jnp.int32)
 
 
-def _lower(
-    rows: jax.Array,
-    *bounds: jax.Array,
-    has_starts: bool,
-    has_lengths: bool,
-    implementation: str | None,
-    platform: str | None,
-    **selection: Any,
-) -> tuple[jax.Array, jax.Array]:
-    operands = rows, bounds[0] if has_starts else None, bounds[-1] if has_lengths else None
-    unsuitable = why_unsuitable(implementation, rows.dtype, rows.shape[-1], selection["k"])
-    needed = PLATFORMS.get(implementation or "", platform or "cpu")
-    unsuitable = why_not_here(needed, platform) or unsuitable
-    is_free = implementation is None and platform == "cuda" and not bounds
-    if is_free and is_better_in_xla(rows, selection["k"], selection["is_sorted"]):
-        implementation = "xla"
-    missing = why_missing(implementation, platform) if platform and not unsuitable else None
-    if use_kernel(implementation, unsuitable=unsuitable, missing=missing):
-        return top_k_kernel(*operands, implementation=implementation, **selection)
-    return over_shared_axes(functools.partial(top_k_reference, **selection), *operands)
+def _jvp(bind: Any, operands: Operands, tangents: Any, options: Options) -> Any:
+    values, indices = bind(operands, options)
+    if tangents.rows is None:
+        return (values, indices), (None, None)
+    moved = unshared(tangents.rows, *jax.tree.leaves(operands[1:]))[0]
+    return (values, indices), (take_or(moved, indices, np.zeros((), values.dtype)), None)
 
 
-top_k_p = rowwise_primitive("jax_topk_top_k", _abstract_eval)
-ad.primitive_jvps[top_k_p] = _jvp
-lower_by_platform(top_k_p, _lower)
+top_k_p = Operation("jax_topk_top_k", rowwise(_in_xla, _result_types, _jvp), *KERNELS)
 
 
 def select_rows(
@@ -83,18 +51,9 @@ def select_rows(
     implementation: str | None,
 ) -> tuple[jax.Array, jax.Array]:
     """top_k of checked arguments. Slots past the row's length are padded."""
-    rows, *bounds = align_rows(rows, *(bound for bound in (starts, lengths) if bound is not None))
-    filled = min(k, rows.shape[-1])
-    if filled == 0:
-        return pad_to(rows[..., :0], jnp.zeros_like(rows[..., :0], jnp.int32), k, largest)
-    values, indices = top_k_p.bind(
-        rows,
-        *bounds,
-        k=filled,
-        largest=largest,
-        is_sorted=is_sorted,
-        has_starts=starts is not None,
-        has_lengths=lengths is not None,
-        implementation=implementation,
-    )
+    if (filled := min(k, rows.shape[-1])) == 0:
+        empty = align_rows(*jax.tree.leaves((rows, starts, lengths)))[0][..., :0]
+        return pad_to(empty, jnp.zeros_like(empty, jnp.int32), k, largest)
+    options = Options(filled, largest, is_sorted, implementation)
+    values, indices = top_k_p(Operands(rows, starts, lengths), options)
     return pad_to(values, indices, k, largest)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_topk._core.bits import bit_width, from_bits
-from jax_topk._core.rowwise import columns_of
+from jax_topk._core.rows import columns_of
 from jax_topk._select.gather import take_exactly
 from jax_topk._select.keys import NATIVE_TYPES, from_keys, to_keys
 from jax_topk._select.windows import window_ends

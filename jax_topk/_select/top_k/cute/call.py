@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 
 from jax_topk._core.capability import compute_capability
-from jax_topk._core.rowwise import align_rows, unshared
+from jax_topk._core.placement import align_rows
+from jax_topk._core.rowwise import unshared
 from jax_topk._select.top_k.cute.plan import choose_plan
 from jax_topk._select.windows import window_ends
 
-_LEAST_CAPABILITY = 80
+_MIN_CAPABILITY = 80
 
 
 def _dsl() -> Any:
@@ -20,7 +21,7 @@ def _dsl() -> Any:
 
 
 def why_missing() -> str | None:
-    if compute_capability(_LEAST_CAPABILITY) < _LEAST_CAPABILITY:
+    if compute_capability(_MIN_CAPABILITY) < _MIN_CAPABILITY:
         return "CuTe DSL needs compute capability 8.0 or later; use implementation='bitonic'"
     try:
         _dsl()

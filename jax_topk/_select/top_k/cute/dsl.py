@@ -111,10 +111,10 @@ class DslWarp:
         convert = arith.extui if value.itemsize < itemsize else arith.trunci
         return Register(convert(_integer(itemsize), value.value))
 
-    def lesser(self, a: Register, b: Register) -> Register:
+    def min(self, a: Register, b: Register) -> Register:
         return Register(arith.minui(a.value, b.value))
 
-    def greater(self, a: Register, b: Register) -> Register:
+    def max(self, a: Register, b: Register) -> Register:
         return Register(arith.maxui(a.value, b.value))
 
     def select(self, condition: Register, a: Register, b: Register) -> Register:

@@ -17,9 +17,8 @@ from jax_topk._select.top_k.cute.networks import (
 from jax_topk._select.top_k.cute.plan import Plan
 from jax_topk._select.top_k.cute.rows import ONES, Buffers, Row
 from jax_topk._select.top_k.cute.warp import WARP_LANES, Value, Values, Warp
+from jax_topk._select.top_k.tuning import tuning
 
-# Unrolled steps overlap their loads, but each adds to the compile time.
-_MOST_UNROLLED_STEPS = 4
 # The bits of a word that hold the index. With all 32, the word has 64.
 _NARROW, _WIDE = 16, 32
 
@@ -69,7 +68,7 @@ def _steps_of_longest_row(row: Row, stride: int) -> Value:
     longest = row.length
     if row.plan.is_ragged:
         for distance in doublings(row.plan.row_lanes, WARP_LANES):
-            longest = row.warp.greater(longest, row.warp.shuffle_xor(longest, distance))
+            longest = row.warp.max(longest, row.warp.shuffle_xor(longest, distance))
     return (longest + (stride - 1)) >> (stride.bit_length() - 1)
 
 
@@ -85,7 +84,7 @@ def _select(row: Row, index_bits: int) -> Best:
         best = _fold(row, Best(state[1:], state[0]), words, gap)
         return [best.runner_up, *best.words]
 
-    if steps <= (1 if plan.is_ragged or index_bits == _WIDE else _MOST_UNROLLED_STEPS):
+    if steps <= (1 if plan.is_ragged or index_bits == _WIDE else tuning().max_unrolled_steps):
         best = _fold(row, None, _read_step(row, warp.constant(0), stride, index_bits), gap)
         for step in range(1, steps):
             words = _read_step(row, warp.constant(step), (step + 1) * stride, index_bits)
@@ -134,7 +133,7 @@ def _is_out_of_order(row: Row, keys: Values) -> Value:
 def _write_by_index(row: Row, indices: Values) -> None:
     """Sorts the winners' bare indices, and reads their values again, from the cache."""
     warp, plan = row.warp, row.plan
-    winners = warp.lesser(row.length, warp.constant(plan.k))
+    winners = warp.min(row.length, warp.constant(plan.k))
     is_winner = [row.first_place + register < winners for register in range(plan.registers)]
     indices = sort_list(warp, [*map(row.or_else, is_winner, indices)], plan.list_lanes)
     row.write([row.load(*pair)[0] for pair in zip(indices, is_winner, strict=True)], indices)

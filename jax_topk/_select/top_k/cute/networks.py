@@ -53,7 +53,7 @@ def bitonic_pairs(size: int) -> Pairs:
 def _order_pairs(warp: Warp, words: Values, pairs: Pairs) -> Values:
     words = list(words)
     for i, j in pairs:
-        words[i], words[j] = warp.lesser(words[i], words[j]), warp.greater(words[i], words[j])
+        words[i], words[j] = warp.min(words[i], words[j]), warp.max(words[i], words[j])
     return words
 
 
@@ -63,7 +63,7 @@ def _order_lanes(warp: Warp, words: Values, others: Values, distance: int) -> Va
 
     def keep(own: Value, other: Value) -> Value:
         if own.itemsize == 4:  # One instruction picks a 32-bit minimum or maximum.
-            return warp.select(is_later, warp.greater(own, other), warp.lesser(own, other))
+            return warp.select(is_later, warp.max(own, other), warp.min(own, other))
         return warp.select((other < own) ^ is_later, other, own)
 
     return [keep(own, other) for own, other in zip(words, others, strict=True)]
@@ -93,10 +93,10 @@ def merge_best(warp: Warp, best: Best, other: Best, lanes: int, distance: int = 
     `other` is read in the lanes `distance` away.
     """
     mirror = _fetch(warp, other.words[::-1], distance | (lanes - 1))
-    kept = [*map(warp.lesser, best.words, mirror)]
-    dropped = [other.runner_up, *map(warp.greater, best.words, mirror)]
+    kept = [*map(warp.min, best.words, mirror)]
+    dropped = [other.runner_up, *map(warp.max, best.words, mirror)]
     return Best(
-        _sort_bitonic(warp, kept, lanes), functools.reduce(warp.lesser, dropped, best.runner_up)
+        _sort_bitonic(warp, kept, lanes), functools.reduce(warp.min, dropped, best.runner_up)
     )
 
 
@@ -106,5 +106,5 @@ def merge_across_lanes(warp: Warp, best: Best, lanes: int, row_lanes: int) -> Be
         best = merge_best(warp, best, best, lanes, distance)
     runner_up = best.runner_up
     for distance in doublings(1, row_lanes):
-        runner_up = warp.lesser(runner_up, warp.shuffle_xor(runner_up, distance))
+        runner_up = warp.min(runner_up, warp.shuffle_xor(runner_up, distance))
     return Best(best.words, runner_up)

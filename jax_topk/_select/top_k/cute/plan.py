@@ -7,20 +7,11 @@ import numpy as np
 
 from jax_topk._core.bits import ceil_power_of_two
 from jax_topk._select.top_k.cute.warp import WARP_LANES
+from jax_topk._select.top_k.tuning import tuning
 
 BLOCK_THREADS = 128
 VECTOR_BYTES = 16
-
-# A longer share of a row spares merges between lanes, but leaves fewer warps to hide latency.
-_LANE_BYTES = 256
-# Rows are spread over more lanes than they need until there are this many threads.
-_THREADS_TO_FILL_A_GPU = 2**17
-# A row's lanes read at least one whole sector at a time.
-_SECTOR_BYTES = 32
-# More would spare shuffles, at a cost in occupancy and compile time.
-_MOST_REGISTERS = 16
-# The share of rows where truncated keys leave the winners in doubt grows with n * k.
-_MOST_N_TIMES_K_TO_TRUNCATE = 2**16
+_SECTOR_BYTES = 32  # A row's lanes read at least one whole sector at a time.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,16 +54,17 @@ def choose_plan(
     is_ragged: bool,
 ) -> Plan:
     """`rows` only affects speed. None stands for many."""
+    tuned = tuning()
     vector = 1 if is_ragged else math.gcd(n, VECTOR_BYTES // dtype.itemsize)
     places = ceil_power_of_two(k)
     wanted = max(
-        -(-n * dtype.itemsize // _LANE_BYTES),
+        -(-n * dtype.itemsize // tuned.lane_bytes),
         _SECTOR_BYTES // (vector * dtype.itemsize),
-        _THREADS_TO_FILL_A_GPU // rows if rows else 1,
+        tuned.threads_to_fill_a_gpu // rows if rows else 1,
     )
-    useful = -(-n // max(vector, 4))
-    lanes = ceil_power_of_two(max(min(wanted, useful, WARP_LANES), places // _MOST_REGISTERS))
-    step = max(vector, min(ceil_power_of_two(-(-n // lanes)), _MOST_REGISTERS))
+    useful = -(-n // max(vector, tuned.min_lane_entries))
+    lanes = ceil_power_of_two(max(min(wanted, useful, WARP_LANES), places // tuned.max_registers))
+    step = max(vector, min(ceil_power_of_two(-(-n // lanes)), tuned.max_registers))
     batch = min(places, step)
     return Plan(
         dtype=dtype,
@@ -86,5 +78,5 @@ def choose_plan(
         batch=batch,
         step=step,
         vector=vector,
-        truncates=dtype.itemsize == 4 and n * k <= _MOST_N_TIMES_K_TO_TRUNCATE,
+        truncates=dtype.itemsize == 4 and n * k <= tuned.max_n_times_k_to_truncate,
     )

@@ -38,7 +38,7 @@ class Row:
         number = warp.resize(warp.block, 8) * plan.block_rows + warp.resize(row_in_block, 8)
         self._is_writer = (number < rows) & (self.member < plan.list_lanes)
         # Lanes past the last row repeat it, since shuffles need the whole warp.
-        self._number = warp.lesser(number, rows - 1)
+        self._number = warp.min(number, rows - 1)
         self._begin, self.length = warp.constant(0), warp.constant(plan.n)
         if plan.is_ragged:
             (self._begin,) = warp.load(buffers.begins + self._number * 4, 4, None)

@@ -1,0 +1,47 @@
+"""The numbers that tune the grouped products from Python. See cuda/ops/matmul/matmul.h too."""
+
+from typing import NamedTuple
+
+from jax_topk._core.capability import tuning_for
+
+# In the reference, fetching a tile's matrix costs about as much as multiplying it by so many rows.
+XLA_FETCH_ROWS = 64
+# Its tiles' height where the number of rows is symbolic. Higher ones pad small groups more.
+XLA_SYMBOLIC_HEIGHT = 128
+
+
+class Tuning(NamedTuple):
+    # Gathering slows Hopper's kernel by a tenth. Where the tensor cores are the limit, and a row
+    # meets this many columns, copying the rows first costs less.
+    min_group_rows_to_copy: int = 256
+    min_columns_to_copy: int = 4096
+
+    # The rest are the Triton kernels'. Larger tiles read each operand less often, and take more
+    # registers and shared memory. The widest needs operands that are not converted.
+    max_height: int = 128
+    width: int = 128
+    roomy_width: int = 256
+    # A tile this much higher than the mean group holds most groups whole, and pads little.
+    height_over_mean: float = 1.5
+    # Under about one for each multiprocessor, tiles shrink, but not below this side.
+    min_programs: int = 128
+    min_shrunk_side: int = 64
+    # Of each row. A low tile is limited by memory, and gains from loads twice as long.
+    step_bytes: int = 128
+    max_low_height: int = 32
+    # More stages hide more latency, and leave room for fewer programs.
+    max_stages: int = 4
+    # A tile takes eight warps, not four, from this size on; from half of it if it converts.
+    entries_for_eight_warps: int = 128 * 256
+    # Tiles that run at once share their operands in the L2 cache, most if they make a square.
+    band_tiles: int = 8
+    # For the activation's derivative. A larger tile has more loads in flight, in fewer programs.
+    activation_entries: int = 1024
+    activation_warps: int = 4
+
+
+_TABLE = {90: Tuning()}  # Measured on an H100.
+
+
+def tuning() -> Tuning:
+    return tuning_for(_TABLE)

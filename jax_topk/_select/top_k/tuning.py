@@ -1,0 +1,38 @@
+"""The numbers that tune top_k from Python. The C++ kernels' are in cuda/ops/top_k/top_k.h."""
+
+from typing import NamedTuple
+
+from jax_topk._core.capability import tuning_for
+
+
+class Tuning(NamedTuple):
+    # Past this k, ordering the winners costs so much that XLA's radix sort of the row may win.
+    min_k_for_xla: int = 4097
+    # It does with fewer entries than this for each winner. Its sort fills the chip with one row or
+    # with many, but not with a few.
+    one_row_entries_per_winner: float = 2.25
+    large_k: int = 2**15
+    one_row_entries_per_winner_at_large_k: float = 3
+    many_rows: int = 64
+    many_rows_entries_per_winner: float = 2
+
+    # The rest are the CuTe kernel's. A longer share of a row spares merges between lanes, but
+    # leaves fewer warps to hide latency.
+    lane_bytes: int = 256
+    # Rows are spread over more lanes than they need until there are this many threads, or each has
+    # so few entries that the merges would outweigh its reading.
+    threads_to_fill_a_gpu: int = 2**17
+    min_lane_entries: int = 4
+    # More would spare shuffles, at a cost in occupancy and compile time.
+    max_registers: int = 16
+    # The share of rows where truncated keys leave the winners in doubt grows with n * k.
+    max_n_times_k_to_truncate: int = 2**16
+    # Unrolled steps overlap their loads, but each adds to the compile time.
+    max_unrolled_steps: int = 4
+
+
+_TABLE = {90: Tuning()}  # Measured on an H100.
+
+
+def tuning() -> Tuning:
+    return tuning_for(_TABLE)
