@@ -8,7 +8,7 @@ TRITON ?= newest
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
 
-NATIVE := $(shell find common cpu cuda tests/native -name '*.h' -o -name '*.cc' -o -name '*.cu*')
+NATIVE := $(shell find common cpu cuda tests/support/native -name '*.h' -o -name '*.cc' -o -name '*.cu*')
 BUILD_INPUTS := pyproject.toml CMakeLists.txt cmake/cuda.cmake $(filter-out tests/%,$(NATIVE))
 
 # cuda12 or cuda13, as the driver allows; empty where there is no NVIDIA GPU.
@@ -45,7 +45,7 @@ sanitize: $(VENV)/installed $(COMPILERS)
 	$(BIN)/python tests/sanitize.py
 
 soak: $(VENV)/installed
-	$(BIN)/python tests/soak.py
+	$(BIN)/python -m tests.soak
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

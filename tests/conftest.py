@@ -8,10 +8,10 @@ os.environ.setdefault("XLA_FLAGS", "--xla_gpu_autotune_level=0")
 import hypothesis
 import jax
 import pytest
-from triton_backends import backend, expert_backend  # noqa: F401
 
 from jax_topk._core import capability, triton
 from jax_topk._core.native import LIBRARIES
+from tests.support.triton_backends import backend, expert_backend  # noqa: F401
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Some users run with this, so the package must.

@@ -14,7 +14,7 @@ def run(tool):
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1"),
         *("--kernel-name", "kns=jax_topk", "--report-api-errors", "no"),
         *(sys.executable, "-m", "pytest", "-q", "--require-gpu", "-p", "no:cacheprovider"),
-        Path(__file__).with_name("test_sanitized.py"),
+        Path(__file__).parent / "core/test_sanitized.py",
     ]
     # Without XLA's pool, every buffer is an allocation of its own, whose ends memcheck knows.
     environment = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}

@@ -17,13 +17,13 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import jax
 import numpy as np
-import oracle
-from expert_cases import Layer, Matmul
-from inputs import KINDS, NATIVE_TYPES, make_rows
-from moe_oracle import check_dispatch, check_route
-from sampling_oracle import check_filtered
 
 import jax_topk
+from tests.support import oracle
+from tests.support.expert_cases import Layer, Matmul
+from tests.support.inputs import KINDS, NATIVE_TYPES, make_rows
+from tests.support.moe_oracle import check_dispatch, check_route
+from tests.support.sampling_oracle import check_filtered
 
 STALL_SECONDS = 120
 MAX_GROWTH_BYTES = 16 << 20

@@ -1,5 +1,5 @@
-// Device code that depends on the architecture. tests/native has a second version of this file and
-// of stream.h, which run the same kernels on a CPU.
+// Device code that depends on the architecture. tests/support/native has a second version of this
+// file and of stream.h, which run the same kernels on a CPU.
 #pragma once
 
 #include <cuda_runtime.h>

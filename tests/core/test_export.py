@@ -1,0 +1,185 @@
+"""Programs saved by jax.export."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jax_topk
+from jax_topk._moe.reduce.reference import _sum_by_row
+from tests import ROOT
+from tests.support.expert_cases import Layer
+from tests.support.implementations import on_gpu
+from tests.support.inputs import make_rows
+from tests.support.programs import (
+    SELECTIONS_N,
+    N,
+    check_products,
+    check_selections,
+    check_uses,
+    selections,
+    uses,
+)
+from tests.support.triton_backends import skip_unless_it_multiplies
+
+# The programs as they were first exported, for both platforms. Never make them again: they stand
+# for those that users have saved.
+SAVED = ROOT / "tests/saved"
+platforms = pytest.mark.parametrize("platform", ["cpu", on_gpu("gpu", "gpu")])
+
+
+def serialised(function, *types, **options):
+    export = jax.export.export(
+        jax.jit(function), disabled_checks=jax_topk.export_checks(), **options
+    )
+    return export(*types).serialize()
+
+
+def serialised_program(name, platforms):
+    (rows,) = jax.export.symbolic_shape("rows")
+    n = SELECTIONS_N if name == "selections" else N
+    types = [jax.ShapeDtypeStruct((rows, n), "f4"), jax.ShapeDtypeStruct((rows,), "i4")]
+    if name == "selections":
+        return serialised(selections, *types, platforms=platforms)
+    return serialised(uses, *types, jax.ShapeDtypeStruct((2,), "u4"), platforms=platforms)
+
+
+CHECKS = {"selections": check_selections, "uses": check_uses}
+
+
+@platforms
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_symbolic_batch_round_trips(name, platform):
+    saved = serialised_program(name, ["cuda" if platform == "gpu" else "cpu"])
+    for rows in (1, 4):
+        CHECKS[name](jax.export.deserialize(saved).call, rows, platform)
+
+
+@platforms
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_program_that_was_saved_still_runs(name, platform):
+    saved = bytearray((SAVED / f"{name}-0.1.0.jaxexport").read_bytes())
+    CHECKS[name](jax.export.deserialize(saved).call, 3, platform)
+
+
+def weighted_sum(x, indices, weights):
+    return (jax_topk.reduce_grouped(x, indices, weights) ** 2).sum()
+
+
+def split_sum(x, indices):
+    return (jax_topk.reduce_grouped(x, indices, split_axis=0) ** 2).sum()
+
+
+def layer_in_parts(x, logits, up):
+    weights, experts = jax_topk.route(logits, 2)
+    sent = jax_topk.dispatch(x, experts, 4, capacity=x.shape[0] + 1)
+    rows = jax_topk.grouped_matmul(sent.rows, up, sent.group_sizes, precision="highest")
+    return (jax_topk.reduce_grouped(rows, sent.slots, weights) ** 2).sum()
+
+
+def rows_for_each_expert(x, experts):
+    return (jax_topk.dispatch(x, experts, 4, expert_capacity=x.shape[0] // 4 + 1).rows ** 2).sum()
+
+
+def whole_layer(x, logits, up):
+    weights, experts = jax_topk.route(logits, 2)
+    options = {"capacity": x.shape[0], "precision": "highest"}
+    return (jax_topk.expert_mlp(x, experts, weights, (up, up), up, **options) ** 2).sum()
+
+
+@pytest.mark.parametrize(
+    ("loss", "shapes"),
+    [
+        (weighted_sum, {"3, 8": "f4", "b, 2": "i4", "b, 2,": "f4"}),
+        (weighted_sum, {"2 * b, 8": "f4", "3, b": "i4", "3, b,": "f4"}),
+        (split_sum, {"b, 4, 8": "f4", "5, 2": "i4"}),
+        (layer_in_parts, {"b, 8": "f4", "b, 4": "f4", "4, 8, 8": "f4"}),
+        (rows_for_each_expert, {"b, 8": "f4", "b, 2": "i4"}),
+        (whole_layer, {"b, 8": "f4", "b, 4": "f4", "4, 8, 8": "f4"}),
+    ],
+    ids=lambda value: getattr(value, "__name__", ""),
+)
+@pytest.mark.parametrize("platform", ["cpu", "tpu", "cuda", on_gpu("gpu", "gpu")])
+def test_gradients_with_symbolic_sizes(platform, loss, shapes):
+    scope, rng = jax.export.SymbolicScope(), np.random.default_rng(0)
+    types = [
+        jax.ShapeDtypeStruct(jax.export.symbolic_shape(shape, scope=scope), dtype)
+        for shape, dtype in shapes.items()
+    ]
+    step = jax.value_and_grad(loss, [i for i, x in enumerate(types) if x.dtype == "f4"])
+    saved = serialised(
+        step, *types, platforms=["cpu", platform.replace("gpu", "cuda")][platform == "cpu" :]
+    )
+    for b in (1, 13):
+        sizes = [[eval(str(size), {"b": b}) for size in x.shape] for x in types]
+        operands = [
+            rng.uniform(-1, 4, s).astype(x.dtype) for s, x in zip(sizes, types, strict=True)
+        ]
+        placed = jax.device_put(operands, jax.devices("gpu" if platform == "gpu" else "cpu")[0])
+        close = functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=0.5)
+        jax.tree.map(close, jax.export.deserialize(saved).call(*placed), step(*placed))
+
+
+@pytest.mark.parametrize("slots", [1, 2, 7, 64, 65])
+def test_the_sum_without_atomics_takes_a_symbolic_count(slots):
+    (count,) = jax.export.symbolic_shape("count")
+    types = jax.ShapeDtypeStruct((count,), "i4"), jax.ShapeDtypeStruct((count, 3), "f4")
+    saved = serialised(lambda *both: _sum_by_row(*both, 3, scatter_is_ordered=False), *types)
+    rows, terms = np.arange(slots, dtype="i4") ** 2 % 4, make_rows("few values", (slots, 3))
+    want = (rows == np.arange(3)[:, None]) @ terms
+    np.testing.assert_array_equal(jax.export.deserialize(saved).call(rows, terms), want)
+
+
+def layer_end(x, indices):
+    return jax_topk.reduce_grouped(jax_topk.mx.quantize(x), indices, out_type=jnp.float32)
+
+
+@pytest.mark.parametrize("is_symbolic", [False, True])
+@platforms
+def test_the_reduction_round_trips(platform, is_symbolic):
+    tokens = jax.export.symbolic_shape("tokens")[0] if is_symbolic else 2
+    types = jax.ShapeDtypeStruct((3, 40), "f4"), jax.ShapeDtypeStruct((tokens, 2), "i4")
+    saved = serialised(layer_end, *types, platforms=["cuda" if platform == "gpu" else "cpu"])
+    operands = np.arange(3, dtype="f4")[:, None].repeat(40, 1), np.array([[1, 2], [2, -1]], "i4")
+    got = jax.export.deserialize(saved).call(*jax.device_put(operands, jax.devices(platform)[0]))
+    np.testing.assert_array_equal(got, np.full((2, 40), [[3], [2]]))
+
+
+@platforms
+def test_saved_grouped_products_still_run(platform):
+    if platform == "gpu":
+        skip_unless_it_multiplies("cuda")
+    saved = bytearray((SAVED / "products-0.2.0.jaxexport").read_bytes())
+    check_products(jax.export.deserialize(saved).call, 12, platform)
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Layer("bf16", is_pair=True, bias="f32", residual="f32"),
+        Layer("bf16", "e2m1", width=64, hidden=64, transposed=True, capacity=50),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("is_symbolic", [False, True])
+@platforms
+def test_a_layers_training_step_round_trips(platform, is_symbolic, case):
+    own = {
+        name: x
+        for name, x in case.operands.items()
+        if name in ("x", "experts", "weights", "residual")
+    }
+    shared = {name: x for name, x in case.operands.items() if name not in own}
+
+    def step(own, dy):
+        operands = shared | own
+        wrt = {name: operands[name] for name in case.exact[1]}
+        y, pull_back = jax.vjp(lambda wrt: case.run(None, **(operands | wrt)), wrt)
+        return y, pull_back(dy)[0]
+
+    types = jax.export.symbolic_args_specs((own, case.dy), "tokens, _" if is_symbolic else "...")
+    saved = serialised(step, *types, platforms=["cuda" if platform == "gpu" else "cpu"])
+    operands = jax.device_put((own, case.dy), jax.devices(platform)[0])
+    case.check_all(*jax.export.deserialize(saved).call(*operands))

@@ -1,0 +1,137 @@
+"""A small case for every path through the GPU kernels. sanitize.py runs these under its tools."""
+
+import numpy as np
+import pytest
+
+from jax_topk import mx
+from tests.moe import (
+    test_dispatch,
+    test_expert_kernels,
+    test_reduce_gradients,
+    test_reduce_grouped,
+    test_route,
+)
+from tests.sampling import test_sampling
+from tests.selection import test_mask, test_max_over_ranks
+from tests.support import emulator
+from tests.support.expert_cases import Layer, Matmul
+from tests.support.implementations import Implementation
+from tests.support.inputs import BF16, F32, make_rows
+from tests.support.reductions import Reduction
+from tests.support.triton_backends import skip_unless_it_multiplies
+
+GPU = Implementation(None, "gpu")
+# The kernels for sorted=True and for sorted=False, and the shape that reaches them.
+PATHS = [
+    ("network network", F32, 37, 31, 3),
+    ("network network", BF16, 37, 500, 10),
+    ("network resident", F32, 5, 300, 200),
+    ("screened screened", F32, 5001, 255, 8),
+    ("screened screened", F32, 9, 100, 8),
+    ("block resident", BF16, 140, 3001, 64),
+    ("block resident", F32, 134, 17001, 2048),
+    ("block resident", F32, 2, 70001, 2048),
+    ("best best", F32, 3, 70001, 1),
+    ("best best", BF16, 200, 5001, 1),
+    ("block block", BF16, 1, 600001, 50),
+    ("grid grid", F32, 1, 2**21 + 2**20 + 1, 100),
+    ("marks resident", F32, 2, 100001, 30000),
+    ("marks marks", BF16, 1, 600001, 30000),
+]
+paths = pytest.mark.parametrize(("kernels", "dtype", "rows", "n", "k"), PATHS, ids=str)
+
+
+@paths
+def test_the_cases_reach_the_kernels_they_name(kernels, dtype, rows, n, k):
+    plans = [emulator.plan(rows, n, k, dtype, emulator.H100, is_sorted=s) for s in (True, False)]
+    assert " ".join(plan["kernel"] for plan in plans) == kernels
+
+
+@pytest.mark.gpu
+@paths
+def test_top_k(kernels, dtype, rows, n, k):
+    for kind in ("normal", "mostly zero", "outliers"):
+        GPU.check(make_rows(kind, (rows, n), dtype), k)
+    rng = np.random.default_rng(0)
+    window = {"starts": rng.integers(-9, 9, rows), "lengths": rng.integers(-n // 9, 2 * n, rows)}
+    GPU.check(make_rows("bits", (rows, n), dtype), k, **window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("n", "k"), [(2**16, 100), (2**21 + 2**20, 100), (2**18, 30000)])
+def test_top_k_with_a_misled_sample(n, k):
+    sampled = emulator.sampled_entries(1, n, k, F32, emulator.H100)
+    GPU.check(make_rows("normal", (1, n)) + np.float32(100) * sampled, k, [True])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3, 5, 1001), (1, 70, 64), (9, 300, 1)], ids=str)
+def test_ranks(shape):
+    run = test_max_over_ranks.through_jax("cuda", "gpu")
+    test_max_over_ranks.check(run, make_rows("bits", shape, BF16), axis=1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("rows", "n", "dtype"), [(8, 301, F32), (8, 3001, BF16), (8, 20011, F32)], ids=str
+)
+def test_cuts(rows, n, dtype):
+    for kind in ("normal", "mostly masked"):
+        x = make_rows(kind, (rows, n), dtype)
+        test_mask.check(GPU, x, np.arange(rows) ** 5, starts=np.arange(rows) - 2, lengths=n - 3)
+        test_sampling.check(GPU, x, **test_sampling.as_settings(test_sampling.REQUESTS))
+
+
+@pytest.mark.gpu
+def test_route_and_dispatch():
+    bias = test_route.bias_for(160)
+    test_route.check(GPU, make_rows("normal", (37, 31), BF16), 3, normalize=False)
+    _, experts = test_route.check(
+        GPU, make_rows("normal", (37, 160)), 6, selection_bias=bias, num_groups=8, top_groups=3
+    )
+    test_dispatch.check(GPU, make_rows("normal", (37, 24), BF16), experts - 9, 100)
+    test_dispatch.check(GPU, make_rows("normal", (37, 5), BF16), experts, 160, capacity=99)
+    test_dispatch.check(GPU, np.ones((4107, 1), F32), np.tile(experts, (111, 1)), 150)
+    test_route.check(
+        GPU, make_rows("normal", (37, 40)), 11, score="identity", num_groups=8, top_groups=3
+    )
+    quantised = test_dispatch.quantised(make_rows("normal", (37, 70)), "e2m1")
+    test_dispatch.check(GPU, quantised, experts - 9, 100)
+    test_dispatch.check(GPU, quantised, experts - 9, 100, expert_capacity=2)
+
+
+@pytest.mark.gpu
+def test_the_triton_kernels():
+    for case in (
+        Reduction(
+            "mx-e2m1", splits=2, width=1100, activation="swiglu", residual="f16", out="mx-e4m3"
+        ),
+        Reduction("bf16", width=33, slots=None, out="flex-e4m3"),
+    ):
+        test_reduce_grouped.check(case, "triton")
+    test_reduce_gradients.check(
+        Reduction(rows=300, width=7, tokens=700, slots=6, scale=2), "triton"
+    )
+    x = np.full((3, 70), 3, F32)
+    np.testing.assert_array_equal(mx.dequantize(mx.quantize(x, mx.Format("e2m1"))), x)
+
+
+EXPERT_CASES = [
+    Matmul(
+        "bf16", sizes=(300, -1, 7, 2**31 - 1), spare=100 - 2**31, depth=72, width=264, bias="f32"
+    ),
+    Matmul("f16", sizes=(9, 0, 150) * 12, depth=328, width=72, transposed=True, spare=150),
+    Matmul("bf16", sizes=(3,) * 700, depth=8, width=8),  # The ring goes round.
+    Matmul("bf16", "e4m3", depth=128, width=72, transposed=True),
+    Matmul("f32", depth=33, width=17, bias="f16", activation="swiglu"),
+    Layer("bf16", tokens=150, experts=2, width=256, hidden=72, is_pair=True, bias="bf16"),
+    Layer("bf16", "e2m1", 9, width=320, hidden=64, transposed=True, activation="gpt-oss"),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", EXPERT_CASES, ids=str)
+@pytest.mark.parametrize("name", [None, "triton"])
+def test_the_grouped_products(name, case):
+    skip_unless_it_multiplies(name)
+    case.check_all(*test_expert_kernels.training(case, name)())

@@ -1,0 +1,96 @@
+"""The Triton kernels, lowered for GPUs that need not be there."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from jax_topk import Fused, mx, reduce_grouped
+from jax_topk._core import capability
+from jax_topk._core import triton as runtime
+from tests.support.reductions import GRADIENT_CASES, Reduction, covering, differentiable
+
+pytestmark = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
+
+
+@pytest.fixture(params=[75, 80, 90], ids="sm_{}".format)
+def architecture(request, monkeypatch):
+    monkeypatch.setattr(capability, "visible", lambda: {request.param})
+    yield
+    jax.clear_caches()
+
+
+def lowered(function, *arguments):
+    return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def kernels_in(text):
+    return len(re.findall(r"custom_call @\w*triton", text))
+
+
+@pytest.mark.parametrize("case", covering(), ids=str)
+def test_the_forward_pass_is_one_kernel(architecture, case):
+    text = lowered(lambda x: case.run("triton", x=x), case.operands["x"])
+    assert kernels_in(text) == 1
+    assert "gather" not in text
+
+
+MANY_SLOTS = [
+    Reduction("bf16", tokens=500, out="bf16"),
+    Reduction("e4m3", splits=3, activation="gpt-oss", scale=0.5, tokens=500),
+]
+
+
+@pytest.mark.parametrize("case", MANY_SLOTS + GRADIENT_CASES, ids=str)
+def test_the_backward_pass(architecture, case):
+    def backward(wrt, dy):
+        return jax.vjp(lambda wrt: case.run("triton", **wrt), wrt)[1](dy)
+
+    wrt = differentiable(case)
+    text = lowered(backward, wrt, jnp.zeros(case.exact().shape, case.out_type))
+    passes = bool(set(wrt) - {"residual"}) + (case in MANY_SLOTS) + bool(case.epilogue)
+    assert kernels_in(text) == passes
+    assert f"{case.tokens}x{case.slots}x{case.width}x" not in text, "a gathered [T, K, N] array"
+
+
+@pytest.mark.parametrize("element", ["e4m3", "e5m2", "e2m1"])
+def test_quantize_and_dequantize(architecture, element):
+    text = lowered(lambda x: mx.dequantize(mx.quantize(x, mx.Format(element))), np.ones((9, 70)))
+    assert kernels_in(text) == 2
+
+
+def test_vmap_makes_one_call():
+    mapped = jax.vmap(jax.vmap(reduce_grouped, (None, 0)), (None, 0))
+    text = lowered(mapped, np.ones((999, 64)), np.zeros((2, 3, 4, 5), int))
+    assert kernels_in(text) == 1
+    assert "x6x999x64x" not in text.replace("<", "x"), "the shared x was copied"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"epilogue": Fused(jnp.tanh)}, "epilogue has no kernel"),
+        ({"out_type": jnp.float8_e3m4}, "no kernel writes float8_e3m4"),
+    ],
+)
+def test_what_no_kernel_takes(options, message):
+    assert kernels_in(lowered(functools.partial(reduce_grouped, **options), np.ones((2, 2)))) == 0
+    with pytest.raises(ValueError, match=f"implementation='triton' cannot run: {message}"):
+        lowered(
+            functools.partial(reduce_grouped, **options, implementation="triton"), np.ones((2, 2))
+        )
+
+
+def test_the_target_is_one_that_command_buffers_capture(architecture):
+    def both(x, indices, weights):
+        y, pull_back = jax.vjp(lambda x, w: reduce_grouped(x, indices, w), x, weights)
+        return y, pull_back(y)
+
+    operands = jnp.ones((9, 64)), jnp.zeros((600, 2), int), jnp.ones((600, 2))
+    text = lowered(both, *operands)
+    calls = [line for line in text.splitlines() if "custom_call @triton_kernel_call" in line]
+    assert ["_ffi(" in call for call in calls] == [jax.__version_info__ >= (0, 11)] * 3
+    assert sum("operand_index = 8" in call for call in calls) == 1

@@ -1,0 +1,211 @@
+"""Which kernel a grouped product gets, and the corners of each."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from jax_topk import grouped_matmul, mx
+from jax_topk._core import capability
+from jax_topk._core import triton as runtime
+from jax_topk._core.native import LIBRARIES
+from tests.support import float_oracle
+from tests.support.expert_cases import LAYERS, MATMULS, Layer, Matmul, wide
+from tests.support.inputs import BF16
+from tests.support.lowered import SHARED_KIB, triton_kernels
+from tests.support.triton_backends import skip_unless_it_multiplies
+
+needs_compilers = pytest.mark.skipif(
+    bool(runtime.why_missing() or LIBRARIES["cuda"].problem),
+    reason=str(runtime.why_missing() or LIBRARIES["cuda"].problem),
+)
+
+
+@pytest.fixture
+def lower_for(monkeypatch):
+    def lower(architecture, function, *operands):
+        monkeypatch.setattr(capability, "visible", lambda: {architecture})
+        jax.clear_caches()
+        return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",))
+
+    yield lower
+    jax.clear_caches()
+
+
+def products_in(text):
+    cuda = len(re.findall(r"custom_call @jax_topk_grouped_", text))
+    return {"cuda": cuda, "xla": text.count("stablehlo.dot_general")}
+
+
+def training(case, implementation=None, **options):
+    return lambda: case.with_gradients(functools.partial(case.run, implementation, **options))
+
+
+@needs_compilers
+@pytest.mark.parametrize(
+    ("architecture", "case", "cuda"),
+    [
+        (90, Matmul("bf16", transposed=True), 3),
+        (90, Matmul("bf16", width=41), 0),
+        (90, Matmul("bf16", activation="swiglu"), 2),
+        (90, Matmul("bf16", "e2m1", transposed=True, depth=64), 1),
+        (90, Layer("f16", is_pair=True), 7),
+        (90, Layer("bf16", activation="tanh"), 6),
+        (90, Layer("bf16", activation="bend"), 5),
+        (80, Layer("bf16"), 0),
+    ],
+    ids=str,
+)
+def test_every_product_is_in_a_kernel(lower_for, architecture, case, cuda):
+    assert products_in(lower_for(architecture, training(case)).as_text()) == {
+        "cuda": cuda,
+        "xla": 0,
+    }
+
+
+@needs_compilers
+def test_what_no_kernel_takes(lower_for):
+    case = Matmul("bf16")
+    assert products_in(lower_for(75, training(case)).as_text()) == {"cuda": 0, "xla": 3}
+    for architecture, name, other, message in (
+        (75, "triton", case, "it needs sm_80 or later"),
+        (80, "cuda", case, "it needs a Hopper GPU"),
+        (90, "cuda", Matmul(), "it works in bfloat16 or in float16 throughout"),
+        (90, "cuda", Matmul("bf16", depth=9), "every width must be a multiple of 8"),
+    ):
+        with pytest.raises(ValueError, match=f"implementation='{name}' cannot run: {message}"):
+            lower_for(architecture, training(other, name))
+
+
+@needs_compilers
+def test_vmap_makes_one_call_and_copies_no_weights(lower_for):
+    mapped = jax.vmap(jax.vmap(grouped_matmul, (0, None, 0)), (0, None, None))
+    operands = jnp.ones((2, 3, 9, 16), BF16), jnp.ones((5, 16, 24), BF16), jnp.ones((3, 5), int)
+    text = lower_for(90, mapped, *operands).as_text()
+    assert products_in(text) == {"cuda": 1, "xla": 0}
+    assert "6x5x16x24" not in text
+
+
+@needs_compilers
+@pytest.mark.parametrize("architecture", [80, 89, 90])
+@pytest.mark.parametrize(
+    ("rows", "weights", "tokens", "precision"),
+    [
+        ("bfloat16", "bfloat16", 4096, None),
+        ("bfloat16", "bfloat16", 64, None),
+        ("float32", "float32", 4096, None),
+        ("float32", "bfloat16", 4096, "highest"),
+        ("bfloat16", "float4_e2m1fn", 4096, None),
+    ],
+)
+def test_tritons_tiles_fit(lower_for, architecture, rows, weights, tokens, precision):
+    matrices = jax.ShapeDtypeStruct((8, 1024, 1024), weights)
+    if weights == "float4_e2m1fn":
+        matrices = jax.eval_shape(mx.MXArray, matrices, np.zeros((8, 1024, 32), "u1"))
+
+    def both(rows, matrices, sizes):
+        options = {"transposed": True, "precision": precision, "implementation": "triton"}
+        multiply = functools.partial(grouped_matmul, group_sizes=sizes, **options)
+        if isinstance(matrices, mx.MXArray):
+            y, pull_back = jax.vjp(lambda rows: multiply(rows, matrices), rows)
+        else:
+            y, pull_back = jax.vjp(multiply, rows, matrices)
+        return y, pull_back(y)
+
+    operands = jax.ShapeDtypeStruct((tokens, 1024), rows), matrices, np.ones(8, "i4")
+    kernels = triton_kernels(lower_for(architecture, both, *operands))
+    needed = [kernel.shared_bytes for kernel in kernels]
+    assert len(needed) == (2 if weights == "float4_e2m1fn" else 3)
+    assert 0 < max(needed) <= SHARED_KIB[architecture] << 10
+
+
+@pytest.mark.parametrize("element", ["e2m1", "e4m3", "e5m2"])
+def test_every_code_at_the_ends_of_the_scales(expert_backend, element):
+    dtype, scale_bytes = (
+        float_oracle.ELEMENTS[element],
+        np.array([20, 120, 127, 129, 230, 255], "u1"),
+    )
+    codes = np.arange(16 if element == "e2m1" else 256, dtype="u1").view(dtype)
+    # One code in each row, so that an infinity spoils no other.
+    data = np.zeros((len(scale_bytes), len(codes), 64), dtype)
+    data[:, np.arange(len(codes)), np.arange(len(codes)) * 5 % 64] = codes
+    scales = np.broadcast_to(scale_bytes[:, None, None], (*data.shape[:2], 2))
+    rows = np.ones((len(scale_bytes), 64), "f4" if expert_backend.is_interpreted else BF16)
+    sizes, options = np.ones(len(rows), int), {"implementation": expert_backend.name}
+    got = grouped_matmul(rows, mx.MXArray(data, scales), sizes, transposed=True, **options)
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(wide(got), float_oracle.dequantize(data, scales).sum(-1))
+
+
+# Every height of a tile, alone and in clusters, and more groups than a warp holds.
+HEIGHTS = (*range(0, 150, 7), 0, 144, 145, 288, 289, *[1] * 9)
+HOPPER_CASES = [
+    Matmul("bf16", sizes=HEIGHTS, depth=136, width=264, bias="bf16", spare=300),
+    Matmul("f16", sizes=HEIGHTS, depth=72, width=8, transposed=True, bias="f32"),
+    Matmul("bf16", sizes=(2500, 1, 0, 150, 700), depth=256, width=520, transposed=True, spare=-50),
+    *(
+        Matmul("bf16", element, HEIGHTS, depth=576, width=200, transposed=True, bias="f32")
+        for element in ("e2m1", "e4m3", "e5m2")
+    ),
+    Layer("bf16", tokens=1500, width=264, hidden=136, bias="f32", activation="gpt-oss"),
+    Layer("f16", tokens=500, experts=70, width=72, hidden=328, is_pair=True, transposed=True),
+    Layer("bf16", tokens=800, width=64, hidden=2056, is_pair=True, bias="bf16", capacity=2100),
+    Layer("bf16", "e2m1", 200, width=192, hidden=320, is_pair=True, transposed=True),
+    Layer("bf16", "e4m3", 5, width=64, hidden=64, transposed=True, activation="fours"),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", HOPPER_CASES, ids=str)
+@pytest.mark.parametrize("name", ["cuda", "triton"])
+def test_many_tiles(name, case):
+    skip_unless_it_multiplies(name)
+    case.check_all(*training(case, name)())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [MATMULS[0], LAYERS[1]], ids=str)
+def test_float32_takes_the_tensor_cores_by_default(case):
+    skip_unless_it_multiplies("triton")
+    error = np.abs(wide(case.run("triton", precision=None)) - case.exact[0]).max()
+    assert 1e-5 < error / np.abs(case.exact[0]).max() < 5e-3
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+@pytest.mark.parametrize("name", [None, "triton"])
+def test_arrays_past_32_bit_offsets(name):
+    skip_unless_it_multiplies(name)
+    count, width = 2**21 + 8, 1024
+    rows = jnp.zeros((count, width), BF16).at[-5:].set(jnp.arange(1, 6, dtype=BF16)[:, None])
+    weights = jnp.stack([jnp.eye(width, dtype=BF16), 2 * jnp.eye(width, dtype=BF16)])
+    multiply = functools.partial(grouped_matmul, rows, implementation=name)
+    y, pull_back = jax.vjp(lambda weights: multiply(weights, [count - 3, 2]), weights)
+    assert y[-6:, -1].tolist() == [0, 1, 2, 6, 8, 0]
+    assert pull_back(y)[0][:, -1, -1].tolist() == [1 + 4, 18 + 32]
+
+
+@needs_compilers
+@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("axis_name", [None, "a"])
+def test_on_a_mesh_each_device_runs_the_kernels(lower_for, architecture, axis_name):
+    case = Layer("bf16", tokens=44, is_pair=True, bias="f32", capacity=axis_name and 5, devices=4)
+
+    def layer(operands):
+        return case.run(None, axis_name=axis_name, **operands)
+
+    if axis_name:
+        layer = jax.shard_map(layer, in_specs=P("a"), out_specs=P("a"))
+
+    def step(operands):
+        return case.with_gradients(lambda **own: jax.sharding.reshard(layer(own), P()), operands)
+
+    with jax.set_mesh(jax.make_mesh((4,), ("a",), devices=jax.devices("cpu")[:4])):
+        text = lower_for(architecture, step, jax.device_put(case.operands, P("a"))).as_text()
+    assert products_in(text) == {"cuda": 7 * (architecture == 90), "xla": 0}
+    own_rows = 4 * 5 if axis_name else 11 * case.k
+    assert re.search(rf"custom_call @\w*(triton|grouped_product).*<1x{own_rows}x24xbf16>", text)

@@ -1,0 +1,167 @@
+"""reduce_grouped's gradients, against differences of the float64 oracle."""
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+
+from jax_topk import mx, reduce_grouped
+from tests.support.float_oracle import wide
+from tests.support.inputs import F32, make_rows
+from tests.support.oracle import assert_same_bits
+from tests.support.reductions import GRADIENT_CASES, TYPES, Reduction, differentiable
+
+
+def gradients(case, implementation, wrt, dy):
+    return jax.jit(lambda wrt: jax.vjp(lambda wrt: case.run(implementation, **wrt), wrt)[1](dy)[0])(
+        wrt
+    )
+
+
+def numerical_gradient(case, name, dy):
+    """Every entry's central difference. Entries that reach separate results share one step."""
+    base, step = wide(case.operands[name]), 1e-6
+
+    def change(where, **only):
+        nudge = np.zeros(base.shape)
+        nudge[where] = step
+        ahead, behind = (case.exact(**{name: base + sign * nudge}, **only) for sign in (1, -1))
+        return wide(dy) * (ahead - behind) / (2 * step)
+
+    if name in ("scale", "residual"):
+        return change(...).sum() if name == "scale" else change(...)
+    if name == "weights":
+        return np.stack([change((..., slot)).sum(1) for slot in range(base.shape[1])], 1)
+    gradient, reduction = np.zeros(base.shape), base.shape[-1] // case.width
+    for row, column in np.ndindex(case.rows, reduction):
+        where = ..., row, slice(column, None, reduction)
+        gradient[where] = change(where).sum(0) / (case.splits or 1)
+    return gradient
+
+
+def check(case, implementation, names=None):
+    wrt = {name: value for name, value in differentiable(case).items() if name in (names or [name])}
+    dy = make_rows("normal", case.exact().shape, TYPES[case.out], seed=1)
+    for name, got in gradients(case, implementation, wrt, dy).items():
+        want = numerical_gradient(case, name, dy)
+        assert (got.dtype, got.shape) == (wrt[name].dtype, wrt[name].shape)
+        info = ml_dtypes.finfo(got.dtype)
+        slack = 2e-5 * (np.abs(want).max() + 1) * (10 if name == "scale" else 1)
+        slack += float(info.smallest_subnormal)
+        want = np.clip(want, float(info.min), float(info.max))
+        np.testing.assert_allclose(wide(got), want, float(info.eps), slack, err_msg=name)
+
+
+@pytest.mark.parametrize("case", GRADIENT_CASES, ids=str)
+def test_every_pair_of_options(backend, case):
+    check(case, backend.name)
+
+
+@pytest.mark.parametrize("name", ["x", "weights", "scale", "residual"])
+def test_one_gradient_alone(backend, name):
+    check(Reduction(scale=0.5, residual="f32"), backend.name, [name])
+
+
+@pytest.mark.parametrize("activation", [None, "gpt-oss", "bend"])
+def test_rows_that_very_many_slots_name(backend, activation):
+    tokens, width = (130, 20) if backend.is_interpreted else (1000, 530)
+    case = Reduction(rows=6, width=width, tokens=tokens, slots=8, activation=activation, scale=0.5)
+    check(case, backend.name)
+
+
+def test_gradients_repeat(backend):
+    case = Reduction(rows=99, width=256, tokens=8 if backend.is_interpreted else 4096, slots=16)
+    wrt, dy = differentiable(case), make_rows("normal", (case.tokens, 256))
+    run = jax.jit(lambda wrt: gradients(case, backend.name, wrt, dy))
+    first = run(wrt)
+    for _ in range(5):
+        jax.tree.map(assert_same_bits, run(wrt), first)
+
+
+@pytest.mark.parametrize("activation", [None, "swiglu", "bend"])
+def test_what_is_not_read_spoils_no_gradient(backend, activation):
+    case = Reduction(rows=3, activation=activation, scale=0.5)
+    x, indices = case.operands["x"].copy(), np.array([[0, -1], [7, 0], [3, -5]])
+    x[1:] = np.nan
+    weights = np.where(indices == 0, 1, np.nan).astype(F32)
+
+    def run(x, weights, scale):
+        return case.run(backend.name, x=x, indices=indices, weights=weights, scale=scale)
+
+    dy = np.ones((3, 50), F32) * np.array([[1], [1], [np.nan]], F32)
+    dx, dweights, dscale = jax.vjp(run, x, weights, F32.type(0.5))[1](dy)
+    assert all(np.isfinite(gradient).all() for gradient in (dx, dweights, dscale))
+    assert ((np.asarray(dx) != 0).any(1) == [True, False, False]).all()
+    assert ((np.asarray(dweights) != 0) == (indices == 0)).all()
+
+
+@pytest.mark.parametrize("in_axes", [(0, None, None), (None, 0, 0), (None, None, 0)], ids=str)
+def test_vmap_of_grad(backend, in_axes):
+    case = Reduction(rows=5, width=8, tokens=130 if in_axes[1] == 0 else 4, slots=8)
+    given = [case.operands[name] for name in ("x", "indices", "weights")]
+    pairs = [
+        (array, array if axis is None else array[::-1])
+        for array, axis in zip(given, in_axes, strict=True)
+    ]
+
+    def gradient(*operands, name=backend.name):
+        return jax.grad(
+            lambda *args: (reduce_grouped(*args, implementation=name) ** 2).sum(), (0, 2)
+        )(*operands)
+
+    stacked = [
+        pair[0] if axis is None else np.stack(pair)
+        for pair, axis in zip(pairs, in_axes, strict=True)
+    ]
+    got = jax.vmap(gradient, in_axes)(*stacked)
+    for i in range(2):
+        for part, want in zip(got, gradient(*(pair[i] for pair in pairs), name="xla"), strict=True):
+            np.testing.assert_allclose(part[i], want, rtol=1e-4, atol=1e-4)
+
+
+def test_scan_checkpoint_and_a_second_derivative(backend):
+    def loss(x):
+        square = jax.checkpoint(
+            lambda x: reduce_grouped(x, np.array([[0, 0]]), implementation=backend.name) ** 2
+        )
+        return jax.lax.scan(lambda total, _: (total + square(x).sum(), None), 0.0, length=3)[0]
+
+    x = jnp.array([[1.0, 2.0]])
+    assert jax.grad(loss)(x).tolist() == [[24, 48]]
+    assert jax.grad(lambda x: jax.grad(loss)(x).sum())(x).tolist() == [[24, 24]]
+
+
+@pytest.mark.parametrize("empty", ["rows", "tokens", "slots"])
+def test_empty_arrays(backend, empty):
+    case = Reduction(**{empty: 0})
+    got = gradients(case, backend.name, differentiable(case), np.ones((case.tokens, 50), F32))
+    jax.tree.map(assert_same_bits, got, jax.tree.map(np.zeros_like, differentiable(case)))
+
+
+@pytest.mark.parametrize("out", ["mx-e4m3", "flex-f16"])
+def test_a_quantised_result_has_no_gradient(out):
+    case = Reduction(out=out)
+    with pytest.raises(TypeError, match="no gradient through a quantised result"):
+        jax.grad(lambda x: case.run(None, x=x).data.astype(F32).sum())(case.operands["x"])
+
+
+def test_a_quantised_input_has_no_gradient():
+    with pytest.raises(TypeError, match="x is an MXArray"):
+        jax.grad(lambda x: reduce_grouped(x).sum())(mx.quantize(jnp.ones((2, 32))))
+
+
+@pytest.mark.parametrize("case", GRADIENT_CASES[:4], ids=str)
+def test_forward_mode_is_the_transpose_of_reverse_mode(backend, case):
+    wrt = jax.tree.map(lambda x: np.asarray(x, F32), differentiable(case))
+    moved = jax.tree.map(lambda x: make_rows("normal", x.size, seed=3).reshape(x.shape), wrt)
+
+    def run(wrt):
+        return case.run(backend.name, **wrt).astype(F32)
+
+    y, dy = jax.jvp(run, (wrt,), (moved,))
+    pulled = jax.vjp(run, wrt)[1](jnp.sign(dy))[0]
+    products = jax.tree.leaves(jax.tree.map(np.vdot, pulled, moved))
+    np.testing.assert_allclose(y, run(wrt), rtol=2**-22)  # Beside the tangent, XLA fuses otherwise.
+    assert_same_bits(jax.jit(lambda w: jax.jvp(run, (w,), (moved,))[0])(wrt), jax.jit(run)(wrt))
+    np.testing.assert_allclose(np.abs(dy).sum(), sum(products), rtol=1e-2)

@@ -1,0 +1,107 @@
+"""The package as installed: importing it, its self-check, and its examples."""
+
+import doctest
+import os
+import re
+import runpy
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import jax_topk
+from tests import ROOT
+
+
+def python(*arguments, **environment):
+    command = [sys.executable, *arguments]
+    return subprocess.run(
+        command,
+        cwd=ROOT,
+        capture_output=True,
+        text=True,
+        check=True,
+        env={**os.environ, **environment},
+    )
+
+
+def test_importing_starts_no_backend():
+    python("-c", "import jax_topk", JAX_PLATFORMS="no-such-platform")
+    with pytest.raises(subprocess.CalledProcessError):
+        python("-c", "import jax; jax.devices()", JAX_PLATFORMS="no-such-platform")
+
+
+def test_the_self_check():
+    report = python("-m", "jax_topk").stdout
+    assert "cuda kernels: " in report
+    assert "(cpu): self-check passed" in report
+
+
+WITHOUT_CUDA = """
+import sys, warnings
+sys.modules["jax_topk._core._cuda"] = None
+import jax, numpy, jax_topk
+warnings.simplefilter("always")
+def lower(k, **options):
+    select = jax.jit(lambda x: jax_topk.top_k(x, k, **options))
+    return select.trace(numpy.ones(9)).lower(lowering_platforms=("cuda",)).as_text()
+assert "sort" in lower(2) and "sort" in lower(3)
+try:
+    lower(2, implementation="sampled")
+except ValueError as error:
+    print(error)
+"""
+
+
+def test_missing_cuda_kernels_warn_once_and_name_the_fix():
+    result = python("-c", WITHOUT_CUDA)
+    assert result.stderr.count("the CUDA kernels are not built; put nvcc") == 1
+    assert "implementation='sampled' cannot run: the CUDA kernels are not built" in result.stdout
+
+
+PUBLIC = {
+    name: getattr(module, name)
+    for module in (jax_topk, jax_topk.mx)
+    for name in module.__all__
+    if name != "mx"
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_docstring_examples(name):
+    names = {"jax": jax, "jnp": jnp, **vars(jax_topk)}
+    runner = doctest.DocTestRunner(optionflags=doctest.NORMALIZE_WHITESPACE)
+    for example in doctest.DocTestFinder().find(PUBLIC[name], name, globs=names):
+        runner.run(example)
+    assert runner.tries > 0
+    assert runner.failures == 0
+
+
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+def test_examples_in_the_docs(page, tmp_path):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    if "import triton" in code:
+        pytest.importorskip("triton")
+    (tmp_path / "examples.py").write_text(code)  # Triton reads a kernel's source from its file.
+    runpy.run_path(str(tmp_path / "examples.py"))
+
+
+@pytest.mark.parametrize(
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
+)
+def test_links_in_the_docs(page):
+    for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (path or page.name)
+        assert target.exists(), path
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]

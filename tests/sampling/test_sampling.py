@@ -1,0 +1,337 @@
+import contextlib
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jax_topk
+from jax_topk._sampling.noise import _high_word_of_product, gumbel, noise_source
+from tests.support import emulated_operations, emulator
+from tests.support.implementations import (
+    Implementation,
+    cuda_everywhere,
+    cuda_kernels,
+    cuda_through_jax,
+)
+from tests.support.inputs import BF16, F32, KINDS, NATIVE_TYPES, make_rows
+from tests.support.sampling_oracle import check_filtered
+
+KEY = jax.random.key(7)
+NAN, INF = np.nan, np.inf
+# Temperature, top_k, top_p and min_p. Between them they take every way to a cut.
+REQUESTS = [
+    (0.7, 50, 0.9, 0),
+    (0.3, 0, 0.9, 0),
+    (1.5, 0, 0.95, 0),
+    (1, 0, 1, 0.2),
+    (2, 0, 1, 0.01),
+    (1, 15000, 0.8, 0.001),
+    (0, 0, 1, 0),
+    (1, 0, 1, 0),
+]
+
+
+def as_settings(requests):
+    names = {"temperature": "f4", "top_k": "i4", "top_p": "f4", "min_p": "f4"}
+    columns = zip(names.items(), zip(*requests, strict=True), strict=True)
+    return {name: np.array(column, dtype) for (name, dtype), column in columns}
+
+
+def check(implementation, logits, key=KEY, **options):
+    filtered = implementation.run("filter_logits", logits, **options)
+    check_filtered(filtered, logits, **options)
+    draw = jax.vmap(jax.random.categorical) if key.ndim else jax.random.categorical
+    tokens = implementation.run("sample", key, logits, **options)
+    assert tokens.dtype == np.int32
+    np.testing.assert_array_equal(tokens, draw(key, filtered))
+    return filtered
+
+
+@cuda_everywhere
+@pytest.mark.parametrize(("n", "dtype"), [(20011, F32), (33001, BF16)], ids=str)
+def test_every_kind_of_row_with_every_kind_of_request(implementation, n, dtype):
+    for number, kind in enumerate(KINDS):
+        requests = [
+            REQUESTS[(number + 3 * row + dtype.itemsize) % len(REQUESTS)] for row in range(2)
+        ]
+        if kind == "normal":
+            requests = REQUESTS
+        logits = make_rows(kind, (len(requests), n), dtype)
+        # Devices differ in whether subnormal logits count as zero, which the contract allows.
+        with np.errstate(invalid="ignore"):
+            logits[np.abs(logits.astype(F32)) < np.finfo(F32).tiny] *= 0
+        check(implementation, logits, **as_settings(requests))
+
+
+@cuda_everywhere
+@settings(max_examples=15)
+@given(
+    n=st.sampled_from([1, 5, 257, 3001]),
+    dtype=st.sampled_from(NATIVE_TYPES[:3]),
+    kind=st.sampled_from(KINDS[2:]),
+    wild=st.lists(st.sampled_from([NAN, -NAN, -INF, INF, 6e4, -6e4]), max_size=2),
+    has_row_keys=st.booleans(),
+    seed=st.integers(0, 999),
+)
+def test_any_settings_on_any_data(implementation, n, dtype, kind, wild, has_row_keys, seed):
+    rng, rows = np.random.default_rng(seed), 9
+    logits = make_rows(kind, (rows, n), dtype, seed)
+    for value in wild:
+        logits[rng.random((rows, n)) < rng.choice([0, 0.01, 0.9, 1], (rows, 1))] = value
+    choices = (
+        [1, 1, 0.5, 3, 0, -1, NAN, 1e-37, 1e30],
+        [0, 0, -5, 1, 2, n // 2, n, 2**31 - 1],
+        [1, 2, NAN, 0, -1, 0.3, 0.9, 0.9999],
+        [0, 0, -1, NAN, 0.05, 0.6, 7],
+    )
+    requests = [[rng.choice(values) for values in choices] for _ in range(rows)]
+    key = jax.random.split(KEY, rows) if has_row_keys else KEY
+    check(implementation, logits, key, **as_settings(requests))
+
+
+@cuda_everywhere
+def test_the_cut_among_equal_logits(implementation):
+    filtered = check(implementation, np.zeros((3, 4), F32), top_p=np.array([0, 0.5, 0.51], F32))
+    assert np.isfinite(filtered).tolist() == [[i < count for i in range(4)] for count in (1, 2, 3)]
+    filtered = check(implementation, np.zeros((3, 4), F32), min_p=np.array([0.5, 1, 1.1], F32))
+    assert np.isfinite(filtered).sum(1).tolist() == [4, 4, 1]
+
+
+@cuda_everywhere
+def test_extreme_logits_and_temperatures(implementation):
+    logits = np.array([[-NAN, -3e38, 3e38, -INF, NAN, 3e38]] * 4, F32)
+    options = {"temperature": np.array([1, 0.5, INF, 1e38], F32), "top_p": np.float32(0.9999)}
+    want = [[3e38, 3e38], [3e38, -INF], [0, 0], [3, 3]]
+    filtered = check(implementation, logits, **options)
+    np.testing.assert_allclose(filtered[:, [2, 5]], want, rtol=1e-6)
+    assert np.isfinite(filtered[:, 1]).tolist() == [False, False, True, True]
+
+
+@cuda_kernels
+def test_a_row_does_not_depend_on_its_batch(implementation):
+    logits, keys = 3 * make_rows("normal", (12, 20011)), jax.random.split(KEY, 12)
+    together = implementation.run("filter_logits", logits, top_p=0.9)
+    tokens = implementation.run("sample", keys, logits, top_p=0.9)
+    for row in (slice(1, 2), slice(10, 11)):
+        alone = logits[row].copy()
+        assert (implementation.run("filter_logits", alone, top_p=0.9) == together[row]).all()
+        assert implementation.run("sample", keys[row], alone, top_p=0.9) == tokens[row]
+
+
+@pytest.mark.parametrize(
+    ("options", "reads"), [({"top_k": 50, "top_p": 0.9}, 1), ({"top_p": 0.9}, 2)]
+)
+def test_how_often_a_row_is_read(options, reads):
+    logits = 3 * make_rows("normal", (1, 151936))
+    emulated_operations.sample(KEY, logits, device=emulator.ONE_MULTIPROCESSOR, **options)
+    assert reads <= emulated_operations.bytes_read.value / logits.nbytes < reads + 0.1
+
+
+LOGITS = 2 * make_rows("normal", (2, 3, 50))
+
+
+@cuda_through_jax
+def test_shapes_of_settings_and_kinds_of_key(implementation):
+    top_k = np.array([[1, 5, 0], [50, 2, 9]])
+    filtered = implementation.run("filter_logits", LOGITS, top_k=top_k[..., None], top_p=0.8)
+    check_filtered(filtered, LOGITS, top_k=top_k, top_p=0.8)
+    draw = functools.partial(implementation.run, "sample", top_k=top_k, top_p=0.8)
+    for key in (KEY, jax.random.PRNGKey(3), jax.random.key(1, impl="rbg")):
+        want = jax.random.categorical(implementation.put(key), filtered)
+        np.testing.assert_array_equal(draw(key, LOGITS), want)
+    keys = jax.random.split(KEY, (2, 3))
+    want = jax.vmap(jax.vmap(jax.random.categorical))(keys, filtered)
+    np.testing.assert_array_equal(draw(jax.random.key_data(keys), LOGITS), want)
+
+
+@cuda_through_jax
+def test_static_settings_narrow_floats_and_empty_batches(implementation):
+    check(implementation, LOGITS.astype(jnp.float8_e4m3fn), top_k=7, top_p=0.9)
+    check(implementation, LOGITS, temperature=0)
+    check(implementation, np.where(LOGITS > 2, NAN, LOGITS), temperature=np.array([0, 2, INF], F32))
+    assert implementation.run("sample", KEY, LOGITS[:0]).shape == (0, 3)
+    assert implementation.run("filter_logits", LOGITS[..., :0]).shape == (2, 3, 0)
+
+
+@contextlib.contextmanager
+def flipped(setting):
+    if not hasattr(jax.config, setting):
+        pytest.skip("this JAX has no such setting")
+    usual = getattr(jax.config, setting)
+    jax.config.update(setting, not usual)
+    try:
+        jax.clear_caches()
+        yield
+    finally:
+        jax.config.update(setting, usual)
+        jax.clear_caches()
+
+
+@cuda_through_jax
+@pytest.mark.parametrize(
+    "setting",
+    ["jax_threefry_partitionable", "jax_high_dynamic_range_gumbel", "jax_legacy_random_uniform"],
+)
+def test_settings_that_change_the_noise(implementation, setting):
+    with flipped(setting):
+        check(implementation, LOGITS, top_p=0.95)
+
+
+@cuda_everywhere
+@pytest.mark.parametrize("key", [KEY, jax.random.split(KEY, 6)], ids=["one key", "row keys"])
+def test_wide_noise(implementation, key):
+    # In so long a row, the second uniform number decides between the luckiest entries.
+    with flipped("jax_high_dynamic_range_gumbel"):
+        check(implementation, np.zeros((6, 40000), F32), key)
+        check(implementation, make_rows("normal", (6, 3000)), key, top_k=40)
+
+
+def test_wide_noise_is_jaxs_own_and_stays_in_the_kernel():
+    with flipped("jax_high_dynamic_range_gumbel"):
+        source = jax.tree.map(lambda word: jnp.broadcast_to(word, 3), noise_source(KEY, (3,)))
+        ours = gumbel(source, 9000, jnp.arange(9000)[None])
+        np.testing.assert_allclose(ours, jax.random.gumbel(KEY, (3, 9000)), rtol=1e-6, atol=1e-6)
+        assert "jax_topk_sample" in str(jax.make_jaxpr(jax_topk.sample)(KEY, LOGITS))
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("shape", [(), (2, 3)], ids=str)
+def test_a_reused_key_is_caught(wrap, shape):
+    def twice(key):
+        return [jax_topk.sample(key, LOGITS) for _ in range(2)]
+
+    with flipped("jax_debug_key_reuse"):
+        wrap(jax_topk.sample)(jax.random.split(jax.random.key(1), shape), LOGITS)
+        with pytest.raises(jax.errors.KeyReuseError):
+            wrap(twice)(jax.random.split(jax.random.key(1), shape))
+
+
+@pytest.mark.parametrize(
+    "requests",
+    [
+        [(1, 50, 0.9, 0), (0, 0, 0.5, 0)],
+        [(1, 128, 1, 0), (1, 129, 1, 0.001)],
+        [(1, 562, 0.99, 0), (1, 563, 1, 0)],
+        [(1, 128, 1, 0), (0.5, 0, 1, 0.1)],
+        [(1, 562, 1, 0), (1, 9000, 1, 0)],
+        [(1, 0, 1, 0), (1, 0, 1, 2)],
+        [(1, 0, 0.9, 0), (1, 0, 1, 0)],
+    ],
+    ids=str,
+)
+def test_traced_settings_on_a_cpu_rank_far_enough(requests):
+    logits, options = make_rows("normal", (2, 9000)), as_settings(requests)
+    check(Implementation(None, "cpu"), logits, **jax.device_put(options, jax.devices("cpu")[0]))
+
+
+@pytest.mark.parametrize(
+    ("options", "ranks"),
+    [({"min_p": 0.1}, {1}), ({"top_k": 0, "top_p": 1.0}, {1}), ({"top_k": 50, "top_p": 0.9}, {50})],
+    ids=str,
+)
+def test_a_cpu_ranks_only_what_the_settings_need(options, ranks):
+    traced = jax.jit(functools.partial(jax_topk.sample, **options)).trace(KEY, np.ones((2, 9000)))
+    text = traced.lower(lowering_platforms=("cpu",)).as_text()
+    assert set(map(int, re.findall(r"@jax_topk_top_k.*-> \(tensor<2x(\d+)x", text))) == ranks
+
+
+def test_counters_past_32_bits():
+    rows = np.array([0, 1, 28269, 2**31 + 5, 2**32 - 1], np.uint32)
+    for n in (151936, 2**31 - 1):
+        assert _high_word_of_product(rows, n).tolist() == [int(row) * n >> 32 for row in rows]
+
+
+@cuda_through_jax
+@pytest.mark.parametrize(
+    "in_axes", [(0, 0, 0), (None, 0, None), (0, None, None), (None, None, 0)], ids=str
+)
+def test_vmap(implementation, in_axes):
+    def ours(key, logits, top_p):
+        return jax_topk.sample(key, logits, top_p=top_p, implementation=implementation.name)
+
+    operands = implementation.put((jax.random.split(KEY), LOGITS, np.array([0.5, 0.99], F32)))
+
+    def part(number):
+        return [x[0 if axis is None else number] for x, axis in zip(operands, in_axes, strict=True)]
+
+    mapped = [x[0] if axis is None else x for x, axis in zip(operands, in_axes, strict=True)]
+    np.testing.assert_array_equal(
+        jax.vmap(ours, in_axes)(*mapped), [ours(*part(0)), ours(*part(1))]
+    )
+
+
+@cuda_through_jax
+def test_gradients_reach_the_survivors_and_the_temperature(implementation):
+    logits = implementation.put(np.array([[1, NAN, 4, 2, -INF], [1, 5, 4, 2, 0]], F32))
+
+    def total(logits, temperature):
+        options = {"temperature": temperature, "top_k": 2, "implementation": implementation.name}
+        filtered = jax_topk.filter_logits(logits, **options)
+        return (
+            jnp.where(filtered > -INF, filtered, 0).sum()
+            + 0 * jax_topk.sample(KEY, logits, **options).sum()
+        )
+
+    by_logit, by_temperature = jax.grad(total, (0, 1))(logits, np.array([2, 0], F32))
+    assert by_logit.tolist() == [[0, 0, 0.5, 0.5, 0], [0, 1, 0, 0, 0]]
+    assert by_temperature.tolist() == [-1.5, 0]
+
+
+def test_derivatives_at_a_tiny_temperature_and_by_the_temperature_alone():
+    cold = functools.partial(jax_topk.filter_logits, temperature=1e-20)
+    np.testing.assert_allclose(jax.jvp(cold, (jnp.ones(2),), (jnp.ones(2),))[1], 1e20, rtol=1e-6)
+    logits = jnp.array([1, NAN, 2, 4], jnp.float8_e4m3fn)
+    assert jax.grad(lambda t: jax_topk.filter_logits(logits, temperature=t)[3])(2.0) == -1
+
+
+@cuda_through_jax
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e8m0fnu"])
+def test_nan_in_types_with_no_infinity(implementation, dtype):
+    logits = np.array([[1, NAN, 2, 4], [NAN] * 4]).astype(dtype)
+    filtered = implementation.run("filter_logits", logits, temperature=2)
+    assert filtered.tolist() == [[0.5, -INF, 1, 2], [-INF] * 4]
+
+
+def test_strict_promotion_and_a_huge_integer_setting():
+    with jax.numpy_dtype_promotion("strict"):
+        assert jax_topk.sample(KEY, jnp.array([1.0, 2.0]), temperature=2**40, top_k=1) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"logits": np.ones(3, int)}, TypeError, "logits must hold floats"),
+        ({"logits": 1.0}, ValueError, "logits must be"),
+        ({"logits": np.ones((2, 0))}, ValueError, "no token to draw"),
+        ({"top_k": 2.5}, TypeError, "top_k must hold integers"),
+        ({"top_p": np.ones(50)}, ValueError, r"top_p has shape \(50,\)"),
+        ({"temperature": "hot"}, TypeError, "temperature must be an array"),
+        ({"key": 3}, TypeError, "key must be a PRNG key"),
+        ({"key": np.ones(5)}, TypeError, "key must be a PRNG key"),
+        ({"key": jax.random.split(KEY, 5)}, ValueError, "key must be one key, or one for each"),
+        ({"implementation": "triton"}, ValueError, "implementation must be one of"),
+    ],
+)
+def test_bad_arguments(arguments, error, message):
+    with pytest.raises(error, match=message):
+        jax_topk.sample(**{"key": KEY, "logits": LOGITS, **arguments})
+
+
+def test_settings_as_lists_and_as_integers_of_any_size():
+    logits = np.array([[1.0, 3.0, 2.0]] * 2, "f4")
+    np.testing.assert_array_equal(jax_topk.filter_logits(logits, top_k=10**20), logits)
+    got = jax_topk.filter_logits(logits, top_k=[2, 2**63], temperature=[1.0, 0.5])
+    assert got.tolist() == [[-np.inf, 3, 2], [2, 6, 4]]
+    with pytest.raises(TypeError, match="top_p must be an array of numbers"):
+        jax_topk.filter_logits(logits, top_p=[0.5, "all"])
+
+
+@pytest.mark.parametrize("steps", [1, 4])
+def test_settings_for_the_leading_axis_get_a_hint(steps):
+    with pytest.raises(ValueError, match=r"pass temperature\[:, None\]"):
+        jax_topk.filter_logits(np.ones((3, steps, 5)), temperature=np.ones(3))

@@ -1,0 +1,131 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import ml_dtypes
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import jax_topk
+from tests.support import emulator, oracle
+from tests.support.implementations import Implementation, on_gpu
+from tests.support.inputs import BF16, F32, NATIVE_TYPES, make_rows
+
+
+def through_jax(name, platform):
+    def run(x, **options):
+        x = Implementation(name, platform).put(x)
+        return jax_topk.max_over_ranks(x, implementation=name, **options)
+
+    return run
+
+
+THROUGH_JAX = [
+    pytest.param(through_jax("xla", "cpu"), id="xla"),
+    on_gpu(through_jax("xla", "gpu"), "gpu-xla"),
+    on_gpu(through_jax("cuda", "gpu"), "gpu-cuda"),
+]
+in_jax = pytest.mark.parametrize("run", THROUGH_JAX)
+everywhere = pytest.mark.parametrize(
+    "run", [*THROUGH_JAX, pytest.param(emulator.max_over_ranks, id="emulated")]
+)
+
+
+def expected(x, axis=0):
+    with np.errstate(invalid="ignore"):
+        ranks = np.argmax(x.astype(np.float64), axis)
+    values = np.take_along_axis(x, np.expand_dims(ranks, axis), axis).squeeze(axis)
+    return values, ranks.astype(np.int32)
+
+
+def check(run, x, axis=0):
+    want = expected(x, axis)
+    jax.tree.map(oracle.assert_same_bits, run(x, axis=axis), want)
+    with np.errstate(invalid="ignore"):
+        stacked = np.stack([part.astype(np.float32) for part in want], -1)
+    np.testing.assert_array_equal(run(x, axis=axis, stacked=True), stacked, strict=True)
+
+
+@everywhere
+@given(
+    before=st.sampled_from([(), (1,), (3,), (2, 5)]),
+    ranks=st.integers(1, 20) | st.integers(1, 1500),
+    after=st.sampled_from([(), (1,), (4,), (7,), (8,), (3, 8), (260,)]),
+    kind=st.sampled_from(["bits", "extremes", "few values", "normal"]),
+    dtype=st.sampled_from(NATIVE_TYPES),
+)
+def test_it_equals_numpy_argmax(run, before, ranks, after, kind, dtype):
+    check(run, make_rows(kind, (*before, ranks, *after), dtype), len(before))
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", NATIVE_TYPES[:3], ids=str)
+def test_special_values(run, dtype):
+    tiny = ml_dtypes.finfo(dtype).smallest_subnormal
+    columns = [
+        [-0.0, 0.0, -1],
+        [np.inf, -np.nan, np.nan],
+        [-np.inf] * 3,
+        [0, tiny, 0],
+        [-tiny, -0.0, 0],
+    ]
+    x = np.array(columns, dtype).T
+    assert run(x)[1].tolist() == [0, 1, 0, 1, 1]
+    check(run, x)
+
+
+@in_jax
+def test_empty_results(run):
+    check(run, np.zeros((3, 0, 2), F32))
+
+
+@pytest.mark.parametrize(
+    "dtype", [np.bool_, np.int8, np.uint16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2fnuz]
+)
+def test_other_types(dtype):
+    check(jax_topk.max_over_ranks, make_rows("bits", (9, 200), dtype))
+
+
+@in_jax
+@pytest.mark.parametrize("in_axis", [0, 1, 2])
+@pytest.mark.parametrize("axis", [0, -1])
+def test_vmap(run, in_axis, axis):
+    x = make_rows("few values", (3, 4, 8), BF16)
+    got = jax.vmap(functools.partial(run, axis=axis), in_axis)(x)
+    want = expected(np.moveaxis(x, in_axis, 0), 1 if axis == 0 else 2)
+    jax.tree.map(oracle.assert_same_bits, got, want)
+
+
+@in_jax
+@pytest.mark.parametrize("stacked", [False, True])
+def test_the_gradient_goes_to_the_winner_alone(run, stacked):
+    x = make_rows("few values", (9, 40))
+    gradient = jax.grad(lambda x: jax.tree.leaves(run(x, stacked=stacked))[0].sum())(x)
+    np.testing.assert_array_equal(gradient, np.arange(9)[:, None] == expected(x)[1])
+
+
+@pytest.mark.gpu
+@pytest.mark.large
+def test_more_than_2_to_the_31_entries():
+    x = jax.jit(lambda: jnp.zeros((5, 2**29), BF16).at[4, -1].set(3).at[2, -2].set(1))()
+    values, ranks = jax_topk.max_over_ranks(x)
+    assert (values[-3:].tolist(), ranks[-3:].tolist()) == ([0, 1, 3], [0, 2, 4])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"x": np.ones((0, 3))}, ValueError, "x needs at least one rank"),
+        ({"x": "ranks"}, TypeError, "x must be an array"),
+        ({"axis": 2}, ValueError, "axis=2 is out of range for x"),
+        ({"stacked": 1}, TypeError, "stacked must be True or False"),
+        ({"x": np.ones(2**24 + 2, bool), "stacked": True}, ValueError, "stacked=True cannot hold"),
+        ({"implementation": "cpu"}, ValueError, "implementation must be one of"),
+        ({"x": np.ones(3, "i1"), "implementation": "cuda"}, ValueError, "'cuda' cannot run"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, error, message):
+    with pytest.raises(error, match=message):
+        jax_topk.max_over_ranks(**{"x": np.ones((2, 3), F32), **arguments})

@@ -1,0 +1,115 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jax_topk
+from tests.support import oracle
+from tests.support.implementations import through_jax
+from tests.support.inputs import NATIVE_TYPES, make_rows
+
+
+@through_jax
+@settings(max_examples=12)
+@given(
+    widths=st.tuples(st.integers(0, 40), st.integers(0, 40)),
+    k=st.none() | st.integers(0, 90),
+    kind=st.sampled_from(["bits", "extremes", "few values"]),
+    dtype=st.sampled_from(NATIVE_TYPES),
+    mode=st.sampled_from(["largest", "smallest"]),
+)
+def test_unordered_pairs_with_padding_and_duplicates(implementation, widths, k, kind, dtype, mode):
+    rng = np.random.default_rng(0)
+    a, b = (
+        (make_rows(kind, (3, width), dtype, seed), rng.integers(-9, 30, (3, width), np.int32))
+        for seed, width in enumerate(widths)
+    )
+    pairs = implementation.put((a, b))
+    got = jax_topk.merge_top_k(*pairs, k, mode=mode, implementation=implementation.name)
+    want = oracle.merge_top_k(a, b, max(widths) if k is None else k, mode)
+    jax.tree.map(oracle.assert_same_bits, got, want)
+
+
+@through_jax
+def test_folding_chunks_equals_the_whole_row(implementation):
+    x, best = make_rows("few values", (1000, 3)), None
+    for first in range(900, -1, -300):
+        chunk = implementation.top_k(
+            x[first : first + 300], 120, axis=0, lengths=300, index_offset=first
+        )
+        best = (
+            jax_topk.merge_top_k(best, chunk, axis=0, implementation=implementation.name)
+            if best
+            else chunk
+        )
+    jax.tree.map(oracle.assert_same_bits, best, oracle.top_k(x, 120, axis=0))
+
+
+def test_gradients_reach_the_winners_alone():
+    def total(a, b):
+        values, indices = jax_topk.merge_top_k((a, jnp.array([0, -1])), (b, jnp.array([5, 6])), 2)
+        return (values * (indices + 1)).sum()
+
+    a, b = jnp.array([[3.0, 9.0], [0.0, 9.0]]), jnp.array([[1.0, 2.0], [1.0, 2.0]])
+    gradients = jax.vmap(jax.grad(total, (0, 1)))(a, b)
+    assert [g.tolist() for g in gradients] == [[[1, 0], [0, 0]], [[0, 7], [6, 7]]]
+
+
+def test_wide_negative_indices_are_padding():
+    a, b = (np.array([1.0, 5.0]), np.array([0, -(2**32)])), (np.array([2.0]), np.array([7]))
+    assert jax_topk.merge_top_k(a, b)[1].tolist() == [7, 0]
+
+
+PAIR = np.ones((2, 3), "f4"), np.ones((2, 3), "i4")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"a": PAIR[0]}, TypeError, r"a must be a \(values, indices\) pair"),
+        ({"b": PAIR[::-1]}, TypeError, "b's indices must hold integers, got float32"),
+        ({"b": (PAIR[0], PAIR[1][:1])}, ValueError, "b has values of shape"),
+        ({"b": (PAIR[0][:1], PAIR[1][:1])}, ValueError, "a and b may differ only along axis"),
+        ({"b": (PAIR[1], PAIR[1])}, TypeError, "one type, got float32 and int32"),
+        ({"b": (PAIR[0], np.full((2, 3), 2**31))}, ValueError, "b's indices must fit int32"),
+        ({"k": -2}, ValueError, "k must be from 0"),
+        ({"axis": 3}, ValueError, "axis=3"),
+        ({"mode": "best"}, ValueError, "mode must be one of"),
+        ({"implementation": "fast"}, ValueError, "implementation must be one of"),
+    ],
+)
+def test_bad_arguments_are_named(arguments, error, message):
+    with pytest.raises(error, match=message):
+        jax_topk.merge_top_k(**{"a": PAIR, "b": PAIR, **arguments})
+
+
+@through_jax
+@pytest.mark.parametrize("dtype", NATIVE_TYPES[1:3], ids=str)
+@pytest.mark.parametrize(("width", "k"), [(30, 62), (40, 90), (300, 500)])
+def test_signalling_nans_survive_padding(implementation, dtype, width, k):
+    if not implementation.takes(2 * width, 2 * width):  # Merging sorts all the indices.
+        pytest.skip("outside the bitonic kernel's range")
+    x = (oracle.raw(np.full((3, width), np.inf, dtype)) + 1).view(dtype)
+    pair = x, np.zeros(x.shape, np.int32)
+    got = jax_topk.merge_top_k(
+        *implementation.put((pair, pair)), k, implementation=implementation.name
+    )
+    oracle.assert_same_bits(got[0], oracle.merge_top_k(pair, pair, k)[0])
+    implementation.check(x, k, lengths=width)
+
+
+@pytest.mark.parametrize(("dtype", "large"), [("u4", 2**31), ("i8", 2**32 + 1), ("u8", 2**63)])
+def test_indices_too_large_for_int32(dtype, large):
+    def merge(indices):
+        return jax_topk.merge_top_k((np.array([9.0, 5.0]), indices), (np.ones(1), [7]), 3)
+
+    with jax.enable_x64():
+        indices = jax.numpy.asarray(np.array([large, 3], dtype))
+        for call in (lambda: merge(indices), jax.jit(lambda: merge(indices))):
+            with pytest.raises(ValueError, match=f"a's indices must fit int32, got {large}"):
+                call()
+        values, found = jax.jit(merge)(indices)
+    assert (values.tolist(), found.tolist()) == ([5, 1, -np.inf], [3, 7, -1])
+    assert found.dtype == np.int32
