@@ -127,7 +127,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     shapes = dict.fromkeys(
         Workload(rows, n, k_of(label, n), dtype)
         for dtype, rows, n, label in itertools.product(TYPES, ROWS, LENGTHS, KS)
-        if k_of(label, n) <= n and rows * n <= options.max_entries
+        if k_of(label, n) <= n and rows * n <= options.most_entries
     )
     measured = measure_all(list(shapes))
     found = cliffs(measured)

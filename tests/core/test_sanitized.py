@@ -75,7 +75,7 @@ def test_ranks(shape):
 @pytest.mark.parametrize(
     ("rows", "n", "dtype"), [(8, 301, F32), (8, 3001, BF16), (8, 20011, F32)], ids=str
 )
-def test_cuts(rows, n, dtype):
+def test_masks_and_samplers(rows, n, dtype):
     for kind in ("normal", "mostly masked"):
         x = make_rows(kind, (rows, n), dtype)
         test_mask.check(GPU, x, np.arange(rows) ** 5, starts=np.arange(rows) - 2, lengths=n - 3)

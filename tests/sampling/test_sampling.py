@@ -23,7 +23,7 @@ from tests.support.sampling_oracle import check_filtered
 
 KEY = jax.random.key(7)
 NAN, INF = np.nan, np.inf
-# Temperature, top_k, top_p and min_p. Between them they take every way to a cut.
+# Temperature, top_k, top_p and min_p. Between them they take every way to a threshold.
 REQUESTS = [
     (0.7, 50, 0.9, 0),
     (0.3, 0, 0.9, 0),
