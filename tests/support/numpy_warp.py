@@ -37,14 +37,14 @@ class Memory:
         return places
 
     def load(self, address, size, wanted):
-        data = np.zeros((address.size, max(size, 4)), np.uint8)
-        data[wanted, :size] = self.bytes[self.places(address[wanted], size, self.readable)]
-        return list(data.view(np.uint32).T)
+        data = np.zeros((address.size, size), np.uint8)
+        data[wanted] = self.bytes[self.places(address[wanted], size, self.readable)]
+        return data
 
-    def store(self, address, size, words, wanted):
-        places = self.places(address[wanted], size, self.unwritten)
+    def store(self, address, data, wanted):
+        places = self.places(address[wanted], data.shape[1], self.unwritten)
         self.unwritten[places] = False
-        self.bytes[places] = np.stack(words, 1).view(np.uint8)[wanted, :size]
+        self.bytes[places] = data[wanted]
 
 
 class NumpyWarp:
@@ -69,11 +69,31 @@ class NumpyWarp:
     def from_next_lane(self, value):
         return value[self.threads + (self.threads % 32 < 31)]
 
-    def load(self, address, size, wanted):
-        return self.memory.load(address, size, self.active & (True if wanted is None else wanted))
+    def columns(self, tiling):
+        member = self.thread % tiling.lanes
+        return [
+            (repeat * tiling.lanes + member) * tiling.run + i
+            for repeat in range(tiling.repeats)
+            for i in range(tiling.run)
+        ]
 
-    def store(self, address, size, words, wanted):
-        self.memory.store(address, size, words, self.active & wanted)
+    def _accesses(self, span, tiling, wanted):
+        for column, condition in zip(self.columns(tiling)[:: tiling.vector], wanted, strict=True):
+            address = span.address + (span.row * span.width + span.begin + column) * span.itemsize
+            yield address, self.active & (True if condition is None else condition)
+
+    def load(self, span, tiling, wanted):
+        size = tiling.vector * span.itemsize
+        parts = [self.memory.load(a, size, w) for a, w in self._accesses(span, tiling, wanted)]
+        entries = np.hstack(parts).view(f"u{span.itemsize}").astype(np.uint32).T
+        # The kernel may not count on the bits below an entry.
+        return list(entries if span.itemsize == 4 else entries << 16 | self.threads * 40503 % 2**16)
+
+    def store(self, span, tiling, entries, wanted):
+        entries = (np.stack(entries, 1) >> 32 - 8 * span.itemsize).astype(f"u{span.itemsize}")
+        parts = np.hsplit(entries.view(np.uint8), len(wanted))
+        for (address, own), data in zip(self._accesses(span, tiling, wanted), parts, strict=True):
+            self.memory.store(address, data, own)
 
     def _only_in(self, chosen, otherwise, body, *arguments):
         outer, self.active = self.active, self.active & chosen

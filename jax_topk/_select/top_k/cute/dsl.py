@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from cutlass import cute
 from cutlass._mlir import ir
-from cutlass._mlir.dialects import arith, llvm
+from cutlass._mlir.dialects import arith
 from cutlass.jax import cutlass_call
 
 from jax_topk._select.top_k.cute.kernel import top_k
 from jax_topk._select.top_k.cute.plan import BLOCK_THREADS, Plan
 from jax_topk._select.top_k.cute.rows import Buffers
+from jax_topk._select.top_k.cute.warp import Span, Tiling
 
 
 def _integer(itemsize: int) -> Any:
@@ -62,34 +63,37 @@ def _to_dsl(registers: Sequence[Register]) -> list[Any]:
     return [register.to_dsl() for register in registers]
 
 
-def _access(size: int, first: int) -> tuple[str, str]:
-    """PTX's type for `size` bytes, and its registers, numbered from `first`."""
-    if size <= 4:
-        return f"u{8 * size}", f"${first}"
-    return f"v{size // 4}.u32", "{" + ", ".join(f"${first + i}" for i in range(size // 4)) + "}"
+class _Copy:
+    """One lane's part of a tiled copy between memory and registers."""
+
+    def __init__(self, operation: Any, span: Span, tiling: Tiling, **options: bool) -> None:
+        # Pairs of 16-bit entries move as words: apart, each would cost an instruction.
+        self.packs = span.itemsize == 2 and tiling.vector > 1
+        entry = cutlass.Uint16 if span.itemsize == 2 else cutlass.Uint32
+        self.element = cutlass.Uint32 if self.packs else entry
+        access_bytes = tiling.vector * span.itemsize
+        self.atom = cute.make_copy_atom(
+            operation, entry, num_bits_per_copy=8 * access_bytes, **options
+        )
+        first = span.row * span.width + DslWarp.resize(span.begin, 8)
+        address = cutlass.Int64((span.address + first * span.itemsize).value)
+        pointer = cute.make_ptr(entry, address, cute.AddressSpace.gmem, assumed_align=access_bytes)
+        self.memory = _partition(self.atom, tiling, cute.make_tensor(pointer, tiling.size))
+        self.entries = cute.make_fragment_like(self.memory)
+        self.registers = cute.recast_tensor(self.entries, self.element)
+        self._accesses = (tiling.run // tiling.vector, tiling.repeats)
+
+    def run(self, source: Any, destination: Any, wanted: Sequence[Register | None]) -> None:
+        conditions = cute.make_rmem_tensor(self._accesses, cutlass.Boolean)
+        for access, condition in enumerate(wanted):
+            conditions[access] = cutlass.Boolean(True if condition is None else condition.value)
+        cute.copy(self.atom, source, destination, pred=conditions)
 
 
-def _ptx_if(
-    wanted: Register | None, code: str, results: int, address: Register, words: Sequence[Register]
-) -> list[Register]:
-    """A predicated access. Behind branches, each load would wait for the one before."""
-    operands = [address, *words]
-    if wanted is not None:
-        zeros = "".join(f"mov.u32 ${i}, 0; " for i in range(results))
-        code = f"{{ .reg .pred p; setp.ne.u32 p, ${results + len(operands)}, 0; {zeros}@p {code} }}"
-        operands.append(DslWarp.resize(wanted, 4))
-    word = _integer(4)
-    result_type = llvm.StructType.get_literal([word] * results) if results > 1 else word
-    result = llvm.inline_asm(
-        result_type if results else None,
-        [operand.value for operand in operands],
-        code,
-        ",".join(["=r"] * results + ["l"] + ["r"] * (len(operands) - 1)),
-        has_side_effects=True,
-    )
-    if results > 1:
-        return [Register(llvm.extractvalue(word, result, [i])) for i in range(results)]
-    return [Register(result)] if results else []
+def _partition(atom: Any, tiling: Tiling, tile: Any) -> Any:
+    layouts = map(cute.make_layout, (tiling.lanes, tiling.run))
+    member = cute.arch.thread_idx()[0] & (tiling.lanes - 1)
+    return cute.make_tiled_copy_tv(atom, *layouts).get_slice(member).partition_S(tile)
 
 
 class DslWarp:
@@ -126,13 +130,34 @@ class DslWarp:
     def from_next_lane(self, value: Register) -> Register:
         return _from_dsl(cute.arch.shuffle_sync_down(value.to_dsl(), 1))
 
-    def load(self, address: Register, size: int, wanted: Register | None) -> list[Register]:
-        count, (kind, registers) = max(size // 4, 1), _access(size, 0)
-        return _ptx_if(wanted, f"ld.global.nc.{kind} {registers}, [${count}];", count, address, [])
+    def columns(self, tiling: Tiling) -> list[Register]:
+        atom = cute.make_copy_atom(cute.nvgpu.CopyUniversalOp(), cutlass.Uint32)
+        own = _partition(atom, tiling, cute.make_identity_tensor(tiling.size))
+        return [_from_dsl(cutlass.Int32(own[i])) for i in range(cute.size(own))]
 
-    def store(self, address: Register, size: int, words: list[Register], wanted: Register) -> None:
-        kind, registers = _access(size, 1)
-        _ptx_if(wanted, f"st.global.{kind} [$0], {registers};", 0, address, words)
+    def load(self, span: Span, tiling: Tiling, wanted: Sequence[Register | None]) -> list[Register]:
+        copy = _Copy(cute.nvgpu.CopyG2ROp(), span, tiling, invariant=True)
+        copy.registers.fill(0)
+        copy.run(copy.memory, copy.entries, wanted)
+        words = [
+            self.resize(_from_dsl(copy.registers[i]), 4) for i in range(cute.size(copy.registers))
+        ]
+        if copy.packs:
+            return [half for word in words for half in (word << 16, word)]
+        return words if span.itemsize == 4 else [word << 16 for word in words]
+
+    def store(
+        self, span: Span, tiling: Tiling, entries: list[Register], wanted: list[Register]
+    ) -> None:
+        copy = _Copy(cute.nvgpu.CopyR2GOp(), span, tiling)
+        if copy.packs:
+            pairs = zip(entries[::2], entries[1::2], strict=True)
+            entries = [(low >> 16) | (high & 0xFFFF0000) for low, high in pairs]
+        elif span.itemsize == 2:
+            entries = [self.resize(entry >> 16, 2) for entry in entries]
+        for i, word in enumerate(entries):
+            copy.registers[i] = copy.element(word.value)
+        copy.run(copy.entries, copy.memory, wanted)
 
     def repeat(
         self,

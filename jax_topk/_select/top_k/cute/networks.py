@@ -1,6 +1,6 @@
 """Sorting networks over registers and lanes. All sort ascending, which is best first.
 
-A list lies in the registers of `lanes` neighbouring lanes, the first lane holding its first words.
+A list lies in the registers of `lanes` neighbouring lanes, the first lane holding its first items.
 A list in one lane has any length; otherwise lanes and registers are both powers of two.
 """
 
@@ -15,8 +15,8 @@ Pairs = Iterable[tuple[int, int]]
 
 
 class Best(NamedTuple):
-    words: Values  # A sorted list.
-    runner_up: Value  # The best word that this lane has dropped.
+    items: Values  # A sorted list.
+    runner_up: Value  # The best item that this lane has dropped.
 
 
 def doublings(first: int, end: int) -> Iterator[int]:
@@ -50,15 +50,15 @@ def bitonic_pairs(size: int) -> Pairs:
         yield from ((i, i + distance) for i in range(size) if not (i + padding) & distance)
 
 
-def _order_pairs(warp: Warp, words: Values, pairs: Pairs) -> Values:
-    words = list(words)
+def _order_pairs(warp: Warp, items: Values, pairs: Pairs) -> Values:
+    items = list(items)
     for i, j in pairs:
-        words[i], words[j] = warp.min(words[i], words[j]), warp.max(words[i], words[j])
-    return words
+        items[i], items[j] = warp.min(items[i], items[j]), warp.max(items[i], items[j])
+    return items
 
 
-def _order_lanes(warp: Warp, words: Values, others: Values, distance: int) -> Values:
-    """Of each pair, the earlier lane keeps the lesser word and the later lane the greater."""
+def _order_lanes(warp: Warp, items: Values, others: Values, distance: int) -> Values:
+    """Of each pair, the earlier lane keeps the lesser item and the later lane the greater."""
     is_later = (warp.thread & distance) > 0
 
     def keep(own: Value, other: Value) -> Value:
@@ -66,25 +66,25 @@ def _order_lanes(warp: Warp, words: Values, others: Values, distance: int) -> Va
             return warp.select(is_later, warp.max(own, other), warp.min(own, other))
         return warp.select((other < own) ^ is_later, other, own)
 
-    return [keep(own, other) for own, other in zip(words, others, strict=True)]
+    return [keep(own, other) for own, other in zip(items, others, strict=True)]
 
 
-def _fetch(warp: Warp, words: Values, lane_mask: int) -> Values:
-    return [warp.shuffle_xor(word, lane_mask) for word in words] if lane_mask else words
+def _fetch(warp: Warp, items: Values, lane_mask: int) -> Values:
+    return [warp.shuffle_xor(item, lane_mask) for item in items] if lane_mask else items
 
 
-def _sort_bitonic(warp: Warp, words: Values, lanes: int) -> Values:
+def _sort_bitonic(warp: Warp, items: Values, lanes: int) -> Values:
     for distance in reversed([*doublings(1, lanes)]):
-        words = _order_lanes(warp, words, _fetch(warp, words, distance), distance)
-    return _order_pairs(warp, words, bitonic_pairs(len(words)))
+        items = _order_lanes(warp, items, _fetch(warp, items, distance), distance)
+    return _order_pairs(warp, items, bitonic_pairs(len(items)))
 
 
-def sort_list(warp: Warp, words: Values, lanes: int) -> Values:
-    words = _order_pairs(warp, words, sorting_pairs(len(words)))
+def sort_list(warp: Warp, items: Values, lanes: int) -> Values:
+    items = _order_pairs(warp, items, sorting_pairs(len(items)))
     for half in doublings(1, lanes):
-        mirror = _fetch(warp, words[::-1], 2 * half - 1)
-        words = _sort_bitonic(warp, _order_lanes(warp, words, mirror, half), half)
-    return words
+        mirror = _fetch(warp, items[::-1], 2 * half - 1)
+        items = _sort_bitonic(warp, _order_lanes(warp, items, mirror, half), half)
+    return items
 
 
 def merge_best(warp: Warp, best: Best, other: Best, lanes: int, distance: int = 0) -> Best:
@@ -92,9 +92,9 @@ def merge_best(warp: Warp, best: Best, other: Best, lanes: int, distance: int = 
 
     `other` is read in the lanes `distance` away.
     """
-    mirror = _fetch(warp, other.words[::-1], distance | (lanes - 1))
-    kept = [*map(warp.min, best.words, mirror)]
-    dropped = [other.runner_up, *map(warp.max, best.words, mirror)]
+    mirror = _fetch(warp, other.items[::-1], distance | (lanes - 1))
+    kept = [*map(warp.min, best.items, mirror)]
+    dropped = [other.runner_up, *map(warp.max, best.items, mirror)]
     return Best(
         _sort_bitonic(warp, kept, lanes), functools.reduce(warp.min, dropped, best.runner_up)
     )
@@ -107,4 +107,4 @@ def merge_across_lanes(warp: Warp, best: Best, lanes: int, row_lanes: int) -> Be
     runner_up = best.runner_up
     for distance in doublings(1, row_lanes):
         runner_up = warp.min(runner_up, warp.shuffle_xor(runner_up, distance))
-    return Best(best.words, runner_up)
+    return Best(best.items, runner_up)

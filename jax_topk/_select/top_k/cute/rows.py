@@ -4,13 +4,14 @@ Values are held at the top of a 32-bit word, so that 16-bit types share the othe
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 
 from jax_topk._select.keys import worst_value
 from jax_topk._select.top_k.cute.plan import VECTOR_BYTES, Plan
-from jax_topk._select.top_k.cute.warp import Value, Values, Warp
+from jax_topk._select.top_k.cute.warp import Span, Tiling, Value, Values, Warp
 
 ONES = 2**32 - 1
 _SIGN = 2**31
@@ -41,11 +42,15 @@ class Row:
         self._number = warp.min(number, rows - 1)
         self._begin, self.length = warp.constant(0), warp.constant(plan.n)
         if plan.is_ragged:
-            (self._begin,) = warp.load(buffers.begins + self._number * 4, 4, None)
-            (end,) = warp.load(buffers.ends + self._number * 4, 4, None)
+            self._begin, end = map(self._read_own, (buffers.begins, buffers.ends))
             self.length = end - self._begin
-        first_entry = self._number * plan.n + warp.resize(self._begin, 8)
-        self._entries = buffers.operand + first_entry * self._size
+
+    def _span(self, buffer: Value, width: int, itemsize: int, begin: Value = None) -> Span:
+        begin = self.warp.constant(0) if begin is None else begin
+        return Span(buffer, width, itemsize, self._number, begin)
+
+    def _read_own(self, buffer: Value) -> Value:
+        return self.warp.load(self._span(buffer, 1, 4), Tiling(), [None])[0]
 
     def is_inside(self, index: Value, bound: int) -> Value | None:
         """None if it is known to be, given that `index < bound`."""
@@ -61,13 +66,12 @@ class Row:
         other = self.warp.constant(number % 256**value.itemsize, value.itemsize)
         return self.warp.select(condition, value, other)
 
-    def load(self, index: Value, wanted: Value | None, count: int = 1, offset: int = 0) -> Values:
-        """`count` values from `index + offset` on. What lies below a 16-bit value is arbitrary."""
-        address = self._entries + self.warp.resize(index, 8) * self._size + offset * self._size
-        words = self.warp.load(address, count * self._size, wanted)
-        if self._size == 4:
-            return words
-        return [half for word in words for half in (word << 16, word)][:count]
+    def load_tile(self, first: Value, tiling: Tiling, wanted: Sequence[Value | None]) -> Values:
+        span = self._span(self._buffers.operand, self.plan.n, self._size, self._begin + first)
+        return self.warp.load(span, tiling, wanted)
+
+    def load(self, index: Value, wanted: Value | None) -> Value:
+        return self.load_tile(index, Tiling(), [wanted])[0]
 
     def to_key(self, bits: Value) -> Value:
         """The twin of `KeyCodec::key`."""
@@ -99,14 +103,8 @@ class Row:
         self._store(self._buffers.indices, 4, indices)
 
     def _store(self, buffer: Value, size: int, entries: Values) -> None:
-        count = math.gcd(self.plan.k, len(entries), VECTOR_BYTES // size)
-        slot = self._number * self.plan.k + self.warp.resize(self.first_place, 8)
-        address = buffer + slot * size
-        for first in range(0, len(entries), count):
-            words = entries[first : first + count]
-            if size == 2:
-                halves, words = words, [word >> 16 for word in words[::2]]
-                for i, high in enumerate(halves[1::2]):
-                    words[i] = words[i] | (high & 0xFFFF0000)
-            wanted = self._is_writer & (self.first_place + first < self.plan.k)
-            self.warp.store(address + first * size, count * size, words, wanted)
+        vector = math.gcd(self.plan.k, len(entries), VECTOR_BYTES // size)
+        tiling = Tiling(self.plan.list_lanes, len(entries), 1, vector)
+        places = self.warp.columns(tiling)[::vector]
+        wanted = [self._is_writer & (place < self.plan.k) for place in places]
+        self.warp.store(self._span(buffer, self.plan.k, size), tiling, entries, wanted)
