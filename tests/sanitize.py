@@ -7,23 +7,25 @@ import sys
 from pathlib import Path
 
 TOOLS = ("memcheck", "racecheck")
+PROCESSES = 4  # For each tool. Most of the time goes on compiling.
 
 
 def run(tool):
     command = [
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1"),
         *("--kernel-name", "kns=jax_topk", "--report-api-errors", "no"),
+        *("--target-processes", "all"),
         *(sys.executable, "-m", "pytest", "-q", "--require-gpu", "-p", "no:cacheprovider"),
+        *("-n", str(PROCESSES), "--dist", "worksteal"),
         Path(__file__).parent / "core/test_sanitized.py",
     ]
     # Without XLA's pool, every buffer is an allocation of its own, whose ends memcheck knows.
     environment = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    return subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    print(f"{tool}:\n{result.stdout}{result.stderr}", flush=True)
+    return result.returncode
 
 
 if __name__ == "__main__":
     with concurrent.futures.ThreadPoolExecutor() as pool:
-        results = list(pool.map(run, TOOLS))
-    for tool, result in zip(TOOLS, results, strict=True):
-        print(f"{tool}:\n{result.stdout}{result.stderr}")
-    sys.exit(any(result.returncode for result in results))
+        sys.exit(any(list(pool.map(run, TOOLS))))

@@ -13,11 +13,7 @@ from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.native import LIBRARIES
 from jax_topk._core.placement import vary_together
 from jax_topk._core.rows import rows_like
-
-# Each block of the kernel reads every slot, for a few hundred rows.
-# Past this product a sort is quicker.
-_MAX_SLOTS_TIMES_ROWS = 2**35
-_ROWS_THAT_FILL_A_GPU = 2**16
+from jax_topk._moe.tuning import tuning
 
 _call = partitionable_call("jax_topk_group_slots")
 
@@ -59,9 +55,9 @@ def count_below(ascending: jax.Array, values: jax.Array, *, unroll: bool = False
 
 
 def is_quicker_to_sort(count: int, rows: int) -> bool:
-    return (
-        isinstance(count, int) and count * max(rows, _ROWS_THAT_FILL_A_GPU) > _MAX_SLOTS_TIMES_ROWS
-    )
+    tuned = tuning()
+    rows = max(rows, tuned.rows_that_fill_a_gpu)
+    return isinstance(count, int) and count * rows > tuned.max_slots_times_rows
 
 
 def group_slots(indices: jax.Array, rows: int, *, on_gpu: bool) -> tuple[jax.Array, jax.Array]:

@@ -8,12 +8,7 @@ import numpy as np
 from jax import lax
 
 from jax_topk._core.bits import ceil_power_of_two
-
-# Each tier is one more top-k to compile, so there are two below the whole row, and none is kept
-# within `_MIN_STEP` times of the next.
-_FIRST_TIER, _ROW_OVER_LAST_TIER, _MIN_STEP = 128, 16, 4
-# A larger bound shares more compilations among eager calls, and ranks more than they need.
-_MIN_EAGER_BOUND = 8
+from jax_topk._select.tuning import FIRST_TIER, MIN_EAGER_BOUND, MIN_TIER_STEP, ROW_OVER_LAST_TIER
 
 
 def static_bound(counts: jax.Array | np.ndarray, operand: jax.Array, n: int) -> int:
@@ -22,15 +17,15 @@ def static_bound(counts: jax.Array | np.ndarray, operand: jax.Array, n: int) -> 
         return n
     most = int(counts.max(initial=0))
     if most > 1 and not isinstance(operand, jax.core.Tracer):
-        most = ceil_power_of_two(max(most, _MIN_EAGER_BOUND))
+        most = ceil_power_of_two(max(most, MIN_EAGER_BOUND))
     return min(most, n)
 
 
 def tiers_for(n: int, is_split: bool) -> list[int]:
     """Ascending bounds, ending in `n`. Devices would have to talk to agree on any but that one."""
     tiers = [n]
-    for tier in () if is_split else (n // _ROW_OVER_LAST_TIER, _FIRST_TIER):
-        if _FIRST_TIER <= tier <= tiers[0] // _MIN_STEP:
+    for tier in () if is_split else (n // ROW_OVER_LAST_TIER, FIRST_TIER):
+        if FIRST_TIER <= tier <= tiers[0] // MIN_TIER_STEP:
             tiers.insert(0, tier)
     return tiers
 

@@ -45,7 +45,7 @@ def our_launches(work, folder):
         (
             programs.uses,
             programs.check_uses,
-            ["top_k_mask", "cut_logits", "route", "group_slots", "dispatch_rows"],
+            ["top_k_mask", "filter_or_draw", "route", "group_slots", "dispatch_rows"],
         ),
         (programs.reductions, programs.check_reductions, ["jax_topk_reduce_grouped", "backward"]),
         (programs.products, programs.check_products, ["grouped_product", "grouped_outer"]),

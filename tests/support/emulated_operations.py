@@ -39,7 +39,7 @@ def top_k_mask(x, k, *, device, mode="largest", starts=None, lengths=None):
     return mask.array.view(bool)
 
 
-def _cut_logits(x, noise, device, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+def _filter_or_draw(x, noise, device, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     floats = per_row(len(x), temperature, top_p, min_p, dtype=np.float32)
     columns = [
         floats[0],
@@ -63,7 +63,7 @@ def _cut_logits(x, noise, device, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0
 
 
 def filter_logits(x, *, device, **settings):
-    return _cut_logits(x, (), device, **settings)
+    return _filter_or_draw(x, (), device, **settings)
 
 
 def sample(key, x, *, device, **settings):
@@ -71,7 +71,7 @@ def sample(key, x, *, device, **settings):
     noise = [*words.T, 0 if key.ndim else np.arange(len(x))]
     if jax.config.jax_high_dynamic_range_gumbel:
         noise.append(1 if key.ndim else len(x))
-    return _cut_logits(x, noise, device, **settings)
+    return _filter_or_draw(x, noise, device, **settings)
 
 
 def route(

@@ -102,7 +102,7 @@ void launch_short_mask(Stream& stream, const MaskProblem& problem, const DeviceL
 
 void launch_top_k_mask(Stream& stream, const MaskProblem& problem, const DeviceLimits& device) {
   constexpr int kWarpEntries = 32 * 32;
- if (problem.input.n <= kWarpEntries) return launch_short_mask(stream, problem, device);
+  if (problem.input.n <= kWarpEntries) return launch_short_mask(stream, problem, device);
   const CandidatesPlan plan =
       plan_candidates<MaskStorage>(problem.input, device, tuning_for(device, kMaskTuning));
   with_element_bits(problem.input.element_bytes, [&](auto bits) {

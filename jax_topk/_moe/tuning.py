@@ -1,0 +1,20 @@
+"""The numbers that choose how slots are grouped by the row that they name."""
+
+from typing import NamedTuple
+
+from jax_topk._core.capability import tuning_for
+
+
+class Tuning(NamedTuple):
+    # Each block of the kernel reads every slot, for a few hundred rows. Past this product a sort is
+    # quicker.
+    max_slots_times_rows: int = 2**35
+    # Fewer rows take no less time, since their blocks all run at once.
+    rows_that_fill_a_gpu: int = 2**16
+
+
+_TABLE = {90: Tuning()}  # Measured on an H100.
+
+
+def tuning() -> Tuning:
+    return tuning_for(_TABLE)
