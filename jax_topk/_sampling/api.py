@@ -49,8 +49,8 @@ def filter_logits(
     Returns:
         The divided logits as float32, with -inf for those that were dropped.
     """
-    logits, request, most = _checked(logits, temperature, top_k, top_p, min_p, implementation)
-    return _filter_logits(logits, request, most=most, implementation=implementation)
+    logits, request, max_k = _checked(logits, temperature, top_k, top_p, min_p, implementation)
+    return _filter_logits(logits, request, max_k=max_k, implementation=implementation)
 
 
 def sample(
@@ -82,7 +82,7 @@ def sample(
     Returns:
         int32 tokens, shaped like `logits` without the last axis.
     """
-    logits, request, most = _checked(logits, temperature, top_k, top_p, min_p, implementation)
+    logits, request, max_k = _checked(logits, temperature, top_k, top_p, min_p, implementation)
     if logits.shape[-1] == 0:
         raise ValueError(f"logits has shape {logits.shape}, with no token to draw")
     keys = _checked_keys(key, logits.shape[:-1])
@@ -90,11 +90,11 @@ def sample(
     count = math.prod(logits.shape[:-1])
     fits = not isinstance(count, int) or count < 2**32
     if implementation != "xla" and fits and is_reproducible(keys):
-        return _sample(keys, logits, request, most=most, implementation=implementation)
+        return _sample(keys, logits, request, max_k=max_k, implementation=implementation)
     draw: Any = jax.random.categorical
     for _ in range(keys.ndim):
         draw = jax.vmap(draw)
-    filtered = _filter_logits(logits, request, most=most, implementation=implementation)
+    filtered = _filter_logits(logits, request, max_k=max_k, implementation=implementation)
     return draw(keys, filtered).astype(jnp.int32)
 
 
@@ -156,14 +156,14 @@ def _checked_keys(key: Any, rows: tuple[int, ...]) -> jax.Array:
     return key
 
 
-@functools.partial(jax.jit, static_argnames=("most", "implementation"))
+@functools.partial(jax.jit, static_argnames=("max_k", "implementation"))
 def _filter_logits(logits: jax.Array, request: Request, **options: Any) -> jax.Array:
     if logits.shape[-1] == 0:
         return logits.astype(jnp.float32)
     return filter_logits_p((logits, request), Options(**options))
 
 
-@functools.partial(jax.jit, static_argnames=("most", "implementation"))
+@functools.partial(jax.jit, static_argnames=("max_k", "implementation"))
 def _sample(keys: jax.Array, logits: jax.Array, request: Request, **options: Any) -> jax.Array:
     noise = noise_source(keys, logits.shape[:-1])
     return sample_p((logits, request, noise), Options(**options))[..., 0]

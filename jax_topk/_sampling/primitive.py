@@ -29,7 +29,7 @@ from jax_topk._select.tiers import in_lowest_tier, tiers_for
 
 
 class Options(NamedTuple):
-    most: int | None  # The most entries that a row can keep. None if no row needs ranking.
+    max_k: int | None  # The most entries that a row can keep. None if no row needs ranking.
     implementation: str | None
 
 
@@ -44,7 +44,7 @@ def _token_type(logits: Any, _: Options) -> Any:
 class _Ranking(NamedTuple):
     """How the reference ranks."""
 
-    most: int | None
+    max_k: int | None
     tiers: list[int]
     implementation: str | None
 
@@ -52,10 +52,10 @@ class _Ranking(NamedTuple):
 def _filter_in_xla(
     logits: jax.Array, settings: Sequence[jax.Array], ranking: _Ranking
 ) -> jax.Array:
-    def filtered(most: int) -> jax.Array:
+    def filtered(max_k: int) -> jax.Array:
         return over_shared_axes(
             lambda logits, *own: filter_reference(
-                logits, Request(*own), most, ranking.implementation
+                logits, Request(*own), max_k, ranking.implementation
             ),
             logits,
             *settings,
@@ -74,18 +74,18 @@ def _sample_in_xla(
         filtered = _filter_in_xla(logits, request, ranking)
         return over_shared_axes(lambda x, *own: draw(x, NoiseSource(*own)), filtered, *noise)
 
-    def from_the_best(most: int) -> jax.Array:
+    def from_the_best(max_k: int) -> jax.Array:
         def token(logits: jax.Array, *own: jax.Array) -> jax.Array:
             return draw_from_ranking(
-                logits, Request(*own[:4]), NoiseSource(*own[4:]), most, ranking.implementation
+                logits, Request(*own[:4]), NoiseSource(*own[4:]), max_k, ranking.implementation
             )
 
         return over_shared_axes(token, logits, *settings)
 
-    if ranking.most is None:
+    if ranking.max_k is None:
         return from_whole_rows()
     if len(ranking.tiers) == 1:
-        return from_the_best(ranking.most)
+        return from_the_best(ranking.max_k)
     needed = Request(*request).ranks_needed(logits.shape[-1])
     return lax.cond(
         (needed == 0).any(),
@@ -98,10 +98,12 @@ def _define(name: str, result_type: Rule, in_xla: Rule, jvp: Rule | None = None)
     call = partitionable_call(name)
 
     def reference(operands: Any, options: Options, target: Target) -> jax.Array:
-        (logits, *settings), (most, implementation) = jax.tree.leaves(operands), options
-        is_unbounded = most == logits.shape[-1] and implementation is None
-        tiers = tiers_for(logits.shape[-1], target.is_split) if is_unbounded else [most or 1]
-        return in_xla(logits, settings, _Ranking(most, tiers, inner_implementation(implementation)))
+        (logits, *settings), (max_k, implementation) = jax.tree.leaves(operands), options
+        is_unbounded = max_k == logits.shape[-1] and implementation is None
+        tiers = tiers_for(logits.shape[-1], target.is_split) if is_unbounded else [max_k or 1]
+        return in_xla(
+            logits, settings, _Ranking(max_k, tiers, inner_implementation(implementation))
+        )
 
     def in_cuda(operands: Any, options: Options) -> list[jax.Array]:
         logits, *settings = jax.tree.leaves(operands)

@@ -66,10 +66,10 @@ def _prefix_length(ranked: jax.Array, request: Request) -> jax.Array:
 
 
 def _survivors(
-    logits: jax.Array, request: Request, most: int, implementation: str | None
+    logits: jax.Array, request: Request, max_k: int, implementation: str | None
 ) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array]:
-    """The best `most` logits, their tokens, how many survive, and whether the row is greedy."""
-    ranked, ranking = select_rows(logits, most, largest=True, implementation=implementation)
+    """The best `max_k` logits, their tokens, how many survive, and whether the row is greedy."""
+    ranked, ranking = select_rows(logits, max_k, largest=True, implementation=implementation)
     greedy = is_greedy(ranked[..., 0], request.temperature)
     length = _prefix_length(ranked, request)
     return ranked, ranking, jnp.where(greedy, 1, jnp.maximum(length, 1)), greedy
@@ -85,11 +85,11 @@ def _divided_or_dropped(
 
 
 def filter_reference(
-    logits: jax.Array, request: Request, most: int, implementation: str | None
+    logits: jax.Array, request: Request, max_k: int, implementation: str | None
 ) -> jax.Array:
-    """No row needs more than `most` ranks, which is at least 1. `implementation` is top_k's."""
+    """No row needs more than `max_k` ranks, which is at least 1. `implementation` is top_k's."""
     logits = without_nans(logits)
-    ranked, ranking, count, greedy = _survivors(logits, request, most, implementation)
+    ranked, ranking, count, greedy = _survivors(logits, request, max_k, implementation)
     is_unranked = ~greedy & (request.ranks_needed(logits.shape[-1]) == 0)
     log_ratios = _log_ratios(logits, ranked[..., :1], request.temperature[..., None])
     meets_min_p = ~(log_ratios < jnp.log(request.min_p)[..., None])
@@ -107,9 +107,9 @@ def draw(filtered: jax.Array, noise: NoiseSource) -> jax.Array:
 
 
 def draw_from_ranking(
-    logits: jax.Array, request: Request, noise: NoiseSource, most: int, implementation: str | None
+    logits: jax.Array, request: Request, noise: NoiseSource, max_k: int, implementation: str | None
 ) -> jax.Array:
-    """No row keeps more than `most` entries, so only those get noise."""
-    ranked, tokens, count, greedy = _survivors(without_nans(logits), request, most, implementation)
+    """No row keeps more than `max_k` entries, so only those get noise."""
+    ranked, tokens, count, greedy = _survivors(without_nans(logits), request, max_k, implementation)
     filtered = _divided_or_dropped(ranked, columns_of(ranked) < count[..., None], greedy, request)
     return _draw_among(filtered, tokens, noise, logits.shape[-1])

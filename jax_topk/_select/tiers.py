@@ -15,10 +15,10 @@ def static_bound(counts: jax.Array | np.ndarray, operand: jax.Array, n: int) -> 
     """A bound on counts that are cut to `n`. Eager calls round it up, to share compilations."""
     if not isinstance(counts, np.ndarray):
         return n
-    most = int(counts.max(initial=0))
-    if most > 1 and not isinstance(operand, jax.core.Tracer):
-        most = ceil_power_of_two(max(most, MIN_EAGER_BOUND))
-    return min(most, n)
+    max_k = int(counts.max(initial=0))
+    if max_k > 1 and not isinstance(operand, jax.core.Tracer):
+        max_k = ceil_power_of_two(max(max_k, MIN_EAGER_BOUND))
+    return min(max_k, n)
 
 
 def tiers_for(n: int, is_split: bool) -> list[int]:
@@ -31,7 +31,7 @@ def tiers_for(n: int, is_split: bool) -> list[int]:
 
 
 def in_lowest_tier(counts: jax.Array, tiers: list[int], function: Callable[[int], Any]) -> Any:
-    """`function(most)`, for the least of `tiers` that no count exceeds, or else the last."""
+    """`function(max_k)`, for the least of `tiers` that no count exceeds, or else the last."""
     if len(tiers) == 1:
         return function(tiers[0])
     place = (counts.max(initial=0) > np.array(tiers[:-1], np.int32)).sum()

@@ -56,13 +56,13 @@ def top_k_mask(
         operand,
         *map(arguments.from_host, (as_int32_counts(counts), *window)),
         axis=position,
-        most=static_bound(counts, operand, operand.shape[position]),
+        max_k=static_bound(counts, operand, operand.shape[position]),
         largest=is_largest(mode),
         implementation=implementation,
     )
 
 
-@functools.partial(jax.jit, static_argnames=("axis", "most", "largest", "implementation"))
+@functools.partial(jax.jit, static_argnames=("axis", "max_k", "largest", "implementation"))
 def _top_k_mask(
     operand: jax.Array,
     k: jax.Array,

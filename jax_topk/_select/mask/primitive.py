@@ -19,7 +19,7 @@ _call = partitionable_call("jax_topk_top_k_mask")
 
 
 class Options(NamedTuple):
-    most: int  # No k is larger.
+    max_k: int  # No k is larger.
     largest: bool
     implementation: str | None
 
@@ -29,15 +29,15 @@ def _result_type(rows: Any, _: Options) -> Any:
 
 
 def _in_xla(operands: Any, options: Options, target: Target) -> jax.Array:
-    (rows, k, *_), (most, largest, implementation) = operands, options
+    (rows, k, *_), (max_k, largest, implementation) = operands, options
     inner: Any = {"largest": largest, "implementation": inner_implementation(implementation)}
 
-    def mask(most: int) -> jax.Array:
-        reference = functools.partial(top_k_mask_reference, most=most, **inner)
+    def mask(max_k: int) -> jax.Array:
+        reference = functools.partial(top_k_mask_reference, max_k=max_k, **inner)
         return over_shared_axes(reference, *operands)
 
-    is_unbounded = most == rows.shape[-1] and implementation is None
-    return in_lowest_tier(k, tiers_for(most, target.is_split) if is_unbounded else [most], mask)
+    is_unbounded = max_k == rows.shape[-1] and implementation is None
+    return in_lowest_tier(k, tiers_for(max_k, target.is_split) if is_unbounded else [max_k], mask)
 
 
 def _in_cuda(operands: Any, options: Options) -> list[jax.Array]:

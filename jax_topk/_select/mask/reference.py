@@ -23,18 +23,18 @@ def top_k_mask_reference(
     k: jax.Array,
     starts: jax.Array | None,
     lengths: jax.Array | None,
-    most: int,
+    max_k: int,
     largest: bool,
     implementation: str | None,
 ) -> jax.Array:
-    """No k exceeds `most`, once cut to the row. `implementation` is top_k's."""
-    if most == 0:
+    """No k exceeds `max_k`, once cut to the row. `implementation` is top_k's."""
+    if max_k == 0:
         return jnp.zeros_like(rows, jnp.bool_)
     _, ranking = select_rows(
-        rows, most, largest=largest, starts=starts, lengths=lengths, implementation=implementation
+        rows, max_k, largest=largest, starts=starts, lengths=lengths, implementation=implementation
     )
     if starts is None and lengths is None:
-        return up_to_place(rows, ranking, jnp.clip(k, 0, most), largest)
+        return up_to_place(rows, ranking, jnp.clip(k, 0, max_k), largest)
     begin, end = window_ends(rows.shape[-1], starts, lengths)
     is_inside = (columns_of(rows) >= begin[..., None]) & (columns_of(rows) < end[..., None])
     return is_inside & up_to_place(rows, ranking, jnp.clip(k, 0, end - begin), largest)
