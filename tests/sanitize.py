@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 
 TOOLS = ("memcheck", "racecheck")
-PROCESSES = 4  # For each tool. Most of the time goes on compiling.
 
 
 def run(tool):
@@ -16,7 +15,7 @@ def run(tool):
         *("--kernel-name", "kns=jax_topk", "--report-api-errors", "no"),
         *("--target-processes", "all"),
         *(sys.executable, "-m", "pytest", "-q", "--require-gpu", "-p", "no:cacheprovider"),
-        *("-n", str(PROCESSES), "--dist", "worksteal"),
+        *("-m", "gpu", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"),
         Path(__file__).parent / "core/test_sanitized.py",
     ]
     # Without XLA's pool, every buffer is an allocation of its own, whose ends memcheck knows.

@@ -79,13 +79,14 @@ def launch(
     spec: Any,
     stages: int = 1,
     zeroed: Sequence[int] = (),
-    in_place: dict[int, int] | None = None,
+    in_place: bool = False,
     min_capability: int = capability.OLDEST,
 ) -> list[Any]:
     """Runs `kernel(*inputs, *outputs, spec)`. It must not touch the pointer given for a None.
 
     `stages` is how many steps of a loop round a product are loaded at once. `zeroed` lists outputs
-    to clear first, and `in_place` maps inputs to the outputs they become.
+    to clear first. With `in_place`, the last input becomes the first output, and the kernel must
+    reach it as that.
     """
     stand_in = next(array for array in inputs if array is not None)
     operands = [stand_in if array is None else array for array in inputs]
@@ -97,7 +98,7 @@ def launch(
         warps=warps,
         stages=stages,
         zeroed=tuple(zeroed),
-        in_place=tuple((in_place or {}).items()),
+        in_place=in_place,
         capability=capability.compute_capability(min_capability),
         ptx_version=assembler.ptx_version(),
     )

@@ -28,10 +28,7 @@ _compiling = threading.Lock()
 
 
 class Launch(NamedTuple):
-    """`kernel(*inputs, *outputs, spec)`, as `triton.launch` describes it.
-
-    `in_place` pairs inputs with the outputs they become. The kernel must use the output's pointer.
-    """
+    """`kernel(*inputs, *outputs, spec)`, as `triton.launch` describes it."""
 
     kernel: Any
     outputs: tuple[jax.ShapeDtypeStruct, ...]
@@ -40,7 +37,7 @@ class Launch(NamedTuple):
     warps: int
     stages: int
     zeroed: tuple[int, ...]
-    in_place: tuple[tuple[int, int], ...]
+    in_place: bool
     capability: int
     ptx_version: int
 
@@ -99,7 +96,7 @@ def _backend_options(options: dict[str, Any]) -> Iterator[None]:
 
 
 def _lower_old(ctx: Any, operands: Sequence[Any], launch: Launch, options: dict[str, Any]) -> Any:
-    aliases = dict(launch.in_place)
+    aliases = {len(operands) - 1: 0} if launch.in_place else {}
     call = functools.partial(
         _call,
         launch,
@@ -122,18 +119,19 @@ def _lower_old(ctx: Any, operands: Sequence[Any], launch: Launch, options: dict[
 
 def _lower_new(ctx: Any, operands: Sequence[Any], launch: Launch, options: dict[str, Any]) -> Any:
     def call(*inputs: jax.Array) -> Any:
-        # This release passes no pointer for an aliased output, so its buffer goes in by name. The
+        if not launch.in_place:
+            return _call(launch, *inputs, out_type=launch.outputs, backend_options=options)
+        # The kernel is given the operands and then the results, and this release counts an aliased
+        # output among the first. So it must be the last operand, and the last result too. The
         # input's own place is filled by another operand, or XLA would copy the buffer.
-        names, aliased = launch.kernel.arg_names[len(inputs) :], dict(launch.in_place)
-        moved = sorted(aliased, key=aliased.__getitem__)
-        return _call(
-            launch,
-            *(inputs[0] if place in aliased else x for place, x in enumerate(inputs)),
-            **{names[aliased[place]]: inputs[place] for place in moved},
-            out_type=launch.outputs,
-            input_output_aliases={len(inputs) + i: aliased[place] for i, place in enumerate(moved)},
+        *others, reused = _call(
+            launch._replace(zeroed=tuple(place - 1 for place in launch.zeroed)),
+            *(*inputs[:-1], inputs[0], inputs[-1]),
+            out_type=(*launch.outputs[1:], launch.outputs[0]),
+            input_output_aliases={len(inputs): len(launch.outputs) - 1},
             backend_options=options,
         )
+        return reused, *others
 
     with warnings.catch_warnings():
         # It would have mutable references instead, which a lowering cannot hold.

@@ -11,6 +11,7 @@ import pytest
 from jax_topk import Fused, mx, reduce_grouped
 from jax_topk._core import capability
 from jax_topk._core import triton as runtime
+from tests.support.lowered import triton_kernels
 from tests.support.reductions import GRADIENT_CASES, Reduction, covering, differentiable
 
 pytestmark = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
@@ -84,13 +85,27 @@ def test_what_no_kernel_takes(options, message):
         )
 
 
-def test_the_target_is_one_that_command_buffers_capture(architecture):
+def both_passes():
+    """With so many slots, the last of the three kernels updates a buffer in place."""
+
     def both(x, indices, weights):
         y, pull_back = jax.vjp(lambda x, w: reduce_grouped(x, indices, w), x, weights)
         return y, pull_back(y)
 
-    operands = jnp.ones((9, 64)), jnp.zeros((600, 2), int), jnp.ones((600, 2))
-    text = lowered(both, *operands)
+    operands = jnp.ones((9, 64), "bfloat16"), jnp.zeros((600, 2), int), jnp.ones((600, 2))
+    return jax.jit(both).trace(*operands).lower(lowering_platforms=("cuda",))
+
+
+def test_each_parameter_is_given_its_own_buffer():
+    kernels = triton_kernels(both_passes())
+    assert len(kernels) == 3
+    for kernel in kernels:
+        assert len(set(kernel.pointer_types)) == 3
+        assert kernel.pointer_types == kernel.buffer_types[: len(kernel.pointer_types)]
+
+
+def test_the_target_is_one_that_command_buffers_capture(architecture):
+    text = both_passes().as_text()
     calls = [line for line in text.splitlines() if "custom_call @triton_kernel_call" in line]
     assert ["_ffi(" in call for call in calls] == [jax.__version_info__ >= (0, 11)] * 3
-    assert sum("operand_index = 8" in call for call in calls) == 1
+    assert ["output_operand_alias<" in call for call in calls] == [False, False, True]

@@ -15,6 +15,8 @@ class TritonKernel(NamedTuple):
     shared_bytes: int
     target: str
     ptx_version: str
+    pointer_types: list[str]
+    buffer_types: list[str]  # The operands' and then the results', which is how they are passed.
 
 
 def protobuf_fields(message):
@@ -41,7 +43,10 @@ def kernel_of(call):
     kernel = protobuf_fields(protobuf_fields(protobuf_fields(message)[1])[1])
     ptx = kernel[4].decode()
     target, version = (re.search(rf"\.{word} (\S+)", ptx)[1] for word in ("target", "version"))
-    return TritonKernel(kernel[1].decode(), kernel.get(3, 0), target, version)
+    signature = re.search(r"tt\.func public .*", kernel[5].decode())[0]
+    pointers = re.findall(r"!tt\.ptr<(\w+)>", signature)
+    buffers = [str(value.type.element_type) for value in (*call.operands, *call.results)]
+    return TritonKernel(kernel[1].decode(), kernel.get(3, 0), target, version, pointers, buffers)
 
 
 def triton_kernels(lowered):

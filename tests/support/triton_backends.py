@@ -34,7 +34,7 @@ def wrapping_sum(self, block):
     return self.to_tensor(data.sum(self.axis, data.dtype, keepdims=self.keep_dims), block.dtype)
 
 
-def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=None, **_):
+def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=False, **_):
     """`runtime.launch`, in Triton's interpreter."""
     import triton.language as tl
     from triton.runtime import interpreter
@@ -44,8 +44,8 @@ def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=No
         results = [np.zeros(1, "i4") if y is None else np.zeros(y.shape, y.dtype) for y in outputs]
         for number, result in enumerate(results):
             result.reshape(-1).view("u1")[:] = 0 if number in zeroed else 0xFF
-        for source, result in (in_place or {}).items():
-            results[result] = arrays[source]
+        if in_place:
+            results[0] = arrays[-1]
         with contextlib.ExitStack() as undo, np.errstate(all="ignore"):
             # Triton expects to be imported for the interpreter alone; here it also compiles.
             patch = undo.enter_context(pytest.MonkeyPatch.context())

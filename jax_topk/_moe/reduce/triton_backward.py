@@ -80,19 +80,18 @@ def _run_kernels(
             spec=spec,
         )
     programs = tile.programs(source.rows, source.x.columns)
-    inputs = [*x, weights, scale, dy, *inverse, sums, dots]
-    dx, dots, dscale = runtime.launch(
+    dots, dx, dscale = runtime.launch(
         jax_topk_reduce_grouped_backward,
-        inputs,
+        [*x, weights, scale, dy, *inverse, sums, dots],
         [
-            buffer_shapes((stack, source.splits, source.rows), source.x)[0] if wanted.x else None,
             dots_shape,
+            buffer_shapes((stack, source.splits, source.rows), source.x)[0] if wanted.x else None,
             _floats(stack, programs) if wanted.scale else None,
         ],
         programs=stack * programs,
         warps=tile.warps,
         spec=spec,
-        in_place={} if dots is None else {len(inputs) - 1: 1},  # The walk fills in the other dots.
+        in_place=dots is not None,  # The walk fills in the other dots.
     )
     return Gradients(
         from_buffers(dx, None, source.x) if wanted.x else None,

@@ -140,8 +140,8 @@ def jax_topk_reduce_grouped_backward(
     order: tl.tensor,
     sums: tl.tensor,
     chunk_dots: tl.tensor,  # It becomes `dots`, and is reached through that.
-    dx: tl.tensor,
     dots: tl.tensor,
+    dx: tl.tensor,
     dscale: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
