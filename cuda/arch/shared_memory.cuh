@@ -1,4 +1,5 @@
-// A kernel's shared memory is one struct, then any arrays whose lengths its plan chooses.
+// A kernel's shared memory is one struct for what has a fixed size, then arrays that its plan
+// sizes.
 #pragma once
 
 #include "arch/instructions.cuh"

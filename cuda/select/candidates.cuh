@@ -50,7 +50,7 @@ class Candidates {
       if (listed.weight < kOverflow && (listed.weight >= needed || cutoff_ == allowed_.last))
         return range(listed);
     } else {
-      __syncthreads();
+      __syncthreads();  // For the constructor's zeros.
     }
     widen();
     Summary own;
@@ -58,7 +58,8 @@ class Candidates {
     return range(summarize(cluster_, own, storage_.of_row));
   }
 
-  // The last of the `winners` best, which `all` must hold. `widen` may not follow.
+  // The last of the `winners` best, which `all` must hold. `widen` may not follow: the scope may
+  // have shrunk to one block, which would then see only its own part of the row.
   JAX_TOPK_DEVICE KeyIndex last_winner(KeyRange all, uint32_t winners) {
     gather_if_short();
     return threshold(ByCount{}, all, winners);

@@ -27,7 +27,7 @@ JAX_TOPK_DEVICE KeyRange range_of(MinMax keys, uint32_t count) {
   return {make_item(keys.min, 0), make_item(keys.max, ~0u), 0, count};
 }
 
-// A weight tells what an item weighs, and what any item that is no worse weighs at least.
+// What a weight must offer. `at_least(item)` is a lower bound for that item and all better ones.
 struct ByCount {
   using Sum = uint32_t;
   JAX_TOPK_DEVICE Sum weight(KeyIndex) const { return 1; }
@@ -63,9 +63,9 @@ class RadixSelect {
 
   JAX_TOPK_DEVICE explicit RadixSelect(Storage& storage) : storage_(storage) {}
 
-  // `range` must hold the item that reaches `target`. Narrows it until the items up to its worst
-  // end weigh no more than `limit`, or none of them can be spared. A round takes at least five bits
-  // off the range, so it ends.
+  // `range` must hold the item that reaches `target`. Narrows it until dropping its worst item
+  // would leave less than `limit`: `target` for the exact threshold, or more to stop sooner. A
+  // round takes at least five bits off the range, so it ends.
   template <typename Source, typename Weight, typename Sum = typename Weight::Sum>
   JAX_TOPK_DEVICE WeightedRange<Sum> narrow(Scope scope, const Source& source, const Weight& by,
                                             WeightedRange<Sum> range, Sum target, Sum limit) {
@@ -109,7 +109,7 @@ class RadixSelect {
  private:
   template <typename Sum>
   JAX_TOPK_DEVICE void sum_into_totals(Cluster cluster, const Sum* bins) {
-    turn_ = 3 - turn_;
+    turn_ = 3 - turn_;  // 1, 2, 1, … The barrier just passed ended all reads of this one.
     clear(&storage_.histograms[turn_]);
     sum_histograms<kRadixBins>(cluster, bins, kRadixBins, [&](uint32_t bin, Sum weight, uint32_t) {
       shared_atomic_add(storage_.histograms[0].template bins<Sum>() + bin, weight);

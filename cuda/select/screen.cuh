@@ -35,11 +35,12 @@ inline std::optional<ScreenedPlan> plan_screened(int64_t rows, int n, int k,
   return ScreenedPlan{entries, power_of_two_within(ceil_div(k, lane_groups), 1, 32), row_lanes};
 }
 
-// Fewer than k groups beat the bound, which caps the survivors. Items are compared four at a time.
-JAX_TOPK_HOST_DEVICE int survivor_slots(int k) { return kScreenedGroupSize * k + 4; }
-// Survivors, then winners: an odd number of vectors, so that neighbouring rows use different banks.
+// Fewer than k groups beat the bound, which caps the candidates. Items are compared four at a time.
+JAX_TOPK_HOST_DEVICE int candidate_slots(int k) { return kScreenedGroupSize * k + 4; }
+// Candidates, then winners: an odd number of vectors, so that neighbouring rows use different
+// banks.
 JAX_TOPK_HOST_DEVICE int screening_items(int k) {
-  return 2 * ((survivor_slots(k) + round_up(k, 4)) / 2 | 1);
+  return 2 * ((candidate_slots(k) + round_up(k, 4)) / 2 | 1);
 }
 
 // The k-th best of the groups' best keys: k entries or more are at least as good.
@@ -76,9 +77,9 @@ JAX_TOPK_DEVICE void pad_list(KeyIndex* items, int count, LaneGroup group) {
 // Lists the entries that meet the bound, and returns how many. `fetch(index)` gives an entry's
 // bits.
 template <int kEntries, typename Fetch>
-JAX_TOPK_DEVICE int list_survivors(const LaneKeys<uint32_t, kEntries>& lane, uint32_t bound,
-                                   int winners, Fetch fetch, KeyCodec codec, LaneGroup group,
-                                   KeyIndex* survivors) {
+JAX_TOPK_DEVICE int list_candidates(const LaneKeys<uint32_t, kEntries>& lane, uint32_t bound,
+                                    int winners, Fetch fetch, KeyCodec codec, LaneGroup group,
+                                    KeyIndex* candidates) {
   uint32_t kept = lane.up_to(bound);
   PrefixSum slots = group_prefix_sum(__popc(kept), group.lanes);
   if (__any_sync(kAllLanes, bound == lane.kWorst || slots.total > 2u * winners)) {
@@ -90,7 +91,7 @@ JAX_TOPK_DEVICE int list_survivors(const LaneKeys<uint32_t, kEntries>& lane, uin
   // Registers cannot be indexed, so the few values needed are read again, from the cache.
   constexpr int kInFlight = kEntries < 16 ? 2 : 3;
 #pragma unroll 1
-  for (KeyIndex* slot = survivors + slots.before; kept; slot += kInFlight) {
+  for (KeyIndex* slot = candidates + slots.before; kept; slot += kInFlight) {
     uint32_t indices[kInFlight], bits[kInFlight];
     const int count = __popc(kept);
 #pragma unroll
@@ -103,7 +104,7 @@ JAX_TOPK_DEVICE int list_survivors(const LaneKeys<uint32_t, kEntries>& lane, uin
       if (i < count) slot[i] = make_item(codec.key<uint32_t>(bits[i]), indices[i]);
     }
   }
-  pad_list(survivors, slots.total, group);
+  pad_list(candidates, slots.total, group);
   __syncwarp();
   return slots.total;
 }
@@ -138,8 +139,8 @@ JAX_TOPK_DEVICE KeyIndex* screen(const LaneKeys<uint32_t, kEntries>& lane, int k
                                  Fetch fetch, KeyCodec codec, ScreenedPlan plan, LaneGroup group,
                                  KeyIndex* scratch) {
   const uint32_t bound = find_bound(lane, k, plan);
-  const int count = list_survivors(lane, bound, winners, fetch, codec, group, scratch);
-  KeyIndex* best = scratch + survivor_slots(k);
+  const int count = list_candidates(lane, bound, winners, fetch, codec, group, scratch);
+  KeyIndex* best = scratch + candidate_slots(k);
   rank_by_counting<KeyIndex>(scratch, count, group, [&](int place, KeyIndex item) {
     if (place < winners) best[place] = item;
   });

@@ -35,15 +35,16 @@ struct SelectTuning {
   int threads_per_multiprocessor = 1024;
   // With no more lanes than this at work, latency counts, and rows are spread as thin as they go.
   int idle_lanes_per_multiprocessor = 256;
-  // Lanes on a screened row. Fewer merge less, but each has more survivors to rank.
+  // Lanes on a screened row. Fewer merge less, but each has more candidates to rank.
   int min_screen_lanes = 8, screen_winners_per_lane = 2;
   // Row bytes per thread when rows are plenty. More spreads a block's fixed costs further.
   int bytes_per_thread = 256;
   // A block's size with threads to spare. More have a slower barrier.
   int idle_threads = 512;
-  // A cluster's block should have the first to read, or joining it costs more than it saves. Past
-  // the second, a row needs more threads than that gives it.
-  int min_share_bytes = 16 << 10, max_share_bytes = 512 << 10;
+  // With less to read, a block's joining a cluster costs more than it saves.
+  int min_share_bytes = 16 << 10;
+  // With more for each block, a row needs more threads than a usual cluster has.
+  int max_share_bytes = 512 << 10;
   // Vectors that a thread samples. More keeps fewer candidates, and delays the read.
   int max_sample_depth = 8;
 

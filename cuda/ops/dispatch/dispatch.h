@@ -7,7 +7,8 @@
 namespace jax_topk {
 
 struct DispatchTuning {
-  // Sorting the choices in chunks costs a launch, and each chunk a row of counts.
+  // Sorting the choices in chunks costs a launch, and each chunk a row of counts. A list that is
+  // long enough to be cut must fill at least one chunk.
   uint32_t min_choices_to_chunk = 24 << 10, min_chunk_choices = 2048;
   // More warps read a list sooner, but each needs cursors of its own. So short lists take fewer.
   uint32_t max_short_list = 2048, short_list_threads = 256;

@@ -9,7 +9,7 @@ namespace jax_topk {
 
 struct MaskTuning : CandidatesTuning {
   // A lane holds 8 entries of a row up to this long, and otherwise 32. Fewer lanes share fewer
-  // counts, but each then has more to count.
+  // counts, but each then has more to count. A warp holds at most 256 that way.
   int thin_lanes_max_n = 32, idle_thin_lanes_max_n = 256;
 };
 

@@ -18,7 +18,7 @@ struct TopKTuning : SelectTuning {
   int network_entries_per_winner = 4, dense_max_n = 1024, idle_dense_max_n = 512;
   // Items of 16-bit entries are half the work, so it takes those further, and most for a small k.
   int narrow_max_k = 32, narrow_max_n = 1024, busy_narrow_max_k = 16, busy_narrow_max_n = 4096;
-  // Screening pays only past the shortest rows, and compares all pairs of survivors.
+  // Screening pays only past the shortest rows, and compares all pairs of candidates.
   int screened_min_n = 33, screened_max_k = 48;
 
   // Keys in registers cost more for each entry than a filter does, but less for each row and each
@@ -30,26 +30,32 @@ struct TopKTuning : SelectTuning {
   // A cluster's rounds are slower, so it is for rows that need it, or that leave the chip idle.
   int resident_block_max_n = 32768, small_resident_block_max_n = 16384, resident_share = 8192;
   // Wide digits save a round, if the block is large enough to clear and sum their bins quickly.
+  // The kernel takes 8 to 11 bits.
   int digit_bits = 8, wide_digit_bits = 11, wide_digits_min_n = 4097;
 
   // A block's largest size when rows are plenty. More leaves fewer rows in flight.
   int busy_threads = 256;
-  // With threads to spare, a row takes the first number even if each has little to read, more as
-  // each gets the second, and past `idle_threads` only as each gets the third.
-  int min_idle_threads = 128, min_bytes_per_thread = 128, large_block_bytes_per_thread = 1024;
+  // With threads to spare, a row takes this many even if each has little to read.
+  int min_idle_threads = 128;
+  // What each must have to read for the row to take more, and more than `idle_threads`.
+  int min_bytes_per_thread = 128, large_block_bytes_per_thread = 1024;
   // Many winners take much shared memory, which leaves room for few blocks; more threads make up
-  // for it. Twice as many pay on an idle chip, or with this much to read for each winner: twice as
-  // much if they need no sort, or if the row is ragged, and so taken to be half full.
-  int winners_per_thread = 8, bytes_per_winner_to_double = 64, idle_winners_per_thread = 2;
-  // Fewer blocks save less than a cluster costs. Its leader orders the winners alone, so they must
-  // be few. From the third number on, half the idle multiprocessors can keep the memory busy.
-  int min_cluster_shares = 4, cluster_entries_per_winner = 16, many_idle_multiprocessors = 4;
+  // for it, and cost nothing on an idle chip.
+  int winners_per_thread = 8, idle_winners_per_thread = 2;
+  // Twice the threads pay with this much to read for each winner. It takes twice as much if they
+  // need no sort, or if the row is ragged, and so taken to be half full.
+  int bytes_per_winner_to_double = 64;
+  // Fewer blocks save less than a cluster costs. Its leader orders the winners, so they must be
+  // few.
+  int min_cluster_shares = 4, cluster_entries_per_winner = 16;
+  // With this many for each row, half of them can keep the memory busy.
+  int many_idle_multiprocessors = 4;
   // What a candidate costs, in sampled entries.
   float candidate_cost = 4;
   // Room for candidates above the usual count. More takes shared memory; less, a second read.
   float capacity_deviations = 4;
   // More bins make smaller buckets, and take longer to scan. A few for each thread come free, and
-  // spread candidates that span many powers of two.
+  // spread candidates that span many powers of two. The most must be a power of two itself.
   int max_sort_bins = 4096, free_bins_per_thread = 4;
 
   // With this many multiprocessors idle for each at work, the grid's three launches beat one.
