@@ -25,7 +25,7 @@ endif
 COMPILERS := $(if $(filter Linux,$(shell uname)),$(VENV)/compilers-$(TRITON))
 JAX_INSTALLED := $(VENV)/jax-$(JAX)$(GPU_EXTRA)
 
-.PHONY: demo test test-gpu test-installs sanitize soak lint format
+.PHONY: demo test test-slow test-gpu test-installs sanitize soak lint format
 
 # The tests' build, where there is one, serves the demo too.
 demo: $(or $(wildcard $(VENV)/installed),$(VENV)/installed-for-demo)
@@ -33,7 +33,10 @@ demo: $(or $(wildcard $(VENV)/installed),$(VENV)/installed-for-demo)
 	$(BIN)/python -m benchmarks.top_k --quick
 
 test: $(VENV)/installed $(COMPILERS)
-	$(PYTEST)
+	$(PYTEST) -m 'not slow'
+
+test-slow: $(VENV)/installed $(COMPILERS)
+	$(PYTEST) -m slow
 
 test-gpu: $(VENV)/installed $(COMPILERS)
 	$(PYTEST) -m gpu --require-gpu

@@ -44,10 +44,16 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    # A process keeps the GPU memory that it has used, so one takes all the large tests.
+    begun = set()
     for item in items:
-        if item.get_closest_marker("large"):
+        marks = {mark.name for mark in item.iter_markers()}
+        # A process keeps the GPU memory that it has used, so one takes all the large tests.
+        if "large" in marks:
             item.add_marker(pytest.mark.xdist_group("large"))
+        if "sweep" in marks and not marks & {"gpu", "slow"}:
+            if item.function in begun:
+                item.add_marker(pytest.mark.slow)
+            begun.add(item.function)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -49,6 +49,7 @@ def serialised_program(name, platforms):
 CHECKS = {"selections": check_selections, "uses": check_uses}
 
 
+@pytest.mark.slow
 @platforms
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_symbolic_batch_round_trips(name, platform):
@@ -89,6 +90,7 @@ def whole_layer(x, logits, up):
     return (jax_topk.expert_mlp(x, experts, weights, (up, up), up, **options) ** 2).sum()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("loss", "shapes"),
     [
@@ -155,6 +157,7 @@ def test_saved_grouped_products_still_run(platform):
     check_products(jax.export.deserialize(saved).call, 12, platform)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "case",
     [

@@ -40,6 +40,7 @@ def assert_same(got, want):
     jax.tree.map(oracle.assert_same_bits, tuple(got), tuple(want))
 
 
+@pytest.mark.sweep
 @implementations
 @pytest.mark.parametrize("spec", [("a",), ("a", "b"), (("a", "b"),)], ids=str)
 def test_a_sharded_batch_needs_no_collective(mesh, name, spec):
@@ -100,6 +101,7 @@ ROW_WISE = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("operation", ROW_WISE.values(), ids=ROW_WISE)
 def test_operations_on_rows_need_no_collective(mesh, operation):
     def both(x):
@@ -133,6 +135,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("operation", OTHERS.values(), ids=OTHERS)
 def test_other_operations_with_sharded_inputs(mesh, operation):
     in_shards = jax.shard_map(operation, in_specs=P("a"), out_specs=P("a"))
@@ -147,6 +150,7 @@ def over_devices(function, in_specs, check_vma=True):
     return jax.jit(jax.shard_map(function, in_specs=in_specs, out_specs=P(), check_vma=check_vma))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("axis_name", ["a", ("a", "b")], ids=str)
 @pytest.mark.parametrize(
     ("k", "options"),
@@ -172,6 +176,7 @@ def test_at_most_k_entries_leave_a_shard(mesh):
     assert sent == ["1x5x3"] * 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("check_vma", [True, False])
 def test_the_gradient_of_split_rows_is_the_unsharded_one(mesh, check_vma):
     def loss(x, axis_name):

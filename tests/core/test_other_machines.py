@@ -76,6 +76,7 @@ def assert_all_in_kernels(report, device, *, is_hopper=False, has_products=True)
     )
 
 
+@pytest.mark.slow
 @needs_compilers
 @pytest.mark.parametrize("device", [75, 80, 89, 90, 100, 120], ids="sm_{}".format)
 def test_every_operation_compiles_and_fits(device):
@@ -84,6 +85,7 @@ def test_every_operation_compiles_and_fits(device):
     assert {kernel["target"].rstrip("a") for kernel in report["triton"]} == {f"sm_{device}"}
 
 
+@pytest.mark.slow
 @needs_compilers
 @needs_oldest_ptxas
 def test_a_program_made_with_no_gpu_suits_the_oldest_gpu_and_toolkit():
@@ -92,6 +94,7 @@ def test_a_program_made_with_no_gpu_suits_the_oldest_gpu_and_toolkit():
     assert {(one["target"], one["ptx_version"]) for one in report["triton"]} == {("sm_75", "8.0")}
 
 
+@pytest.mark.slow
 @needs_compilers
 def test_a_host_with_two_kinds_of_gpu_gets_what_both_run():
     report = compile_for("everything", 120, [90, 120])
@@ -105,6 +108,7 @@ def without_pips_ptxas():
         pytest.skip("pip has installed a ptxas, which would take the old one's place")
 
 
+@pytest.mark.slow
 @needs_compilers
 @needs_oldest_ptxas
 def test_the_oldest_toolkit_assembles_hoppers_kernels(without_pips_ptxas):

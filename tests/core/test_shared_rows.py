@@ -49,6 +49,7 @@ def test_top_k(implementation, pattern, dtype):
     jax.tree.map(oracle.assert_same_bits, got, oracle.top_k(rows, 5, lengths=lengths))
 
 
+@pytest.mark.sweep
 @cuda_through_jax
 @patterns
 @pytest.mark.parametrize("n", [301, 2001])

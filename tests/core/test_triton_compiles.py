@@ -32,6 +32,7 @@ def kernels_in(text):
     return len(re.findall(r"custom_call @\w*triton", text))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", covering(), ids=str)
 def test_the_forward_pass_is_one_kernel(architecture, case):
     text = lowered(lambda x: case.run("triton", x=x), case.operands["x"])
@@ -45,6 +46,7 @@ MANY_SLOTS = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", MANY_SLOTS + GRADIENT_CASES, ids=str)
 def test_the_backward_pass(architecture, case):
     def backward(wrt, dy):

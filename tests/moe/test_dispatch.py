@@ -27,6 +27,7 @@ def quantised(x, element):
     return mx.MXArray(*float_oracle.quantize(x * sizes, element))
 
 
+@pytest.mark.slow
 @cuda_anywhere
 @settings(max_examples=25)
 @given(
@@ -69,6 +70,7 @@ def test_vmap_over_long_lists(implementation):
         check_dispatch(jax.tree.map(lambda part, i=i: part[i], got), x, experts[i], 8)
 
 
+@pytest.mark.sweep
 @cuda_through_jax
 @pytest.mark.parametrize(
     ("leading", "choices", "width", "num_experts"),
@@ -97,6 +99,7 @@ X = make_rows("normal", (3, 10, 6))
 EXPERTS = np.random.default_rng(0).integers(-1, 4, (3, 10, 2), np.int32)
 
 
+@pytest.mark.sweep
 @cuda_through_jax
 @pytest.mark.parametrize("limit", [{}, {"capacity": 20}, {"expert_capacity": 12}], ids=str)
 @pytest.mark.parametrize("element", float_oracle.ELEMENTS)
@@ -120,6 +123,7 @@ def test_mx_tokens_have_no_gradient():
     np.testing.assert_allclose(got, want, rtol=1e-6)
 
 
+@pytest.mark.sweep
 @cuda_through_jax
 @pytest.mark.parametrize("limit", [{"capacity": 15}, {"expert_capacity": 3}], ids=str)
 @pytest.mark.parametrize("element", [None, "e2m1"])
@@ -139,6 +143,7 @@ def test_vmap(implementation, in_axes, element, limit):
         check_dispatch(part(got, i), *own, 4, **limit)
 
 
+@pytest.mark.sweep
 @cuda_through_jax
 @pytest.mark.parametrize("limit", [{"capacity": 30}, {"expert_capacity": 9}], ids=str)
 def test_the_gradient_is_a_reduction_and_can_be_taken_again(implementation, limit):

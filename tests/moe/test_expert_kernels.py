@@ -45,6 +45,7 @@ def training(case, implementation=None, **options):
     return lambda: case.with_gradients(functools.partial(case.run, implementation, **options))
 
 
+@pytest.mark.sweep
 @needs_compilers
 @pytest.mark.parametrize(
     ("architecture", "case", "cuda"),
@@ -90,6 +91,7 @@ def test_vmap_makes_one_call_and_copies_no_weights(lower_for):
     assert "6x5x16x24" not in text
 
 
+@pytest.mark.sweep
 @needs_compilers
 @pytest.mark.parametrize("architecture", [80, 89, 90])
 @pytest.mark.parametrize(
@@ -189,6 +191,7 @@ def test_arrays_past_32_bit_offsets(name):
     assert pull_back(y)[0][:, -1, -1].tolist() == [1 + 4, 18 + 32]
 
 
+@pytest.mark.slow
 @needs_compilers
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("axis_name", [None, "a"])

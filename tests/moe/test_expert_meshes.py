@@ -64,6 +64,7 @@ SPLIT = functools.partial(Layer, tokens=48, experts=16, bias="f32", residual="f3
 
 
 # A device has 6 or 12 tokens of 3 choices, so these go by choice, by token, and drop nothing.
+@pytest.mark.sweep
 @pytest.mark.parametrize("capacity", [None, 0, 2, 5, 12, 99])
 @pytest.mark.parametrize(("axis_name", "devices"), [("a", 4), (("a", "b"), 8)], ids=["4", "8"])
 def test_experts_on_many_devices(mesh, axis_name, devices, capacity):
@@ -71,18 +72,21 @@ def test_experts_on_many_devices(mesh, axis_name, devices, capacity):
     check_split(case, over_devices(case, axis_name), P(axis_name))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capacity", [None, 4])
 def test_without_shard_maps_checks(mesh, capacity):
     case = SPLIT(capacity=capacity, devices=4)
     check_split(case, over_devices(case, "a", check_vma=False))
 
 
+@pytest.mark.slow
 def test_quantised_experts_and_narrow_tokens(mesh):
     case = Layer("bf16", "e2m1", 48, experts=16, transposed=True, capacity=4, devices=8)
     check_split(case, over_devices(case, ("a", "b")), P(("a", "b")))
 
 
 @needs_triton
+@pytest.mark.slow
 def test_the_interpreted_kernels_inside_shard_map(explicit):
     case = SPLIT(capacity=4, devices=4)
     with interpreting():
@@ -124,6 +128,7 @@ def with_tokens_on(spec, operands):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("spec", [P("a"), P(("a", "b"))], ids=str)
 def test_tokens_stay_where_they_are(explicit, spec):
     case = SPLIT()
@@ -141,6 +146,7 @@ def test_tokens_stay_where_they_are(explicit, spec):
     assert collectives(loss, {name: operands[name] for name in case.exact[1]}) == {"all-reduce"}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("capacity", [None, 70])
 @pytest.mark.parametrize("spec", [P("a", "b"), P(None, "b"), P()], ids=str)
 def test_any_placement(mesh, spec, capacity):
@@ -153,6 +159,7 @@ def test_any_placement(mesh, spec, capacity):
     assert_close(y, case.exact[0], 1e-5)
 
 
+@pytest.mark.slow
 def test_with_no_current_mesh_and_under_vmap():
     case, mesh = SPLIT(), make_mesh(AxisType.Explicit)
     sharding = NamedSharding(mesh, P("b", "a"))
@@ -173,6 +180,7 @@ def test_with_no_current_mesh_and_under_vmap():
     assert_close(dx, case.exact[1]["x"].reshape(dx.shape), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_mesh_that_also_has_automatic_axes():
     case, cpus = SPLIT(), jax.devices("cpu")
     with jax.set_mesh(
@@ -188,12 +196,14 @@ def test_a_mesh_that_also_has_automatic_axes():
         check_split(case, over_devices(case, "a", axis_names={"a"}))
 
 
+@pytest.mark.sweep
 def test_grouped_matmul_of_sharded_operands(mesh):
     case = Matmul(bias="f32", activation="swiglu")
     operands = jax.device_put(case.operands, P("a"))
     case.check_all(*case.with_gradients(functools.partial(case.run, None), operands))
 
 
+@pytest.mark.slow
 def test_two_processes():
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

@@ -15,11 +15,13 @@ from tests.support.oracle import assert_same_bits
 PER_TOKEN = ("x", "experts", "weights")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", LAYERS, ids=str)
 def test_results_and_gradients(expert_backend, case):
     case.check(expert_backend)
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(
     tokens=st.integers(1, 40),
@@ -79,6 +81,7 @@ def test_empty_arrays(expert_backend, empty):
     assert_same_bits(pull_back(y)[0], x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mapped", "capacity"),
     [(PER_TOKEN, None), (("weights",), None), (("x",), 20), (("up",), None)],
@@ -120,6 +123,7 @@ def test_scan_and_checkpoint(expert_backend):
     case.check_all(*case.with_gradients(scanned))
 
 
+@pytest.mark.slow
 def test_forward_mode_and_second_derivatives():
     case = Layer(tokens=4, k=1, bias="f32", residual="f32")
     x = case.operands["x"]

@@ -25,6 +25,7 @@ def narrow_type(backend):
     return np.float16 if backend.is_interpreted else BF16
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", MATMULS, ids=str)
 def test_results_and_gradients(expert_backend, case):
     case.check(expert_backend)
@@ -108,6 +109,7 @@ def test_a_rows_bits_do_not_depend_on_the_batch(expert_backend, activation):
         assert_same_bits(few, np.asarray(run())[699:702])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mapped",
     [("rows",), ("weights",), ("group_sizes",), ("bias",), ("rows", "group_sizes")],
@@ -135,6 +137,7 @@ def test_vmap(expert_backend, mapped):
         assert_close(ours, wide(right), 2e-3)
 
 
+@pytest.mark.slow
 def test_forward_mode_and_second_derivatives(expert_backend):
     case = Matmul(activation="swiglu", bias="f32", sizes=(5, 4), spare=0, depth=6, width=3)
     rows, weights, bias = (case.operands[name] for name in ("rows", "weights", "bias"))
@@ -209,6 +212,7 @@ def test_the_references_cost_follows_the_rows(groups):
     assert memory.temp_size_in_bytes < 3 * 4 * (m * depth + weights.size)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", MATMULS[:4] + MATMULS[7:8], ids=str)
 def test_the_path_of_a_tpu(case, monkeypatch):
     both = jax.jit(lambda: case.with_gradients(functools.partial(case.run, None)))

@@ -55,6 +55,7 @@ def check(function, place):
     jax.tree.map(close, output_and_gradients(function, place), want)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("platform", ["cpu", on_gpu("gpu", "gpu")])
 @pytest.mark.parametrize(
     "function",
@@ -65,6 +66,7 @@ def test_on_one_device(platform, function):
     check(function, lambda tree: jax.device_put(tree, jax.devices(platform)[0]))
 
 
+@pytest.mark.slow
 def test_with_the_experts_spread_over_eight_devices():
     mesh = jax.make_mesh((8,), ("experts",), (AxisType.Auto,), devices=jax.devices("cpu"))
     specs = Operands(P(), P(), P("experts"), P("experts"))
@@ -82,6 +84,7 @@ def test_with_the_experts_spread_over_eight_devices():
     )
 
 
+@pytest.mark.slow
 def test_the_benchmark(capsys):
     main(["--shape", "8", "4", "2", "16", "8"])
     rows = capsys.readouterr().out.splitlines()[2:]

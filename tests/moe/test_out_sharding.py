@@ -128,6 +128,7 @@ def test_a_flexpoint_result_has_the_scalars_of_the_whole(mesh, spec, last):
     np.testing.assert_allclose(got.actual_scale, np.abs(want).max() / 65504, rtol=1e-6)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("element", float_oracle.ELEMENTS)
 @pytest.mark.parametrize(
     ("width", "spec", "scales_spec"),

@@ -53,6 +53,7 @@ def check(case, implementation, names=None):
         np.testing.assert_allclose(wide(got), want, float(info.eps), slack, err_msg=name)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", GRADIENT_CASES, ids=str)
 def test_every_pair_of_options(backend, case):
     check(case, backend.name)
@@ -63,6 +64,7 @@ def test_one_gradient_alone(backend, name):
     check(Reduction(scale=0.5, residual="f32"), backend.name, [name])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("activation", [None, "gpt-oss", "bend"])
 def test_rows_that_very_many_slots_name(backend, activation):
     tokens, width = (130, 20) if backend.is_interpreted else (1000, 530)

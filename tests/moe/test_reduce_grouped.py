@@ -41,6 +41,7 @@ def check(case, implementation):
         assert_rounds_from(got, exact, slack, TYPES[case.out])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("case", covering(), ids=str)
 def test_every_pair_of_options(backend, case):
     if backend.is_interpreted and case.out == "bf16":
@@ -48,6 +49,7 @@ def test_every_pair_of_options(backend, case):
     check(case, backend.name)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("width", [1, 33, 255, 2880, 4099])
 def test_awkward_widths(backend, width):
     tokens = 3 if backend.is_interpreted else 700

@@ -30,6 +30,7 @@ def bias_for(experts, size=0.1):
     return np.float32(size) * make_rows("normal", (experts,), seed=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", [*CUDA_THROUGH_JAX, *EMULATED[1:3]])
 @settings(max_examples=40)
 @given(
@@ -126,6 +127,7 @@ def test_the_routers_of_real_models(implementation, experts, options, recipe):
 GROUPED = {"score": "sigmoid", "num_groups": 8, "top_groups": 2}
 
 
+@pytest.mark.sweep
 @cuda_anywhere
 @pytest.mark.parametrize("dtype", NATIVE_TYPES[:3], ids=str)
 def test_any_bits_give_distinct_experts(implementation, dtype):
@@ -232,6 +234,7 @@ def test_gradients_of_given_scores_with_no_sum_or_a_tiny_one(implementation):
     np.testing.assert_allclose(jax.grad(best)(tiny), [[6e28, -4e28, -4e28, -4e28, 0]], rtol=1e-5)
 
 
+@pytest.mark.sweep
 @cuda_through_jax
 @pytest.mark.parametrize("normalize", [True, False])
 @pytest.mark.parametrize("score", [*SCORES, "identity"])

@@ -53,6 +53,7 @@ def test_the_sweep_draws_and_finds_cliffs(tmp_path, capsys):
     assert len(sweep.cliffs({shape: sweep.Times(1, 10, 10.6, 3, 10, 1.9)})) == 2
 
 
+@pytest.mark.slow
 def test_the_benchmarks_run_their_named_cases(capsys):
     assert benchmark.main(["deepseek-v3-router-decode", "--data", "mostly-masked"]) == 0
     operations.main(

@@ -21,7 +21,7 @@ def installer(path):
     return "".join(code_cells(path)[0]["source"])
 
 
-@pytest.mark.notebook
+@pytest.mark.slow
 @each_notebook
 def test_runs_alone_from_top_to_bottom(path, monkeypatch):
     # Were a module missing, the first cell would run pip in the tests' environment.
@@ -61,6 +61,7 @@ from tests import ROOT
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("upgraded", "must_stop"), [("loaded", True), ("unloaded", False)])
 def test_the_first_cell_stops_if_pip_replaces_what_is_loaded(
     tmp_path, monkeypatch, upgraded, must_stop

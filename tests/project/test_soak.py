@@ -7,6 +7,7 @@ from tests import soak
 from tests.project.test_package import python
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads its memory from /proc")
 def test_a_short_soak():
     arguments = "--cases", "22", "--threads", "2", "--repeats", "2"

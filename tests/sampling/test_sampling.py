@@ -52,6 +52,7 @@ def check(implementation, logits, key=KEY, **options):
     return filtered
 
 
+@pytest.mark.slow
 @cuda_everywhere
 @pytest.mark.parametrize(("n", "dtype"), [(20011, F32), (33001, BF16)], ids=str)
 def test_every_kind_of_row_with_every_kind_of_request(implementation, n, dtype):
@@ -68,6 +69,7 @@ def test_every_kind_of_row_with_every_kind_of_request(implementation, n, dtype):
         check(implementation, logits, **as_settings(requests))
 
 
+@pytest.mark.slow
 @cuda_everywhere
 @settings(max_examples=15)
 @given(
@@ -135,6 +137,7 @@ def test_how_often_a_row_is_read(options, reads):
 LOGITS = 2 * make_rows("normal", (2, 3, 50))
 
 
+@pytest.mark.sweep
 @cuda_through_jax
 def test_shapes_of_settings_and_kinds_of_key(implementation):
     top_k = np.array([[1, 5, 0], [50, 2, 9]])
@@ -149,6 +152,7 @@ def test_shapes_of_settings_and_kinds_of_key(implementation):
     np.testing.assert_array_equal(draw(jax.random.key_data(keys), LOGITS), want)
 
 
+@pytest.mark.slow
 @cuda_through_jax
 def test_static_settings_narrow_floats_and_empty_batches(implementation):
     check(implementation, LOGITS.astype(jnp.float8_e4m3fn), top_k=7, top_p=0.9)
@@ -172,6 +176,7 @@ def flipped(setting):
         jax.clear_caches()
 
 
+@pytest.mark.slow
 @cuda_through_jax
 @pytest.mark.parametrize(
     "setting",
@@ -182,6 +187,7 @@ def test_settings_that_change_the_noise(implementation, setting):
         check(implementation, LOGITS, top_p=0.95)
 
 
+@pytest.mark.slow
 @cuda_everywhere
 @pytest.mark.parametrize("key", [KEY, jax.random.split(KEY, 6)], ids=["one key", "row keys"])
 def test_wide_noise(implementation, key):
@@ -211,6 +217,7 @@ def test_a_reused_key_is_caught(wrap, shape):
             wrap(twice)(jax.random.split(jax.random.key(1), shape))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "requests",
     [
@@ -246,6 +253,7 @@ def test_counters_past_32_bits():
         assert _high_word_of_product(rows, n).tolist() == [int(row) * n >> 32 for row in rows]
 
 
+@pytest.mark.sweep
 @cuda_through_jax
 @pytest.mark.parametrize(
     "in_axes", [(0, 0, 0), (None, 0, None), (0, None, None), (None, None, 0)], ids=str

@@ -53,6 +53,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("n", "k"), SHAPES)
 def test_the_kernel_in_numpy(n, k):
     rng = np.random.default_rng(n)
@@ -120,6 +121,7 @@ def kernel_calls(text):
     return len(re.findall(r"custom_call @CuteDSLRT", text))
 
 
+@pytest.mark.sweep
 @needs_cute
 @pytest.mark.parametrize(
     ("shape", "dtype", "k", "options"),

@@ -24,6 +24,7 @@ def test_every_kind_of_row_with_every_size_of_k(implementation, n, dtype):
         check(implementation, make_rows(kind, (2, n), dtype), np.roll(ks, seed)[::2])
 
 
+@pytest.mark.slow
 @cuda_everywhere
 @settings(max_examples=30)
 @given(

@@ -11,6 +11,7 @@ from tests.support.implementations import through_jax
 from tests.support.inputs import NATIVE_TYPES, make_rows
 
 
+@pytest.mark.slow
 @through_jax
 @settings(max_examples=12)
 @given(
@@ -85,6 +86,7 @@ def test_bad_arguments_are_named(arguments, error, message):
         jax_topk.merge_top_k(**{"a": PAIR, "b": PAIR, **arguments})
 
 
+@pytest.mark.sweep
 @through_jax
 @pytest.mark.parametrize("dtype", NATIVE_TYPES[1:3], ids=str)
 @pytest.mark.parametrize(("width", "k"), [(30, 62), (40, 90), (300, 500)])

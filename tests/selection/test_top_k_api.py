@@ -44,6 +44,7 @@ def test_keys_in_python_equal_the_kernels(dtype, mode):
     np.testing.assert_array_equal(bits, oracle.raw(x))
 
 
+@pytest.mark.sweep
 @through_jax
 @modes
 @pytest.mark.parametrize("dtype", NARROW_TYPES, ids=lambda dtype: np.dtype(dtype).name)
@@ -64,6 +65,7 @@ def test_64_bit_types(dtype, mode):
     jax.tree.map(oracle.assert_same_bits, tuple(got), want)
 
 
+@pytest.mark.sweep
 @through_jax
 @pytest.mark.parametrize("axis", [0, 1, -2, 2])
 def test_any_axis_with_broadcast_bounds_and_offsets(implementation, axis):

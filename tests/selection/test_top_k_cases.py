@@ -131,6 +131,7 @@ def test_the_smallest_int32_comes_first(implementation, n):
     implementation.check(x, 3, mode="smallest")
 
 
+@pytest.mark.slow
 @everywhere
 def test_neighbours_that_differ_in_their_lowest_bits(implementation):
     shape = (64 if isinstance(implementation, Emulated) else 65536, 256)

@@ -19,6 +19,7 @@ SIZES = sorted({size + step for size in (2**p for p in range(31)) for step in (0
 devices = pytest.mark.parametrize("device", DEVICES.values(), ids=DEVICES)
 
 
+@pytest.mark.sweep
 @devices
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_every_shape_has_a_plan_that_fits(device, dtype):

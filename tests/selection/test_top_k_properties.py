@@ -35,12 +35,14 @@ def problems(draw, implementation):
 modes = st.sampled_from(["largest", "smallest"])
 
 
+@pytest.mark.slow
 @everywhere
 @given(data=st.data(), mode=modes, is_sorted=st.booleans())
 def test_dense_rows(implementation, data, mode, is_sorted):
     implementation.check(*data.draw(problems(implementation)), [is_sorted], mode=mode)
 
 
+@pytest.mark.slow
 @everywhere
 @given(data=st.data(), mode=modes, is_sorted=st.booleans(), seed=st.integers(0, 999))
 def test_ragged_rows(implementation, data, mode, is_sorted, seed):
@@ -69,6 +71,7 @@ SHAPES = [
 ]
 
 
+@pytest.mark.sweep
 @everywhere
 @pytest.mark.parametrize(("rows", "n", "k"), SHAPES)
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)

@@ -68,6 +68,10 @@ def on_gpu(value, id):
     return pytest.param(value, id=id, marks=pytest.mark.gpu)
 
 
+def emulated(name, device, id):
+    return pytest.param(Emulated(name, "cpu", device), id=f"emulated-{id}", marks=pytest.mark.slow)
+
+
 needs_cute = pytest.mark.skipif(
     importlib.util.find_spec("cutlass") is None or compute_capability(80) < 80,
     reason="needs nvidia-cutlass-dsl, and no GPU older than sm_80",
@@ -84,10 +88,10 @@ THROUGH_JAX = [
     pytest.param(Implementation("cute", "gpu"), id="gpu-cute", marks=[pytest.mark.gpu, needs_cute]),
 ]
 EMULATED = [
-    pytest.param(Emulated("bitonic", "cpu", emulator.ONE_MULTIPROCESSOR), id="emulated-bitonic"),
-    pytest.param(Emulated("sampled", "cpu", emulator.ONE_MULTIPROCESSOR), id="emulated-sampled"),
-    pytest.param(Emulated(None, "cpu", emulator.H100), id="emulated-h100"),
-    pytest.param(Emulated(None, "cpu", emulator.T4), id="emulated-t4"),
+    emulated("bitonic", emulator.ONE_MULTIPROCESSOR, "bitonic"),
+    emulated("sampled", emulator.ONE_MULTIPROCESSOR, "sampled"),
+    emulated(None, emulator.H100, "h100"),
+    emulated(None, emulator.T4, "t4"),
 ]
 
 through_jax = pytest.mark.parametrize("implementation", THROUGH_JAX)

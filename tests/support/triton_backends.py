@@ -106,7 +106,7 @@ def interpreting():
 
 BACKENDS = [
     pytest.param(("xla", "cpu"), id="xla"),
-    pytest.param(("triton", "cpu"), id="interpreted", marks=needs_triton),
+    pytest.param(("triton", "cpu"), id="interpreted", marks=[needs_triton, pytest.mark.slow]),
     pytest.param(("xla", "gpu"), id="gpu-xla", marks=pytest.mark.gpu),
     pytest.param(("triton", "gpu"), id="gpu-triton", marks=pytest.mark.gpu),
 ]

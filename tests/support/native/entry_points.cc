@@ -49,7 +49,8 @@ std::string describe(const GridPlan& plan) {
 }
 
 // What the plan's launches really ask for, as lists of blocks along x and y, threads, bytes of
-// shared memory and blocks in a cluster.
+// shared memory and blocks in a cluster. Many rows repeat them by the thousand, so each is given
+// once.
 std::string describe_launches(const TopKShape& shape, KernelFamily family,
                               const DeviceLimits& device) {
   std::vector<LaunchShape> launches;
@@ -57,12 +58,13 @@ std::string describe_launches(const TopKShape& shape, KernelFamily family,
   launch_top_k(stream, TopKProblem{shape}, family, device);
   std::string text;
   for (const LaunchShape& launch : launches) {
-    text += text.empty() ? "[[" : ", [";
+    std::string sizes = "[";
     for (const int64_t size : {int64_t{launch.grid.x}, int64_t{launch.grid.y},
                                int64_t{launch.threads}, int64_t{launch.shared_bytes}}) {
-      text += std::to_string(size) + ", ";
+      sizes += std::to_string(size) + ", ";
     }
-    text += std::to_string(launch.cluster_blocks) + ']';
+    sizes += std::to_string(launch.cluster_blocks) + ']';
+    if (text.find(sizes) == std::string::npos) text += (text.empty() ? "[" : ", ") + sizes;
   }
   return text + ']';
 }
