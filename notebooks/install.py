@@ -58,8 +58,9 @@ def loaded_packages() -> set[str]:
     return {name for module in list(sys.modules) for name in providers.get(module, ())}
 
 
-def main(modules: list[str]) -> None:
-    missing = [module for module in modules if not is_installed(module)]
+def install(modules: str) -> None:
+    """Call it directly. Under `%run`, its errors would not stop the cells that follow."""
+    missing = [module for module in modules.split() if not is_installed(module)]
     if not is_installed("jax_topk"):
         missing += our_requirements()
         print("Compiling jax_topk. The GPU kernels need nvcc, and take a few minutes.")
@@ -78,7 +79,3 @@ def main(modules: list[str]) -> None:
         )
     # Several open notebooks can then share a GPU.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

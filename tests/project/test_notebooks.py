@@ -7,7 +7,7 @@ import pytest
 from tests import ROOT
 
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-NEEDS = r'install.py" (.*)'
+NEEDS = r'install\("(.*)"\)'
 
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -74,11 +74,17 @@ def test_the_first_cell_stops_if_pip_replaces_what_is_loaded(
         (tmp_path / f"{name}-1.dist-info/top_level.txt").write_text(name)
     (tmp_path / "pip.py").write_text(FAKE_PIP.format(upgraded))
     monkeypatch.setenv("PYTHONPATH", f"{tmp_path}{os.pathsep}{ROOT}", prepend=os.pathsep)
-    first = re.sub(NEEDS, 'install.py" not_installed', installer(NOTEBOOKS[0]))
+    first = re.sub(NEEDS, 'install("not_installed")', installer(NOTEBOOKS[0]))
     cells = [nbformat.v4.new_code_cell(code) for code in ("import loaded", first, first)]
+    # Printing an error is not enough: only a cell that fails stops "Run all".
+    failed = []
     nbclient.execute(
-        nbformat.v4.new_notebook(cells=cells), cwd=str(NOTEBOOKS[0].parent), allow_errors=True
+        nbformat.v4.new_notebook(cells=cells),
+        cwd=str(NOTEBOOKS[0].parent),
+        allow_errors=True,
+        on_cell_error=lambda cell_index, **_: failed.append(cell_index),
     )
+    assert failed == ([1, 2] if must_stop else [])
     assert "Version: 2" in (tmp_path / f"{upgraded}-1.dist-info/METADATA").read_text()
     for cell in cells[1:]:
         errors = [output.evalue for output in cell.outputs if output.output_type == "error"]
