@@ -114,6 +114,20 @@ def test_extreme_logits_and_temperatures(implementation):
     assert np.isfinite(filtered[:, 1]).tolist() == [False, False, True, True]
 
 
+@cuda_everywhere
+def test_a_subnormal_temperature_is_greedy(implementation):
+    logits = np.array([[-1e-37, 0, 0]], F32)
+    filtered = implementation.run("filter_logits", logits, temperature=np.array([1e-39], F32))
+    assert filtered.tolist() == [[-INF, 0, -INF]]
+
+
+@cuda_kernels
+def test_a_nucleus_of_ties_that_outgrows_the_candidates(implementation):
+    top_p = np.array([0.3, 0.5, 0.7, 0.9], F32)
+    filtered = check(implementation, np.ones((4, 20011), F32), top_p=top_p)
+    assert np.isfinite(filtered).sum(1).tolist() == [6004, 10006, 14008, 18010]
+
+
 @cuda_kernels
 def test_a_row_does_not_depend_on_its_batch(implementation):
     logits, keys = 3 * make_rows("normal", (12, 20011)), jax.random.split(KEY, 12)
