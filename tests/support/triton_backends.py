@@ -54,6 +54,7 @@ def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=Fa
             patch.setattr(tl.constexpr, "__rmod__", lambda self, n: n % self.value, raising=False)
             patch.setattr(interpreter.ReduceOps, "sum", wrapping_sum)
             patch.setattr(interpreter, "_patch_lang_tensor", with_scalar_indices)
+            patch.setattr(interpreter.InterpreterBuilder, "binary_op", with_boolean_results)
             executor = interpreter.GridExecutor
             patch.setattr(executor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs))
             patch.setattr(executor, "_restore_args_dev", lambda *_: None)
@@ -66,6 +67,11 @@ def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=Fa
         """The interpreter's own cannot take a loop's bound from memory."""
         original(tensor, scope)
         scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+    def with_boolean_results(*arguments, original=interpreter.InterpreterBuilder.binary_op):
+        """Its own gives a comparison the operands' type, and so broadcasts it to integers."""
+        result = original(*arguments)
+        return type(result)(result.data, tl.int1) if result.data.dtype == bool else result
 
     def call_interpreted(function, *args, **kwargs):
         if function.fn not in rewritten:
