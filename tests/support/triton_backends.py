@@ -52,6 +52,7 @@ def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=Fa
             undo.callback(interpreter._patch_lang(tl.max.fn).restore)
             patch.setattr(type(kernel), "__call__", call_interpreted)
             patch.setattr(tl.constexpr, "__rmod__", lambda self, n: n % self.value, raising=False)
+            patch.setattr(tl.constexpr, "__add__", with_bare_tensors)
             patch.setattr(interpreter.ReduceOps, "sum", wrapping_sum)
             patch.setattr(interpreter, "_patch_lang_tensor", with_scalar_indices)
             patch.setattr(interpreter.InterpreterBuilder, "binary_op", with_boolean_results)
@@ -72,6 +73,10 @@ def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=Fa
         """Its own gives a comparison the operands' type, and so broadcasts it to integers."""
         result = original(*arguments)
         return type(result)(result.data, tl.int1) if result.data.dtype == bool else result
+
+    def with_bare_tensors(constant, other, original=tl.constexpr.__add__):
+        """A loop's counter is a constant here, and its own sum would wrap a tensor as one."""
+        return other + constant if isinstance(other, tl.tensor) else original(constant, other)
 
     def call_interpreted(function, *args, **kwargs):
         if function.fn not in rewritten:
