@@ -40,7 +40,9 @@ def run(tmp_path_factory):
 
 
 def plan_of(run, folder, **driver):
-    return run("make", "--dry-run", "demo", f"PYTHON={sys.executable}", f"VENV={folder}", **driver)
+    # The make that runs the tests would pass its own settings down.
+    settings = f"PYTHON={sys.executable}", f"VENV={folder}", "JAX=newest"
+    return run("make", "--dry-run", "demo", *settings, **driver)
 
 
 @pytest.mark.parametrize(
