@@ -49,13 +49,14 @@ std::string describe(const GridPlan& plan) {
 }
 
 // What the plan's launches really ask for, as lists of blocks along x and y, threads, bytes of
-// shared memory and blocks in a cluster. Many rows repeat them by the thousand, so each is given
-// once.
+// shared memory and blocks in a cluster.
 std::string describe_launches(const TopKShape& shape, KernelFamily family,
                               const DeviceLimits& device) {
   std::vector<LaunchShape> launches;
   Stream stream(launches);
   launch_top_k(stream, TopKProblem{shape}, family, device);
+  // More rows than a grid holds repeat the launches by the thousand, so each is then given once.
+  const bool drops_repeats = shape.rows > 65535;
   std::string text;
   for (const LaunchShape& launch : launches) {
     std::string sizes = "[";
@@ -64,7 +65,8 @@ std::string describe_launches(const TopKShape& shape, KernelFamily family,
       sizes += std::to_string(size) + ", ";
     }
     sizes += std::to_string(launch.cluster_blocks) + ']';
-    if (text.find(sizes) == std::string::npos) text += (text.empty() ? "[" : ", ") + sizes;
+    if (drops_repeats && text.find(sizes) != std::string::npos) continue;
+    text += (text.empty() ? "[" : ", ") + sizes;
   }
   return text + ']';
 }
