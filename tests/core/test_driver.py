@@ -30,7 +30,8 @@ def run(tmp_path_factory):
 
     def run(*command, version, status=0):
         ours = {"LD_LIBRARY_PATH": str(folder), "VERSION": str(version), "STATUS": str(status)}
-        inherited = {k: v for k, v in os.environ.items() if k not in ("MAKEFLAGS", "CUDAARCHS")}
+        of_outer_make = "MAKEFLAGS", "CUDAARCHS", "JAX"
+        inherited = {k: v for k, v in os.environ.items() if k not in of_outer_make}
         env = inherited | ours | {"JAX_PLATFORMS": "cpu"}
         return subprocess.run(
             command, cwd=ROOT, env=env, capture_output=True, text=True, check=True
@@ -40,9 +41,7 @@ def run(tmp_path_factory):
 
 
 def plan_of(run, folder, **driver):
-    # The make that runs the tests would pass its own settings down.
-    settings = f"PYTHON={sys.executable}", f"VENV={folder}", "JAX=newest"
-    return run("make", "--dry-run", "demo", *settings, **driver)
+    return run("make", "--dry-run", "demo", f"PYTHON={sys.executable}", f"VENV={folder}", **driver)
 
 
 @pytest.mark.parametrize(
