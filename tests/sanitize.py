@@ -7,24 +7,34 @@ import sys
 from pathlib import Path
 
 TOOLS = ("memcheck", "racecheck")
+ROOT = Path(__file__).parent.parent
+PYTEST = (sys.executable, "-m", "pytest", "-q", "--require-gpu", "-p", "no:cacheprovider")
 
 
-def run(tool):
+def cases():
+    command = [*PYTEST, "--collect-only", "-m", "gpu", "tests/core/test_sanitized.py"]
+    listing = subprocess.check_output(command, cwd=ROOT, text=True)
+    return [line for line in listing.splitlines() if "::" in line]
+
+
+def run(tool, share):
     command = [
         *("compute-sanitizer", "--tool", tool, "--error-exitcode", "1"),
         *("--kernel-name", "kns=jax_topk", "--report-api-errors", "no"),
-        *("--target-processes", "all"),
-        *(sys.executable, "-m", "pytest", "-q", "--require-gpu", "-p", "no:cacheprovider"),
-        *("-m", "gpu", "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"),
-        Path(__file__).parent / "core/test_sanitized.py",
+        *("--target-processes", "application-only", *PYTEST, *share),
     ]
     # Without XLA's pool, every buffer is an allocation of its own, whose ends memcheck knows.
     environment = {**os.environ, "XLA_PYTHON_CLIENT_ALLOCATOR": "platform"}
-    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        command, cwd=ROOT, env=environment, capture_output=True, text=True, check=False
+    )
     print(f"{tool}:\n{result.stdout}{result.stderr}", flush=True)
     return result.returncode
 
 
 if __name__ == "__main__":
-    with concurrent.futures.ThreadPoolExecutor() as pool:
-        sys.exit(any(list(pool.map(run, TOOLS))))
+    # One racecheck over several worker processes stalls, so each share gets a sanitizer of its own.
+    names, shares = cases(), min(8, os.cpu_count())
+    with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
+        runs = [pool.submit(run, tool, names[i::shares]) for tool in TOOLS for i in range(shares)]
+    sys.exit(any(done.result() for done in runs))
