@@ -12,7 +12,7 @@ from jax_topk._moe.reduce.fused import Fused, swiglu_interleaved
 from jax_topk._moe.route.api import route
 from jax_topk._sampling.api import filter_logits, sample
 from jax_topk._select.mask.api import top_k_mask
-from jax_topk._select.merge import merge_top_k
+from jax_topk._select.merge.api import merge_top_k
 from jax_topk._select.ranks.api import max_over_ranks
 from jax_topk._select.top_k.api import top_k
 

@@ -1,0 +1,1 @@
+"""merge_top_k: the public function and its primitive."""
