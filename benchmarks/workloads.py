@@ -1,10 +1,11 @@
 """Shapes from real models, and kinds of data to fill them with."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 
 class Workload(NamedTuple):
@@ -32,14 +33,41 @@ WORKLOADS = {
 # These take seconds on a CPU, where some of the others take minutes.
 QUICK = ["deepseek-v3-router", "qwen3-sampling", "sparse-attention-decode", "retrieval"]
 
-# Each is a function of normal and of uniform numbers.
-DATA: dict[str, Callable[[jax.Array, jax.Array], jax.Array]] = {
-    "normal": lambda normal, uniform: normal,
-    "narrow": lambda normal, uniform: 1 + 1e-3 * uniform,
-    "ascending": lambda normal, uniform: uniform.cumsum(-1),
-    "constant": lambda normal, uniform: jnp.ones_like(normal),
-    "mostly-zero": lambda normal, uniform: jax.nn.relu(normal - 2.6),
-    "mostly-masked": lambda normal, uniform: jnp.where(uniform < 0.005, normal, -jnp.inf),
+
+def _columns(x: Any, xp: Any) -> Any:
+    return xp.arange(x.shape[-1], dtype="uint32")[None]
+
+
+def _lowered_at_strata(normal: Any, _: Any, xp: Any) -> Any:
+    """Lowers the vectors that the grid path would sample from float32, if its seed were 0."""
+    count = 8192
+    width, spare = divmod(normal.shape[-1] // 4, count)
+    fraction = (spare << 16) // count
+    firsts = np.arange(count + 1) * width + (np.arange(count + 1) * fraction >> 16)
+    luck = np.arange(1, count + 1, dtype="uint32") * np.uint32(0x9E3779B1)
+    luck = (luck ^ luck >> 15) * np.uint32(0x85EBCA6B)
+    drawn = (firsts[:-1] + (luck * np.diff(firsts) >> 32)).astype("uint32")
+    vectors = _columns(normal, xp) // 4
+    nearest = xp.asarray(drawn)[xp.minimum(xp.searchsorted(drawn, vectors), count - 1)]
+    return xp.where(nearest == vectors, normal - 100, normal)
+
+
+def _in_runs(normal: Any, _: Any, xp: Any) -> Any:
+    return normal[:, _columns(normal, xp)[0] // 16]
+
+
+# Each is a function of rows of normal and of uniform numbers, and of numpy or jax.numpy.
+DATA: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "normal": lambda normal, uniform, xp: normal,
+    "narrow": lambda normal, uniform, xp: 1 + 1e-3 * uniform,
+    "ascending": lambda normal, uniform, xp: uniform.cumsum(-1) / uniform.shape[-1],
+    "constant": lambda normal, uniform, xp: xp.ones_like(normal),
+    "mostly-zero": lambda normal, uniform, xp: xp.maximum(normal - 2.6, 0),
+    "mostly-masked": lambda normal, uniform, xp: xp.where(uniform < 0.005, normal, -np.inf),
+    # These three are made to mislead a sample.
+    "periodic": lambda normal, uniform, xp: normal + 9 * (_columns(normal, xp) % 8 == 0),
+    "runs": _in_runs,
+    "lowered": _lowered_at_strata,
 }
 
 
@@ -47,7 +75,7 @@ def make_scores(workload: Workload, data: str = "normal") -> jax.Array:
     @jax.jit
     def make(keys: jax.Array) -> jax.Array:
         shape = workload.rows, workload.n
-        scores = DATA[data](jax.random.normal(keys[0], shape), jax.random.uniform(keys[1], shape))
-        return scores.astype(workload.dtype)
+        numbers = jax.random.normal(keys[0], shape), jax.random.uniform(keys[1], shape)
+        return DATA[data](*numbers, jnp).astype(workload.dtype)
 
     return make(jax.random.split(jax.random.key(0)))
