@@ -33,17 +33,22 @@ def _decode(codes: tl.tensor, stored: tl.constexpr) -> tl.tensor:
         values = (codes.to(tl.uint16) << 8).to(tl.float16, bitcast=True).to(tl.float32)
     elif stored.uses_float8_instructions:
         values = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16).to(tl.float32)
-    else:  # Placed in a float16, a code is right but for the exponent's bias.
-        sign: tl.constexpr = 1 << (stored.bits - 1)
-        place: tl.constexpr = 10 - stored.mantissa_bits
-        half = (codes.to(tl.int16) << (16 - stored.bits)) >> (16 - stored.bits - place)
-        half &= ((sign - 1) << place) - 0x8000
-        values = half.to(tl.float16, bitcast=True).to(tl.float32) * (
-            1 << (15 - stored.exponent_bias)
-        )
-        if stored.bits == 8:
-            values = tl.where(codes & 0x7F == 0x7F, float("nan"), values)
+    else:  # Placed in a float16, an e4m3 code is right but for the exponent's bias.
+        half = (codes.to(tl.int16) << 8 >> 1) & (0x3F80 - 0x8000)
+        values = half.to(tl.float16, bitcast=True).to(tl.float32) * 2**8
+        values = tl.where(codes & 0x7F == 0x7F, float("nan"), values)
     return values
+
+
+@triton.jit
+def _decode_nibbles(packed: tl.tensor, count: tl.constexpr) -> tl.tensor:
+    """Of e2m1, `count` to a word or a byte. Each is moved to the top, then placed in a float32."""
+    tops = packed.to(tl.int32) << (32 - 4 * count)
+    if count == 8:
+        tops = tl.interleave(tops << 16, tops)
+        tops = tl.interleave(tops << 8, tops)
+    tops = tl.interleave(tops << 4, tops)
+    return _as_float((tops >> 6) & (0x01C00000 - 2**31)) * 2.0**126
 
 
 @triton.jit
@@ -121,11 +126,12 @@ def load_elements(
     eviction: tl.constexpr = _CACHE_NORMALLY,
 ) -> tl.tensor:
     """`width` columns from `first` on, unscaled. What is not read is zero."""
-    offsets, mask = _places(rows, live, first, width, stored.columns, 2 if stored.bits == 4 else 1)
+    share: tl.constexpr = 1 if stored.bits != 4 else 2 if stored.columns % 8 else 8
+    if share == 8:  # Taking bytes apart would cost as much as decoding them.
+        elements = elements.to(tl.pointer_type(tl.int32))
+    offsets, mask = _places(rows, live, first, width, stored.columns, share)
     codes = tl.load(elements + offsets, mask, other=0, eviction_policy=eviction)
-    if stored.bits == 4:
-        codes = tl.interleave(codes, codes >> 4)
-    return _decode(codes, stored)
+    return _decode(codes, stored) if share == 1 else _decode_nibbles(codes, share)
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """reduce_grouped's gradients, against differences of the float64 oracle."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import ml_dtypes
@@ -70,6 +72,32 @@ def test_rows_that_very_many_slots_name(backend, activation):
     tokens, width = (130, 20) if backend.is_interpreted else (1000, 530)
     case = Reduction(rows=6, width=width, tokens=tokens, slots=8, activation=activation, scale=0.5)
     check(case, backend.name)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "case",
+    [
+        Reduction(rows=140, width=7, scale=0.5),
+        Reduction("bf16", 2, rows=40, width=260, tokens=3, activation="swiglu"),
+        Reduction(rows=70, width=2, tokens=130, slots=8),
+    ],
+    ids=str,
+)
+def test_few_rows_in_use_and_narrow_rows(backend, case):
+    check(case, backend.name)
+
+
+def test_a_hot_row_among_very_many(backend):
+    rng = np.random.default_rng(0)
+    x, dy = (rng.integers(-3, 4, (rows, 3)).astype(F32) for rows in (5000, 130))
+    indices = rng.choice([-1, 7, 7, 7, 4999, 5000], (130, 8))
+    weights = rng.integers(-3, 4, indices.shape).astype(F32)
+    run = functools.partial(reduce_grouped, implementation=backend.name)
+    dx, dweights = jax.vjp(lambda x, w: run(x, indices, w), x, weights)[1](dy)
+    names = indices[..., None] == np.arange(5000)
+    np.testing.assert_array_equal(dx, np.einsum("tkm,tk,tn->mn", names, weights, dy))
+    np.testing.assert_array_equal(dweights, np.einsum("tkm,mn,tn->tk", names, x, dy))
 
 
 def test_gradients_repeat(backend):

@@ -60,6 +60,23 @@ def test_awkward_widths(backend, width):
     check(Reduction("bf16", width=width, tokens=tokens, out="f16"), backend.name)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize(
+    "case",
+    [
+        Reduction("bf16", slots=65, activation="swiglu", residual="f32"),
+        Reduction("mx-e2m1", 3, tokens=3, width=64, slots=1000, out="mx-e4m3"),
+        Reduction(tokens=2, width=5, slots=5000, weights=None, out="flex-f16"),
+        Reduction("mx-e4m3", 65, rows=3, slots=None, scale=0.5, activation="gpt-oss"),
+        Reduction("bf16", 777, rows=2, width=3, slots=None),
+        Reduction(splits=70, width=2, slots=70),
+    ],
+    ids=str,
+)
+def test_long_sums(backend, case):
+    check(case, backend.name)
+
+
 def test_sums_are_in_float32(backend):
     x = np.array([[256], [1], [-256]], BF16)
     assert reduce_grouped(x, np.array([0, 1, 2]), implementation=backend.name).tolist() == [1]
@@ -132,12 +149,12 @@ def test_flexpoint_scales(backend):
     assert got.checksum is None
 
 
-def test_a_row_does_not_depend_on_the_batch(backend):
+@pytest.mark.parametrize("slots", [3, 200])
+def test_a_row_does_not_depend_on_the_batch(backend, slots):
     if backend.name == "xla":
         pytest.skip("only the kernels promise it")
-    case = Reduction(
-        "bf16", width=1024, tokens=40 if backend.is_interpreted else 5000, activation="swiglu"
-    )
+    tokens = 2 + 120 // slots if backend.is_interpreted else 5000
+    case = Reduction("bf16", width=1024, tokens=tokens + 1, slots=slots, activation="swiglu")
     few = {name: case.operands[name][:2] for name in ("indices", "weights")}
     assert_same_bits(case.run(backend.name, **few), case.run(backend.name)[:2])
 

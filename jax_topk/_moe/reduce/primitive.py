@@ -12,6 +12,7 @@ from jax_topk._moe.reduce import reference
 from jax_topk._moe.reduce.flexpoint import FlexFormat
 from jax_topk._moe.reduce.fused import why_no_kernel
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
+from jax_topk._moe.reduce.tuning import MAX_KERNEL_TERMS, XLA_UNROLL
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._format import Format
 from jax_topk.mx._storage import PLAIN_TYPES
@@ -39,7 +40,11 @@ def _forward_in_triton(operands: Operands, options: Options) -> Any:
     return reduce(operands, options)
 
 
-_FORWARD = triton_kernel(_forward_in_triton, why_unsuitable)
+def _forward_beats_xla(operands: Operands, _: Options) -> bool:
+    return max(operands.x.shape[1], operands.slots_per_row()) <= MAX_KERNEL_TERMS
+
+
+_FORWARD = triton_kernel(_forward_in_triton, why_unsuitable, is_default=_forward_beats_xla)
 _REFUSAL = no_derivative(
     "reduce_grouped has no gradient through a quantised result; use a float out_type, or "
     "jax.lax.stop_gradient on its arguments"
@@ -76,10 +81,19 @@ def _backward_in_triton(arrays: tuple[Operands, jax.Array], options: BackwardOpt
     return backward(*arrays, *options)
 
 
+def _backward_beats_xla(arrays: tuple[Operands, jax.Array], _: BackwardOptions) -> bool:
+    """With no indices it is nearly a copy, and the kernel would write the splits one by one."""
+    return arrays[0].indices is not None or arrays[0].x.shape[1] <= XLA_UNROLL
+
+
 backward_p = Operation(
     "jax_topk_reduce_grouped_backward",
     stacked(_backward, lowered=_backward_in_xla),
-    triton_kernel(_backward_in_triton, lambda arrays, own: why_unsuitable(arrays[0], own.forward)),
+    triton_kernel(
+        _backward_in_triton,
+        lambda arrays, own: why_unsuitable(arrays[0], own.forward),
+        is_default=_backward_beats_xla,
+    ),
 )
 
 

@@ -10,7 +10,7 @@ from jax import lax
 from jax_topk._core.bits import bit_width
 from jax_topk._moe.reduce import flexpoint, fused
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
-from jax_topk._moe.reduce.tuning import XLA_UNROLL
+from jax_topk._moe.reduce.tuning import MAX_ORDERED_TERMS, XLA_UNROLL
 from jax_topk._moe.slots import filled_or_last
 from jax_topk.mx import _reference as mx_reference
 from jax_topk.mx._array import MXArray
@@ -30,10 +30,16 @@ def _take_rows(x: Any, rows: jax.Array) -> Any:
     return jax.tree.map(lambda part: jnp.take(part, rows, 1, mode="clip"), x)
 
 
+def _may_regroup(terms: Any) -> bool:
+    return isinstance(terms, int) and terms > MAX_ORDERED_TERMS
+
+
 def sum_splits(x: Any) -> jax.Array:
     values = mx_reference.decode(x) if isinstance(x, MXArray) else x.astype(jnp.float32)
     if isinstance(splits := values.shape[0], int) and splits <= XLA_UNROLL:
         return sum(values[1:], values[0]) if splits else values.sum(0)
+    if _may_regroup(splits):
+        return values.sum(0)
     return lax.fori_loop(1, splits, lambda split, total: total + values[split], values[0])
 
 
@@ -41,16 +47,26 @@ def activate(total: jax.Array, scale: jax.Array | None, options: Options) -> jax
     return fused.apply(options.activation, total if scale is None else scale * total)
 
 
+def _read_slots(
+    operands: Operands, options: Options, indices: jax.Array, weights: jax.Array | None
+) -> tuple[jax.Array, Any, jax.Array]:
+    """The activated rows that `indices` name, their weights, and whether each slot is filled."""
+    m = operands.x.shape[1]
+    rows = filled_or_last(indices, m)
+    activated = activate(sum_splits(_take_rows(operands.x, rows.ravel())), operands.scale, options)
+    return (
+        activated.reshape(*rows.shape, activated.shape[-1]),
+        1.0 if weights is None else weights.astype(jnp.float32)[..., None],
+        (rows < m)[..., None],
+    )
+
+
 def _fold_slots(operands: Operands, options: Options, step: Callable[..., Any], first: Any) -> Any:
     """Scans `step(carry, activated rows, weights, is_filled)` over the slots, in order."""
     assert operands.indices is not None
-    m = operands.x.shape[1]
 
     def visit(carry: Any, slot: tuple[jax.Array, jax.Array | None]) -> Any:
-        rows = filled_or_last(slot[0], m)
-        activated = activate(sum_splits(_take_rows(operands.x, rows)), operands.scale, options)
-        weights = 1.0 if slot[1] is None else slot[1].astype(jnp.float32)[:, None]
-        return step(carry, activated, weights, (rows < m)[:, None])
+        return step(carry, *_read_slots(operands, options, *slot))
 
     slots = jax.tree.map(jnp.transpose, (operands.indices, operands.weights))
     is_symbolic = not isinstance(operands.indices.shape[1], int)
@@ -60,6 +76,11 @@ def _fold_slots(operands: Operands, options: Options, step: Callable[..., Any], 
 def reduce(operands: Operands, options: Options) -> Any:
     if operands.indices is None:
         y = activate(sum_splits(operands.x), operands.scale, options)
+    elif _may_regroup(operands.slots_per_row()):
+        rows, weights, is_filled = _read_slots(
+            operands, options, operands.indices, operands.weights
+        )
+        y = jnp.where(is_filled, weights * rows, 0).sum(1)
     else:
         shape = operands.output_rows(), operands.x.shape[-1] // options.reduction
         y = _fold_slots(

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_topk._core import triton as runtime
+from jax_topk._core.bits import ceil_power_of_two
 from jax_topk._core.stacked import over_stack, stack_size
 from jax_topk._moe.reduce import reference
 from jax_topk._moe.reduce.fused import is_swiglu
@@ -25,23 +26,31 @@ def choose_tile(source: Source) -> runtime.Tile:
     """By the row's length alone, since the tile decides the order of a weight's sum."""
     widest = tuning().backward_width
     widths = [width for width in runtime.widths_up_to(widest) if width >= source.reduction]
-    return runtime.fit_tile(1, source.x.columns, entries=widest, warps=1, widths=widths)
+    if not source.x.has_scales:
+        widths[0] = min(widths[0], ceil_power_of_two(source.x.columns))
+    width = runtime.fit_tile(1, source.x.columns, entries=widest, warps=1, widths=widths).columns
+    return runtime.Tile(min(max(widest // 2 // width, 1), 32), width, 1)
 
 
 def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.Tile) -> Spec:
     slots, tuned = source.output_rows * source.slots, tuning()
     has_chunks = source.has_indices and slots >= tuned.min_slots_for_chunks
+    skips_rows = source.has_indices and source.rows >= tuned.min_rows_per_slot_to_skip * slots
     return Spec(
         source=source,
         dy=storage_of(dy),
         dy_stride=stride_of(dy),
         sums=storage(dy.shape[-1], jnp.float32),
+        groups=slots if skips_rows else source.rows,
+        skips_rows=skips_rows,
+        walk_steps=tuned.walk_steps if slots > 2 * source.rows else 1,
         chunk=tuned.chunk,
         chunks=slots // tuned.chunk if has_chunks else 0,
         wants_x=wanted.x,
         wants_weights=wanted.weights,
         wants_scale=wanted.scale,
         reads_x=wanted.weights or wanted.scale or source.activation is not None,
+        height=tile.rows,
         width=tile.columns,
         column_tiles=tile.programs(1, source.x.columns),
     )
@@ -58,6 +67,13 @@ def _weight_gradients(dots: jax.Array, operands: Operands, spec: Spec) -> jax.Ar
     return jnp.where(is_filled, total, 0).astype(operands.weights.dtype)
 
 
+def _first_slots(indices: jax.Array, m: int) -> jax.Array:
+    """For each slot, the first that names the same row. For an empty one, their number."""
+    count, rows = len(indices), filled_or_last(indices, m)
+    firsts = jnp.full(m + 1, count, jnp.int32)
+    return firsts.at[rows].min(jnp.where(rows < m, jnp.arange(count, dtype=jnp.int32), count))[rows]
+
+
 def _run_kernels(
     operands: Operands, dy: jax.Array, options: Options, wanted: Gradients
 ) -> Gradients:
@@ -66,23 +82,27 @@ def _run_kernels(
     spec = _make_spec(source, dy, wanted, tile)
     x, weights, scale = to_buffers(operands.x), operands.weights, operands.scale
     inverse: tuple[jax.Array | None, ...] = (None, None)
+    groups = None
     if operands.indices is not None:
-        inverse = group_slots(operands.indices.reshape(-1, slots), source.rows, on_gpu=True)
+        groups = operands.indices.reshape(-1, slots)
+        if spec.skips_rows:
+            groups = jax.vmap(lambda own: _first_slots(own, source.rows))(groups)
+        inverse = group_slots(groups, spec.groups, on_gpu=True)
     dots_shape = _floats(stack, spec.column_tiles, slots) if wanted.weights else None
     sums = dots = None
     if spec.chunks:
         sums, dots = runtime.launch(
             jax_topk_sum_chunks,
-            [*x, operands.indices, weights, scale, dy, *inverse],
+            [*x, operands.indices, weights, scale, dy, groups, *inverse],
             [_floats(stack, spec.chunks, dy.shape[-1]), dots_shape],
             programs=stack * spec.chunks,
             warps=tuning().chunk_warps,
             spec=spec,
         )
-    programs = tile.programs(source.rows, source.x.columns)
+    programs = tile.programs(spec.groups, source.x.columns)
     dots, dx, dscale = runtime.launch(
         jax_topk_reduce_grouped_backward,
-        [*x, weights, scale, dy, *inverse, sums, dots],
+        [*x, operands.indices, weights, scale, dy, *inverse, sums, dots],
         [
             dots_shape,
             buffer_shapes((stack, source.splits, source.rows), source.x)[0] if wanted.x else None,
@@ -91,6 +111,7 @@ def _run_kernels(
         programs=stack * programs,
         warps=tile.warps,
         spec=spec,
+        zeroed=[1] if spec.skips_rows and wanted.x else [],
         in_place=dots is not None,  # The walk fills in the other dots.
     )
     return Gradients(

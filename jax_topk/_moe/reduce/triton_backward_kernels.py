@@ -3,6 +3,9 @@ is read once, each gradient is written once, and no sum needs an atomic.
 
 A row that very many slots name would keep one program busy for long. So a first kernel sums every
 aligned chunk of the inverse that lies within one row, and the walk takes such a chunk in one step.
+
+The inverse lists each **group**'s slots. A group is a row of x, unless few rows are named: then it
+is numbered by its first slot, and the other rows' gradients are cleared beforehand.
 """
 
 import dataclasses
@@ -29,14 +32,23 @@ class Spec:
     dy: Storage
     dy_stride: int
     sums: Storage
+    groups: int
+    skips_rows: bool
     chunk: int
     chunks: int  # 0 if the first kernel does not run.
+    walk_steps: int
     wants_x: bool
     wants_weights: bool
     wants_scale: bool
     reads_x: bool
+    height: int
     width: int  # In columns of x.
     column_tiles: int
+
+
+@triton.jit
+def _any(flags: tl.tensor) -> tl.tensor:
+    return tl.max(flags.to(tl.int32)) > 0 if len(flags.shape) > 0 else flags
 
 
 @triton.jit
@@ -95,6 +107,7 @@ def jax_topk_sum_chunks(
     weights: tl.tensor,
     scale: tl.tensor,
     dy: tl.tensor,
+    slot_groups: tl.tensor,
     starts: tl.tensor,
     order: tl.tensor,
     sums: tl.tensor,
@@ -105,14 +118,16 @@ def jax_topk_sum_chunks(
     width: tl.constexpr = spec.width // source.reduction
     chunk, stack = tl.program_id(0) % spec.chunks, (tl.program_id(0) // spec.chunks).to(tl.int64)
     list_start = stack * (source.indices_stride * source.output_rows * source.slots)
-    starts += stack * (source.indices_stride * (source.rows + 1))
+    starts += stack * (source.indices_stride * (spec.groups + 1))
     order += list_start
     place = chunk * spec.chunk
-    if place + spec.chunk > tl.load(starts + source.rows):
+    if place + spec.chunk > tl.load(starts + spec.groups):
         return
-    row = tl.load(indices + list_start + tl.load(order + place))
+    first_slot = list_start + tl.load(order + place)
+    row = tl.load(indices + first_slot)
+    starts += tl.load(slot_groups + first_slot)
     # The walk always takes a row's first slot itself.
-    is_inside = (place > tl.load(starts + row)) & (place + spec.chunk <= tl.load(starts + row + 1))
+    is_inside = (place > tl.load(starts)) & (place + spec.chunk <= tl.load(starts + 1))
     if is_inside:
         factor = load_scale(scale, stack, source)
         for tile in range(spec.column_tiles):
@@ -133,6 +148,7 @@ def jax_topk_sum_chunks(
 def jax_topk_reduce_grouped_backward(
     x: tl.tensor,
     x_scales: tl.tensor,
+    indices: tl.tensor,
     weights: tl.tensor,
     scale: tl.tensor,
     dy: tl.tensor,
@@ -148,17 +164,29 @@ def jax_topk_reduce_grouped_backward(
     source: tl.constexpr = spec.source
     width: tl.constexpr = spec.width // source.reduction
     # Rows run fastest. With the eviction hints, that keeps the columns of dy in use cached.
-    row, outer = tl.program_id(0) % source.rows, tl.program_id(0) // source.rows
+    row_tiles: tl.constexpr = (spec.groups + spec.height - 1) // spec.height
+    row, outer = tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles
     tile, stack = outer % spec.column_tiles, (outer // spec.column_tiles).to(tl.int64)
-    place, end, slot = row, row + 1, row
+    is_written = row >= 0
+    if spec.height > 1:
+        row = row * spec.height + tl.arange(0, spec.height)[:, None]
+        is_written = row < spec.groups
+    place, end, slot = row, row + is_written.to(tl.int32), row
     if source.has_indices:
-        starts += stack * (source.indices_stride * (source.rows + 1))
-        order += stack * (source.indices_stride * source.output_rows * source.slots)
-        place, end = tl.load(starts + row), tl.load(starts + row + 1)
-        # After a dispatch, row m has place m. Guessing so saves waiting for one load.
-        slot = tl.load(order + row, row < source.output_rows * source.slots)
-        if place != row:
+        starts += stack * (source.indices_stride * (spec.groups + 1))
+        list_start = stack * (source.indices_stride * source.output_rows * source.slots)
+        order += list_start
+        place = tl.load(starts + row, is_written, other=0)
+        end = tl.load(starts + row + 1, is_written, other=0)
+        if spec.skips_rows:
+            is_written = place < end
+            row = tl.load(indices + list_start + row, is_written, other=0)
+        elif spec.height > 1:
             slot = tl.load(order + place, place < end)
+        else:  # After a dispatch, row m has place m. Guessing so saves waiting for one load.
+            slot = tl.load(order + row, row < source.output_rows * source.slots)
+            if place != row:
+                slot = tl.load(order + place, place < end)
     is_named = place < end
     factor = load_scale(scale, stack, source)
     total, activated = _read_row(x, x_scales, factor, stack, row, is_named, tile, spec)
@@ -166,17 +194,28 @@ def jax_topk_reduce_grouped_backward(
     gradient = _visit_slots(weights, dy, dots, stack, tile, slot, is_named, activated, spec)
     if source.has_indices:
         place += is_named.to(tl.int32)
-        while place < end:
-            if spec.chunks > 0 and (place % spec.chunk == 0) & (end - place >= spec.chunk):
-                chunk = stack * spec.chunks + place // spec.chunk
-                gradient += load_elements(sums, chunk, is_named, tile * width, width, spec.sums)
-                place += spec.chunk
-            else:
-                slot = tl.load(order + place)
-                gradient += _visit_slots(
-                    weights, dy, dots, stack, tile, slot, is_named, activated, spec
-                )
-                place += 1
+        while _any(place < end):
+            # Up to the next whole chunk, a few slots at a time, so that their loads overlap.
+            stop = end
+            if spec.chunks > 0:
+                edge = (place + spec.chunk - 1) // spec.chunk * spec.chunk
+                stop = tl.where(end - edge >= spec.chunk, edge, end)
+            while _any(place < stop):
+                for step in tl.static_range(spec.walk_steps):
+                    live = place + step < stop
+                    slot = tl.load(order + place + step, live, other=0)
+                    gradient += _visit_slots(
+                        weights, dy, dots, stack, tile, slot, live, activated, spec
+                    )
+                place = tl.minimum(place + spec.walk_steps, stop)
+            if spec.chunks > 0:
+                while _any(end - place >= spec.chunk):
+                    for _ in tl.static_range(spec.walk_steps):
+                        live, chunk = end - place >= spec.chunk, place // spec.chunk
+                        gradient += load_elements(
+                            sums, stack * spec.chunks + chunk, live, tile * width, width, spec.sums
+                        )
+                        place += tl.where(live, spec.chunk, 0)
 
     if source.activation is not None:
         gradient = swiglu_backward(factor * total, gradient, *source.activation.args)
@@ -191,4 +230,6 @@ def jax_topk_reduce_grouped_backward(
         codes = encode(gradient, source.x)
         for split in range(source.splits):
             split_row = (stack * source.splits + split) * source.rows + row
-            store_codes(dx, split_row, row >= 0, tile * spec.width, codes, source.x, "evict_first")
+            store_codes(
+                dx, split_row, is_written, tile * spec.width, codes, source.x, "evict_first"
+            )

@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 
 from jax_topk._core import triton as runtime
+from jax_topk._core.bits import ceil_power_of_two
 from jax_topk._core.stacked import stack_size
 from jax_topk._moe.reduce.flexpoint import FlexFormat
 from jax_topk._moe.reduce.problem import Operands, Options
@@ -24,8 +25,9 @@ from jax_topk._moe.reduce.triton_rows import (
     sum_splits,
     zero_past,
 )
-from jax_topk._moe.reduce.tuning import tuning
+from jax_topk._moe.reduce.tuning import LANE_TERMS, MAX_LANES, MAX_ORDERED_TERMS, tuning
 from jax_topk.mx._codec import (
+    apply_scales,
     encode_keeping_infinity,
     load_elements,
     magnitude_bits,
@@ -55,6 +57,15 @@ class _Spec:
     height: int
     width: int  # In columns of x.
     goes_by_strips: bool
+    lane_bits: int  # If not 0, the tile's rows are lanes: partial sums of one row of the result.
+
+
+@triton.jit
+def _add_lanes(sums: tl.tensor, lane_bits: tl.constexpr) -> tl.tensor:
+    """In pairs, since the order of a longer `tl.sum` would depend on the tile's layout."""
+    for _ in tl.static_range(lane_bits):
+        sums = tl.sum(tl.reshape(sums, (2, sums.shape[0] // 2, sums.shape[1])), 0)
+    return sums
 
 
 @triton.jit
@@ -71,10 +82,14 @@ def _sum_slots(
 ) -> tl.tensor:
     source: tl.constexpr = spec.source
     indices += stack * (source.indices_stride * source.output_rows * source.slots)
-    y = tl.zeros((spec.height, spec.width // source.reduction), tl.float32)
-    for slot in tl.range(0, source.slots, loop_unroll_factor=spec.slot_unroll):
-        slots = tokens * source.slots + slot
-        rows = tl.load(indices + slots, tokens < source.output_rows, other=-1)
+    lanes: tl.constexpr = 1 << spec.lane_bits
+    y = tl.zeros((spec.height * lanes, spec.width // source.reduction), tl.float32)
+    for slot in tl.range(0, source.slots, lanes, loop_unroll_factor=spec.slot_unroll):
+        slots, live = tokens * source.slots + slot, tokens < source.output_rows
+        if lanes > 1:
+            lane = tl.arange(0, lanes)[:, None]
+            slots, live = slots + lane, slot + lane < source.slots
+        rows = tl.load(indices + slots, live, other=-1)
         is_filled = (rows >= 0) & (rows < source.rows)
         total = sum_splits(x, x_scales, stack, rows, is_filled, first, spec.width, source)
         term = activate(total, scale, source)
@@ -82,7 +97,27 @@ def _sum_slots(
             term = tl.where(is_filled, term, 0.0)
         weight = load_weights(weights, stack, slots, is_filled, source)
         y = tl.fma(tl.broadcast_to(weight, term.shape), term, y)
-    return y
+    return _add_lanes(y, spec.lane_bits)
+
+
+@triton.jit
+def _sum_split_lanes(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    stack: tl.tensor,
+    token: tl.tensor,
+    first: tl.tensor,
+    spec: tl.constexpr,
+) -> tl.tensor:
+    source: tl.constexpr = spec.source
+    lanes: tl.constexpr = 1 << spec.lane_bits
+    total = tl.zeros((lanes, spec.width), tl.float32)
+    for split in tl.range(0, source.splits, lanes, loop_unroll_factor=spec.slot_unroll):
+        splits = split + tl.arange(0, lanes)[:, None]
+        rows = (stack * (source.x_stride * source.splits) + splits) * source.rows + token
+        part = load_elements(x, rows, splits < source.splits, first, spec.width, source.x)
+        total += apply_scales(part, x_scales, rows, splits < source.splits, first, source.x)
+    return _add_lanes(total, spec.lane_bits)
 
 
 @triton.jit
@@ -137,6 +172,8 @@ def jax_topk_reduce_grouped(
     factor = load_scale(scale, stack, source)
     if source.has_indices:
         y = _sum_slots(x, x_scales, indices, weights, factor, stack, tokens, first, spec)
+    elif spec.lane_bits > 0:
+        y = activate(_sum_split_lanes(x, x_scales, stack, tokens, first, spec), factor, source)
     else:
         total = sum_splits(x, x_scales, stack, tokens, live, first, spec.width, source)
         y = activate(total, factor, source)
@@ -161,30 +198,55 @@ def _repeats_rows(source: Source) -> bool:
     return source.slots == 1 and source.output_rows >= tuning().min_repeats_for_strips * source.rows
 
 
-def choose_tile(source: Source, stack: int) -> runtime.Tile:
-    """A thread reads 16 bytes of each row. Small problems take small tiles, to fill the chip."""
-    tuned = tuning()
-    per_warp = 32 * min(128 // source.x.bits, 16)
-    loads = source.slots * source.splits
-    per_warp *= max(1, tuned.min_thread_loads // loads)
-    programs = stack * source.output_rows * source.x.columns // (tuned.warps * per_warp)
-    warps = tuned.small_warps if programs < tuned.min_programs else tuned.warps
+def _lanes(source: Source) -> int:
+    terms = source.slots if source.has_indices else source.splits
+    if terms <= MAX_ORDERED_TERMS:
+        return 1
+    return min(ceil_power_of_two(-(-terms // LANE_TERMS)), MAX_LANES)
+
+
+def _warp_entries(source: Source) -> int:
+    """A thread reads 16 bytes of each row."""
+    vectors = max(1, tuning().min_thread_loads // (source.slots * source.splits))
+    return 32 * min(128 // source.x.bits, 16) * vectors
+
+
+def _is_small(source: Source, stack: int) -> bool:
+    tuned, entries = tuning(), stack * source.output_rows * _lanes(source) * source.x.columns
+    return entries < tuned.min_programs * tuned.warps * _warp_entries(source)
+
+
+def choose_tile(source: Source, stack: int, out: Storage) -> runtime.Tile:
+    """Small problems take small tiles, to fill the chip."""
+    tuned, lanes, per_warp = tuning(), _lanes(source), _warp_entries(source)
+    warps = tuned.small_warps if _is_small(source, stack) else tuned.warps
     widths = [width * source.reduction for width in runtime.widths_up_to(tuned.max_width)]
-    most = tuned.strip_width if _repeats_rows(source) else warps * per_warp
+    if not (source.x.has_scales or out.has_scales):
+        widths[0] = min(widths[0], ceil_power_of_two(source.x.columns))
+    most = tuned.strip_width if _repeats_rows(source) else warps * per_warp // lanes
     widths = [width for width in widths if width <= most] or widths[:1]
-    return runtime.fit_tile(
-        source.output_rows, source.x.columns, entries=warps * per_warp, warps=warps, widths=widths
+    rows = source.output_rows if lanes == 1 else lanes
+    tile = runtime.fit_tile(
+        rows, source.x.columns, entries=warps * per_warp, warps=warps, widths=widths
     )
+    if lanes == 1:
+        return tile
+    return runtime.Tile(1, tile.columns, min(max(lanes * tile.columns // per_warp, 1), 16))
 
 
 def reduce(operands: Operands, options: Options) -> Any:
     source, stack = source_of(operands, options), stack_size(operands)
     flex = options.out_type if isinstance(options.out_type, FlexFormat) else None
     out = storage(source.x.columns // source.reduction, flex.dtype if flex else options.out_type)
-    tile, unroll = choose_tile(source, stack), tuning().unroll
+    tile, lanes, tuned = choose_tile(source, stack, out), _lanes(source), tuning()
+    unroll = tuned.small_unroll if _is_small(source, stack) and tile.warps <= 8 else tuned.unroll
+    if source.has_indices:
+        unroll = min(-(-source.slots // lanes), max(1, 2 * unroll // source.splits), unroll)
+    else:
+        source = dataclasses.replace(source, split_unroll=min(source.splits, unroll))
     spec = _Spec(
         source=source,
-        slot_unroll=min(source.slots, max(1, 2 * unroll // source.splits), unroll),
+        slot_unroll=unroll,
         residual=None if operands.residual is None else storage_of(operands.residual),
         residual_stride=stride_of(operands.residual),
         epilogue=function_of(options.epilogue),
@@ -194,6 +256,7 @@ def reduce(operands: Operands, options: Options) -> Any:
         height=tile.rows,
         width=tile.columns,
         goes_by_strips=_repeats_rows(source),
+        lane_bits=lanes.bit_length() - 1,
     )
     elements, scales, summary = runtime.launch(
         jax_topk_reduce_grouped,

@@ -6,11 +6,20 @@ from jax_topk._core.capability import tuning_for
 
 # Slots in one fused pass of the reference. More would mean fewer passes, but longer to compile.
 XLA_UNROLL = 8
+# A sum of up to this many slots or splits is promised to be made in order.
+MAX_ORDERED_TERMS = 64
+# A kernel deals a longer one out to lanes, and adds those in pairs. These numbers decide how it
+# rounds, so they hold on every device. Still longer sums are XLA's, which splits them over blocks.
+LANE_TERMS = 32
+MAX_LANES = 128
+MAX_KERNEL_TERMS = 8192
 
 
 class Tuning(NamedTuple):
     # Loads that are unrolled, and so in flight together. More of them take more registers.
     unroll: int = 8
+    # With too few programs to fill the chip, the time goes in waiting for loads.
+    small_unroll: int = 32
     # A thread takes several vectors until it has this many loads. More hide more latency.
     min_thread_loads: int = 4
     # With fewer programs than this, smaller tiles fill the chip better.
@@ -25,8 +34,12 @@ class Tuning(NamedTuple):
     # A warp's tile of the backward pass. A wider one reads the slots less often, but takes more
     # registers.
     backward_width: int = 512
+    # With this many rows for each slot, clearing the gradient beats visiting every row.
+    min_rows_per_slot_to_skip: int = 4
     # Longer chunks mean a shorter walk over them, but a longer one over the slots at a row's ends.
     chunk: int = 64
+    # Slots of a row whose loads are in flight together, where rows have that many on average.
+    walk_steps: int = 4
     chunk_warps: int = 4
     # With fewer slots than this, the longest walk costs less than one more launch usually does.
     min_slots_for_chunks: int = 1024
