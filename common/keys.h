@@ -29,6 +29,11 @@ struct KeyCodec {
     return bits ^ (flip + (bits >> (8 * sizeof(Bits) - 1)) * negative_step);
   }
 
+  // Of two 16-bit values at once.
+  JAX_TOPK_HOST_DEVICE uint32_t key_pair(uint32_t pair) const {
+    return pair ^ (flip * 0x10001u + (pair >> 15 & 0x10001u) * negative_step);
+  }
+
   template <typename Bits>
   JAX_TOPK_HOST_DEVICE uint32_t bits(uint32_t key) const {
     return key ^ mask_of<Bits>(key);

@@ -44,6 +44,7 @@ struct TopKProblem : TopKShape {
   void* values;
   int32_t* indices;
   unsigned char* workspace;
+  uint32_t sample_seed;  // Where a GPU samples the rows.
 
   JAX_TOPK_HOST_DEVICE Window window(int64_t row) const {
     if (!starts && !lengths) return {0, n};

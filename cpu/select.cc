@@ -23,11 +23,12 @@ template <int kSize>
 void sort_by_counting(KeyIndex* items, int64_t count) {
   KeyIndex padded[kSize];
   for (int i = 0; i < kSize; ++i) padded[i] = i < count ? items[i] : kWorstItem;
+  uint8_t taken[kSize] = {};  // Items that repeat find the same place.
   for (int64_t i = 0; i < count; ++i) {
     int64_t place = 0;
 #pragma GCC unroll 1
     for (int j = 0; j < kSize; ++j) place += padded[j] < padded[i];
-    items[place] = padded[i];
+    items[place + taken[place]++] = padded[i];
   }
 }
 
@@ -116,6 +117,12 @@ void keep_smallest(KeyIndex* items, int64_t count, int64_t k) {
   if (count <= k) return;
   if (count <= kMaxCounted) return sort_items(items, count);
   std::nth_element(items, items + k, items + count);
+}
+
+int64_t sort_smallest(KeyIndex* items, int64_t count, int64_t k) {
+  if (count > kMaxCounted) keep_smallest(items, count, k);
+  sort_items(items, count > kMaxCounted ? min(count, k) : count);
+  return min(count, k);
 }
 
 JAX_TOPK_VECTORISED int64_t select_best(const void* entries, int element_bytes, int64_t length,

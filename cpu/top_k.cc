@@ -45,11 +45,10 @@ void write_row(const TopKProblem& problem, int64_t row, KeyIndex* items, int64_t
 
 template <typename Bits>
 void select_whole_rows(const TopKProblem& problem, const Workers& workers) {
-  const int64_t rows_per_task = ceil_div<int64_t>(kTaskEntries, problem.n);
-  workers.for_each(ceil_div(problem.rows, rows_per_task), [&](int64_t task) {
+  const int64_t cost = problem.n + kSortingCost * problem.k;
+  workers.for_each_row(problem.rows, cost, [&](int64_t first, int64_t end) {
     KeyIndex on_stack[selection_capacity(kMaxKOnStack)];
-    const int64_t end = min(problem.rows, (task + 1) * rows_per_task);
-    for (int64_t row = task * rows_per_task; row < end; ++row) {
+    for (int64_t row = first; row < end; ++row) {
       KeyIndex* items = problem.k <= kMaxKOnStack ? on_stack : workspace_of(problem, row);
       write_row<Bits>(problem, row, items, select_part<Bits>(problem, row, 0, 1, items));
     }

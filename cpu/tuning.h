@@ -11,5 +11,7 @@ constexpr int kMaxSampleDepth = 32;
 constexpr int kMaxCounted = 32;
 // Less work than this is not worth handing to another thread, or splitting a row for.
 constexpr int64_t kTaskEntries = 1 << 16, kPartEntries = 1 << 18;
+// Sorting an item costs about as much as reading this many entries.
+constexpr int64_t kSortingCost = 16;
 
 }  // namespace jax_topk

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "common/portable.h"
+#include "tuning.h"
 
 namespace jax_topk {
 
@@ -36,6 +37,15 @@ struct Workers {
     work();
     std::unique_lock lock(progress->mutex);
     progress->changed.wait(lock, [&] { return progress->done == tasks; });
+  }
+
+  // Calls `run(first, end)` for stretches of rows, each of which costs as much as reading
+  // `entries`.
+  template <typename Run>
+  void for_each_row(int64_t rows, int64_t entries, Run run) const {
+    const int64_t each = ceil_div(kTaskEntries, entries);
+    for_each(ceil_div(rows, each),
+             [&](int64_t task) { run(task * each, min(rows, (task + 1) * each)); });
   }
 };
 

@@ -5,6 +5,7 @@
 #include "ops/dispatch/handler.h"
 #include "ops/logits/handler.h"
 #include "ops/mask/handler.h"
+#include "ops/merge/handler.h"
 #include "ops/ranks/handler.h"
 #include "ops/route/handler.h"
 #include "ops/top_k/handler.h"
@@ -17,6 +18,7 @@ NB_MODULE(_cuda, module) {
   module.def("handlers", [] {
     nanobind::dict handlers;
     for (const auto& [target, handler] : {std::pair{"jax_topk_top_k", jax_topk::kTopK},
+                                          {"jax_topk_merge", jax_topk::kMerge},
                                           {"jax_topk_max_over_ranks", jax_topk::kMaxOverRanks},
                                           {"jax_topk_top_k_mask", jax_topk::kTopKMask},
                                           {"jax_topk_group_slots", jax_topk::kGroupSlots},
@@ -32,6 +34,7 @@ NB_MODULE(_cuda, module) {
     }
     return handlers;
   });
+  module.def("fix_sample_seed", [](bool is_fixed) { jax_topk::Stream::is_seed_fixed = is_fixed; });
   module.attr("description") = JAX_TOPK_DESCRIPTION;
   module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
 }

@@ -66,6 +66,20 @@ def older_gpu(request):
         yield
 
 
+@pytest.fixture
+def known_sample():
+    """Makes a GPU sample the places that the emulator does."""
+    if jax.default_backend() != "gpu":
+        yield
+        return
+    from jax_topk._core import _cuda
+
+    _cuda.fix_sample_seed(True)
+    jax.clear_caches()  # A captured launch keeps its seed.
+    yield
+    _cuda.fix_sample_seed(False)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and jax.default_backend() != "gpu":
         if item.config.getoption("--require-gpu"):

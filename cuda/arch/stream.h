@@ -3,6 +3,9 @@
 
 #include <cuda_runtime.h>
 
+#include <atomic>
+#include <random>
+
 namespace jax_topk {
 
 struct LaunchShape {
@@ -30,6 +33,14 @@ class Stream {
     cudaLaunchConfig_t config{shape.grid, dim3(shape.threads), size_t(shape.shared_bytes), stream_};
     config.attrs = &cluster, config.numAttrs = shape.cluster_blocks > 1;
     if (error_ == cudaSuccess) error_ = cudaLaunchKernelEx(&config, kernel, arguments...);
+  }
+
+  // For tests, which can mislead a sample only if they know where it falls.
+  static inline std::atomic<bool> is_seed_fixed{false};
+
+  uint32_t sample_seed() const {
+    thread_local std::mt19937 generator{std::random_device{}()};
+    return is_seed_fixed ? 0 : generator();
   }
 
   // For a problem that the kernels do not take.

@@ -9,6 +9,7 @@
 namespace jax_topk {
 
 struct BestFirst {
+  static constexpr bool kHasRepeats = false;
   Binning binning;
 
   JAX_TOPK_DEVICE bool includes(KeyIndex) const { return true; }
@@ -16,8 +17,29 @@ struct BestFirst {
   JAX_TOPK_DEVICE static bool precedes(KeyIndex a, KeyIndex b) { return a < b; }
 };
 
+// The same, of items that may repeat and have any indices. kWorstItem takes no part.
+struct BestFirstWithRepeats {
+  static constexpr bool kHasRepeats = true;
+  uint32_t first;  // Indices are stretched over their half, so that bins can split ties.
+  int spread;
+  Binning binning;
+
+  JAX_TOPK_DEVICE BestFirstWithRepeats(MinMax keys, MinMax indices, uint32_t bins)
+      : first(indices.min),
+        spread(32 - shift_to_fit((indices.max - indices.min) | 1, 1)),
+        binning(make_item(keys.min, 0), make_item(keys.max, (indices.max - first) << spread),
+                bins) {}
+
+  JAX_TOPK_DEVICE bool includes(KeyIndex item) const { return item != kWorstItem; }
+  JAX_TOPK_DEVICE uint32_t bin(KeyIndex item) const {
+    return binning.bin(make_item(key_of(item), (index_of(item) - first) << spread));
+  }
+  JAX_TOPK_DEVICE static bool precedes(KeyIndex a, KeyIndex b) { return a < b; }
+};
+
 // The items up to `cutoff`, by position.
 struct ByPosition {
+  static constexpr bool kHasRepeats = false;
   KeyIndex cutoff;
   uint32_t first;
   int shift;
@@ -95,18 +117,22 @@ class BucketSort {
     __syncthreads();
 
     // Each bin now holds its bucket's end, which is the next one's start.
-    SharedList{buckets_, bucketed}.for_each([&](KeyIndex item) {
+#pragma unroll 1
+    for (uint32_t slot = threadIdx.x; slot < bucketed; slot += blockDim.x) {
+      const KeyIndex item = buckets_[slot];
       const uint32_t bin = order.bin(item), end = bins_[bin];
       uint32_t place = bin ? bins_[bin - 1] : 0;
       // Items of later buckets never precede this one, so the count may run on past the end.
 #pragma unroll 1
       for (uint32_t other = place; other < end; other += kBucketOverrun + 1) {
 #pragma unroll
-        for (int i = 0; i <= kBucketOverrun; ++i)
-          place += Order::precedes(buckets_[other + i], item);
+        for (int i = 0; i <= kBucketOverrun; ++i) {
+          const bool wins_ties = Order::kHasRepeats && other + i < slot;
+          place += Order::precedes(buckets_[other + i], item + wins_ties);
+        }
       }
       if (place < wanted) emit(place, item);
-    });
+    }
   }
 
  private:
@@ -167,5 +193,25 @@ class BucketSort {
   KeyIndex* items_;
   KeyIndex* buckets_;
 };
+
+// Calls `emit(place, item)` for the first `wanted` of the sorter's items, and returns how many
+// there were. A thread may just have written those that a loop over the block gives it.
+template <typename Emit>
+JAX_TOPK_DEVICE uint32_t sort_repeats(const BucketSort& sorter, uint32_t count, uint32_t wanted,
+                                      Emit emit) {
+  MinMax halves[2];
+  uint32_t real = 0;
+  SharedList{sorter.items(), count}.for_each([&](KeyIndex item) {
+    if (item == kWorstItem) return;
+    halves[0].include(key_of(item)), halves[1].include(index_of(item)), ++real;
+  });
+  real = block_prefix_sum(real, sorter.storage().scan).total;
+  block_min_max(halves, sorter.storage().min_max);
+  wanted = min(wanted, real);
+  if (wanted) {
+    sorter.run(BestFirstWithRepeats(halves[0], halves[1], sorter.bins()), count, wanted, emit);
+  }
+  return wanted;
+}
 
 }  // namespace jax_topk

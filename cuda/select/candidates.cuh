@@ -3,8 +3,7 @@
 // read, or else the whole row, read again for each step.
 #pragma once
 
-#include "select/candidates_plan.cuh"
-#include "select/collect.cuh"
+#include "select/band.cuh"
 #include "select/cutoff.cuh"
 
 namespace jax_topk {
@@ -15,30 +14,65 @@ struct ItemRange {
   JAX_TOPK_DEVICE bool holds(KeyIndex item) const { return item >= first && item <= last; }
 };
 
-// `MaxSum` is RadixSelect's.
+// A kernel's shared memory starts with it. `MaxSum` is RadixSelect's.
 template <typename MaxSum>
 struct CandidatesStorage {
   SelectStorage sample;
   SummaryStorage of_list, of_row;
+  BandStorage bands[2];  // For a count, and for a mass.
   typename RadixSelect<Cluster, MaxSum>::Storage select;
 };
+
+template <typename Bits>
+struct RowShare {
+  const Row<Bits>& row;
+  Cluster cluster;
+
+  template <typename Visit>
+  JAX_TOPK_DEVICE void for_each(Visit visit) const {
+    row.for_each(visit, cluster.block, cluster.blocks);
+  }
+};
+
+struct RowThreshold {
+  KeyIndex last;
+  uint32_t turn;
+};
+
+// `Candidates::threshold` with no list. Out of line, it takes no registers from the listed path.
+template <typename Bits, typename MaxSum, typename Weight, typename Sum>
+JAX_TOPK_COLD RowThreshold threshold_in_row(const TopKProblem& problem, const CandidatesPlan& plan,
+                                            Weight by, WeightedRange<Sum> range, Sum target,
+                                            uint32_t turn) {
+  const Cluster cluster = Cluster::of_block(plan.cluster_blocks);
+  const Row<Bits> row(problem, cluster.row());
+  auto& storage = shared<CandidatesStorage<MaxSum>>();
+  RadixSelect<Cluster, MaxSum> select(storage.select, turn);
+  const Band band(row, cluster, by, select, plan, storage.bands[sizeof(Sum) > 4]);
+  range = band.narrow(range, target)
+              ? select.narrow(cluster, band.list(), by, range, target, target)
+              : select.narrow(cluster, RowShare<Bits>{row, cluster}, by, range, target, target);
+  return {range.worst, select.turn()};
+}
 
 template <typename Bits, typename MaxSum = uint32_t>
 class Candidates {
  public:
-  // Only items in `allowed` compete. It never splits a run of equal keys.
+  // Only items in `allowed` compete. It never splits a run of equal keys, and has all items if it
+  // has the worst.
   JAX_TOPK_DEVICE Candidates(const Row<Bits>& row, Cluster cluster, ItemRange allowed,
-                             const CandidatesPlan& plan, CandidatesStorage<MaxSum>& storage)
+                             const CandidatesPlan& plan)
       : row_(row),
         cluster_(cluster),
         scope_(cluster),
         allowed_(allowed),
         cutoff_(allowed.last),
         plan_(plan),
-        storage_(storage),
-        select_(storage.select) {
-    clear(&storage.select.histograms);
-    if (threadIdx.x == 0) storage.of_list = storage.of_row = {};
+        storage_(shared<CandidatesStorage<MaxSum>>()),
+        select_(storage_.select) {
+    clear(&storage_.select.histograms);
+    clear(&storage_.bands);
+    if (threadIdx.x == 0) storage_.of_list = storage_.of_row = {};
   }
 
   // Lists a few more than `row.winners` items if they fit. Returns the range of the candidates,
@@ -53,6 +87,7 @@ class Candidates {
       __syncthreads();  // For the constructor's zeros.
     }
     widen();
+    if (allowed_.last == kWorstItem) return range_of({0, static_cast<Bits>(~0u)}, row_.length());
     Summary own;
     for_each([&](KeyIndex item) { count(item, own); });
     return range(summarize(cluster_, own, storage_.of_row));
@@ -68,7 +103,11 @@ class Candidates {
   // The candidates up to the result are the fewest whose weights reach `target`.
   template <typename Weight, typename Sum>
   JAX_TOPK_DEVICE KeyIndex threshold(const Weight& by, WeightedRange<Sum> range, Sum target) {
-    return select_.narrow(scope_, *this, by, range, target, target).worst;
+    if (is_listed_) return select_.narrow(scope_, list(), by, range, target, target).worst;
+    const RowThreshold found =
+        threshold_in_row<Bits, MaxSum>(row_.problem, plan_, by, range, target, select_.turn());
+    select_.turn() = found.turn;
+    return found.last;
   }
 
   JAX_TOPK_DEVICE bool is_listed() const { return is_listed_; }
@@ -81,23 +120,17 @@ class Candidates {
   JAX_TOPK_DEVICE Cluster scope() const { return scope_; }
   template <typename Visit>
   JAX_TOPK_DEVICE void for_each(Visit visit) const {
-    show(max(listed_, gathered_), visit);
+    if (is_listed_) return list().for_each(visit);
+    row_.for_each(visit, cluster_.block, cluster_.blocks);
   }
 
-  // The same, but to one block of the whole cluster.
-  template <typename Visit>
-  JAX_TOPK_DEVICE void for_each_own(Visit visit) const {
-    show(listed_, visit);
-  }
+  // If they are listed, this block's part of the whole cluster's.
+  JAX_TOPK_DEVICE SharedList own_list() const { return {plan_.items.data(), listed_}; }
 
  private:
   static constexpr uint64_t kOverflow = uint64_t{1} << 32;  // More than any count.
 
-  template <typename Visit>
-  JAX_TOPK_DEVICE void show(uint32_t count, Visit visit) const {
-    if (is_listed_) return SharedList{plan_.items.data(), count}.for_each(visit);
-    row_.for_each(visit, cluster_.block, cluster_.blocks);
-  }
+  JAX_TOPK_DEVICE SharedList list() const { return {plan_.items.data(), max(listed_, gathered_)}; }
 
   JAX_TOPK_DEVICE Summary list_best(bool takes_all) {
     TileReader<Bits> reader(row_, cluster_.block, cluster_.blocks);  // Its loads overlap sampling.

@@ -21,6 +21,16 @@ JAX_TOPK_DEVICE void for_each_vector(const Row<Bits>& row, Cluster cluster, Visi
   });
 }
 
+// Calls `visit(bits, position)` for each entry.
+template <typename Bits, typename Visit>
+JAX_TOPK_DEVICE void for_each_entry(const Row<Bits>& row, Cluster cluster, Visit visit) {
+  const auto visit_vector = [&](const Vector<Bits>& entries, uint32_t first) {
+#pragma unroll
+    for (int place = 0; place < entries.kLength; ++place) visit(entries[place], first + place);
+  };
+  for_each_vector(row, cluster, visit_vector, visit);
+}
+
 // Candidates are stored as bits and position: most entries never need their item.
 template <typename Bits>
 JAX_TOPK_DEVICE void collect(const Row<Bits>& row, TileReader<Bits>& reader, Cluster cluster,

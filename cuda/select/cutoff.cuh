@@ -17,22 +17,23 @@ class Sample {
   JAX_TOPK_DEVICE Sample(const Row<Bits>& row, uint32_t max_depth, SelectStorage& storage)
       : row_(row),
         storage_(storage),
-        strata_(row.vectors, row.length(), row.winners, blockDim.x, max_depth) {
-    spread_ = __clz(max(1u, strata_.count()) * kLength - 1);
-    if (threadIdx.x < strata_.threads) draw();
-    all_ = range_of_all(*this, strata_.threads * kLength, storage);
+        size_(row.vectors, row.length(), row.winners, blockDim.x, max_depth),
+        strata_(row.vectors, size_.vectors(), row.problem.sample_seed) {
+    spread_ = __clz(max(1u, size_.vectors()) * kLength - 1);
+    if (threadIdx.x < size_.threads) draw();
+    all_ = range_of_all(*this, size_.threads * kLength, storage);
   }
 
   // How many of the sampled entries should be winners.
   JAX_TOPK_DEVICE float expected() const {
-    return rough_quotient(static_cast<float>(strata_.count() * kLength) * row_.winners,
+    return rough_quotient(static_cast<float>(size_.vectors() * kLength) * row_.winners,
                           row_.length());
   }
 
   // How many groups should hold one: winners that share a group count once.
   JAX_TOPK_DEVICE float expected_groups() const {
     const float load = rough_quotient(expected(), max(1u, all_.inside));
-    return expected() * (1 - 0.5f * (1 - rough_quotient(1, strata_.depth)) * load);
+    return expected() * (1 - 0.5f * (1 - rough_quotient(1, size_.depth)) * load);
   }
 
   // An item of the row that about `rank` groups are as good as, and no fewer. It takes in all ties
@@ -43,15 +44,15 @@ class Sample {
     const KeyIndex found =
         select_rank(*this, all_, whole, whole + rank_tolerance(whole), storage_).worst;
     const uint32_t stratum = (index_of(found) >> spread_) / kLength;
-    if (stratum + 1 >= strata_.count()) return make_item(key_of(found), ~0u);
-    const uint32_t next_vector = row_.first_vector + strata_.vector(stratum) + 1;
+    if (stratum + 1 >= size_.vectors()) return make_item(key_of(found), ~0u);
+    const uint32_t next_vector = row_.first_vector + strata_.draw(stratum) + 1;
     return make_item(key_of(found), (next_vector * kLength << row_.spread) - 1);
   }
 
   // The items have positions within the sample, which keep the row's order.
   template <typename Visit>
   JAX_TOPK_DEVICE void for_each(Visit visit) const {
-    if (threadIdx.x >= strata_.threads) return;
+    if (threadIdx.x >= size_.threads) return;
 #pragma unroll
     for (int place = 0; place < kLength; ++place) {
       const uint32_t position = static_cast<Bits>(best_[place]) * kLength + place;
@@ -65,27 +66,48 @@ class Sample {
   using Entry =
       std::conditional_t<sizeof(Bits) == 2, uint32_t, uint64_t>;  // A key above a stratum.
 
+  // Winners hide behind each other if a row's period sends them to the same groups. So each round
+  // deals its strata out to the threads in another order, and each vector is shuffled.
+  JAX_TOPK_DEVICE uint32_t stratum_in(uint32_t round) const {
+    if (round == 0) return threadIdx.x;
+    const uint32_t luck = strata_.luck(~round);
+    return round * blockDim.x +
+           ((threadIdx.x * (luck >> 12 | 1) + (luck >> 22)) & (blockDim.x - 1));
+  }
+
+  JAX_TOPK_DEVICE static Vector<Bits> shuffled(uint4 words, uint32_t luck) {
+    if (luck & 1 << 12) words = {words.y, words.x, words.w, words.z};
+    if (luck & 1 << 13) words = {words.z, words.w, words.x, words.y};
+    Vector<Bits> entries = Vector<Bits>::of(words);
+    if constexpr (sizeof(Bits) == 2) {
+#pragma unroll
+      for (uint32_t& word : entries.words) {
+        word = __byte_perm(word, 0, luck & 1 << 14 ? 0x1032 : 0x3210);
+      }
+    }
+    return entries;
+  }
+
   JAX_TOPK_DEVICE void draw() {
 #pragma unroll
     for (Entry& best : best_) best = ~Entry{0};
 #pragma unroll 1
-    for (uint32_t first = threadIdx.x; first < strata_.count();
-         first += kInFlight * strata_.threads) {
+    for (uint32_t first = 0; first < size_.depth; first += kInFlight) {
       uint4 loaded[kInFlight];
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const uint32_t stratum = first + i * strata_.threads;
-        if (stratum >= strata_.count()) break;
-        loaded[i] = load_streaming(row_.address_of(row_.first_vector + strata_.vector(stratum)));
+        if (first + i >= size_.depth) break;
+        const uint32_t vector = row_.first_vector + strata_.draw(stratum_in(first + i));
+        loaded[i] = load_streaming(row_.address_of(vector));
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        const uint32_t stratum = first + i * strata_.threads;
-        if (stratum >= strata_.count()) break;
+        if (first + i >= size_.depth) break;
+        const uint32_t stratum = stratum_in(first + i);
+        const Vector<Bits> entries = shuffled(loaded[i], strata_.luck(stratum));
 #pragma unroll
         for (int place = 0; place < kLength; ++place) {
-          const Entry key =
-              row_.problem.codec.template key<Bits>(Vector<Bits>::of(loaded[i])[place]);
+          const Entry key = row_.problem.codec.template key<Bits>(entries[place]);
           best_[place] = min(best_[place], key << kKeyBits | stratum);
         }
       }
@@ -94,6 +116,7 @@ class Sample {
 
   const Row<Bits>& row_;
   SelectStorage& storage_;
+  SampleSize size_;
   Strata strata_;
   int spread_;
   Entry best_[kLength];

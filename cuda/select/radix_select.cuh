@@ -61,7 +61,10 @@ class RadixSelect {
     WeightedRange<MaxSum> found;
   };
 
-  JAX_TOPK_DEVICE explicit RadixSelect(Storage& storage) : storage_(storage) {}
+  // One that carries on from another, in the same storage, takes over its `turn`.
+  JAX_TOPK_DEVICE explicit RadixSelect(Storage& storage, uint32_t turn = 1)
+      : storage_(storage), turn_(turn) {}
+  JAX_TOPK_DEVICE uint32_t& turn() { return turn_; }
 
   // `range` must hold the item that reaches `target`. Narrows it until dropping its worst item
   // would leave less than `limit`: `target` for the exact threshold, or more to stop sooner. A
@@ -139,7 +142,7 @@ class RadixSelect {
   }
 
   Storage& storage_;
-  uint32_t turn_ = 1;
+  uint32_t turn_;
 };
 
 }  // namespace jax_topk

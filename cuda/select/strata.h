@@ -1,8 +1,7 @@
 // Where a row is sampled to estimate a cutoff. It decides speed alone, never the answer.
 //
-// The row's 16-byte vectors are cut into equal strata, and one vector is drawn from each. A thread
-// draws `depth` of them and keeps the best entry at each place of a vector: a "group". Neighbours
-// thus fall in different groups, and a sorted row looks no worse than a shuffled one.
+// The row's 16-byte vectors are cut into equal strata, and one vector is drawn from each. The draw
+// follows a seed that is new for every launch, so no data can be out of step with it but by luck.
 #pragma once
 
 #include <cmath>
@@ -20,33 +19,52 @@ JAX_TOPK_HOST_DEVICE float rough_quotient(float a, float b) { return a / b; }
 JAX_TOPK_HOST_DEVICE float rough_sqrt(float value) { return sqrtf(value); }
 #endif
 
-struct Strata {
-  uint32_t threads;
-  uint32_t depth;
-  uint32_t width;     // Whole vectors in a stratum,
-  uint32_t fraction;  // and 65536ths of one.
+// Its upper half is the well mixed one.
+JAX_TOPK_HOST_DEVICE uint32_t scramble(uint32_t value) {
+  value *= 0x9E3779B1u;
+  return (value ^ (value >> 15)) * 0x85EBCA6Bu;
+}
 
-  JAX_TOPK_HOST_DEVICE Strata(uint32_t vectors, uint32_t length, uint32_t k, uint32_t block_threads,
-                              uint32_t max_depth) {
+// `count` strata, 65536 at most, of a range that is at least as long.
+class Strata {
+ public:
+  JAX_TOPK_HOST_DEVICE Strata(uint32_t length, uint32_t count, uint32_t seed)
+      : seed_(seed), width_(length / max(1u, count)) {
+    fraction_ = ((length - width_ * count) << 16) / max(1u, count);
+  }
+
+  JAX_TOPK_HOST_DEVICE uint32_t luck(uint32_t stratum) const {
+    return scramble(stratum + 1 + seed_);
+  }
+
+  JAX_TOPK_HOST_DEVICE uint32_t draw(uint32_t stratum) const {
+    const uint32_t spare = stratum * fraction_;
+    const uint32_t width = width_ + (((spare & 0xFFFF) + fraction_) >> 16);
+    const auto offset = static_cast<uint32_t>((uint64_t{luck(stratum)} * width) >> 32);
+    return stratum * width_ + (spare >> 16) + offset;
+  }
+
+ private:
+  uint32_t seed_;
+  uint32_t width_, fraction_;  // Whole places in a stratum, and 65536ths of one.
+};
+
+// A thread draws `depth` vectors and keeps the best entry at each of a vector's places: a "group".
+// Neighbours thus fall in different groups, and a sorted row looks no worse than a shuffled one.
+struct SampleSize {
+  uint32_t threads;  // The whole block, unless the depth is 1.
+  uint32_t depth;
+
+  JAX_TOPK_HOST_DEVICE SampleSize(uint32_t vectors, uint32_t length, uint32_t k,
+                                  uint32_t block_threads, uint32_t max_depth) {
     threads = min(block_threads, vectors);
     const float wanted =
         min(rough_quotient(kGroupLoad * length, k) + 0.5f, static_cast<float>(max_depth));
     depth = max(1u, static_cast<uint32_t>(wanted));
     while (depth > 1 && depth * threads > vectors) depth /= 2;
-    const uint32_t strata = max(1u, count());
-    width = vectors / strata;
-    fraction = ((vectors - width * strata) << 16) / strata;
   }
 
-  JAX_TOPK_HOST_DEVICE uint32_t count() const { return threads * depth; }
-
-  // The place is hashed so that a periodic row cannot keep step with it.
-  JAX_TOPK_HOST_DEVICE uint32_t vector(uint32_t stratum) const {
-    uint32_t hash = (stratum + 1) * 0x9E3779B1u;
-    hash = (hash ^ (hash >> 15)) * 0x85EBCA6Bu;
-    const auto offset = static_cast<uint32_t>((static_cast<uint64_t>(hash) * width) >> 32);
-    return stratum * width + ((stratum * fraction) >> 16) + offset;
-  }
+  JAX_TOPK_HOST_DEVICE uint32_t vectors() const { return threads * depth; }
 };
 
 // How far the number of sampled winners may stray from `expected`. On a sorted row it is off by

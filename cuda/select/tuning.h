@@ -15,6 +15,9 @@ constexpr float kGroupLoad = 0.15f;
 constexpr float kDeviations = 3.5f;
 // A cutoff may keep one more group in this many, which often saves a round of radix select.
 constexpr uint32_t kRankTolerance = 16;
+// The grid path has no second attempt. With this margin it misses once in 10^4 rows of the worst
+// data, whose vectors' entries are all alike.
+constexpr float kGridDeviations = 4;
 // After a sample has misled, each further attempt costs a read, and giving up about four. A larger
 // correction recovers sooner from far too few candidates, and overshoots more often.
 constexpr int kSampleAttempts = 3;
@@ -29,6 +32,12 @@ constexpr uint32_t kUnsampledPerThread = 8;
 constexpr uint32_t kGatheredPerThread = 4;
 // A list is not begun if its winners would fill more quarters of it: it would likely overflow.
 constexpr uint32_t kListQuarters = 3;
+// A band is estimated from one entry in this many at most. With a margin past this share of the
+// weight, it would be too wide to be worth a read.
+constexpr uint32_t kEntriesPerBandSample = 8;
+constexpr float kMaxBandMargin = 0.15f;
+// The items that a block sorts at once, as a part of a longer list. Workspace limits the least.
+constexpr int kMinSortTile = 2048, kMaxSortTile = 8192;
 
 struct SelectTuning {
   // Resident threads of the long-row kernels, which use 64 registers each.
@@ -47,6 +56,10 @@ struct SelectTuning {
   int max_share_bytes = 512 << 10;
   // Vectors that a thread samples. More keeps fewer candidates, and delays the read.
   int max_sample_depth = 8;
+  // More bins make smaller buckets, and take longer to scan. It must be a power of two.
+  int max_sort_bins = 4096;
+  // For a grid's sort. With fewer samples, slices overflow more often, but tiles can be smaller.
+  int sorted_items_per_thread = 4, samples_per_slice = 6;
 
   // With every row resident at once.
   int64_t threads_per_row(int64_t rows, const DeviceLimits& device) const {

@@ -50,7 +50,7 @@ JAX_TOPK_DEVICE void write_kept(const Row<Bits>& row, Cluster cluster,
     fill(origin + row.first, row.length(), dropped, cluster);
     if (cluster.blocks > 1) __threadfence();  // The cluster's barrier orders only shared memory.
     cluster.sync();
-    candidates.for_each_own([&](KeyIndex item) {
+    candidates.own_list().for_each([&](KeyIndex item) {
       if (is_kept(item)) origin[row.position(item)] = value(item);
     });
   } else {

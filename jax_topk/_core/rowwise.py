@@ -5,6 +5,7 @@ value for each row. On an axis that vmap added, an operand that it does not map 
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +23,12 @@ def full_type(rows: Any, *per_row: Any) -> Any:
     batch = lax.broadcast_shapes(rows.shape[:-1], *(x.shape for x in per_row))
     aval = jax.typeof(rows) if isinstance(rows, jax.Array) else rows
     return aval.update(shape=(*batch, rows.shape[-1]))
+
+
+def has_rows_up_to(operands: Any, most: int) -> bool:
+    """False for a symbolic batch."""
+    count = math.prod(full_type(*jax.tree.leaves(operands)).shape[:-1])
+    return isinstance(count, int) and count <= most
 
 
 def unshared(rows: jax.Array, *per_row: jax.Array) -> list[jax.Array]:

@@ -50,7 +50,7 @@ def filter_logits(
         The divided logits as float32, with -inf for those that were dropped.
     """
     logits, request, max_k = _checked(logits, temperature, top_k, top_p, min_p, implementation)
-    return _filter_logits(logits, request, max_k=max_k, implementation=implementation)
+    return _filter_logits(logits, request, Options(max_k, min_p is not None, implementation))
 
 
 def sample(
@@ -87,14 +87,15 @@ def sample(
         raise ValueError(f"logits has shape {logits.shape}, with no token to draw")
     keys = _checked_keys(key, logits.shape[:-1])
     logits, request = lax.stop_gradient((logits, request))
+    options = Options(max_k, min_p is not None, implementation)
     count = math.prod(logits.shape[:-1])
     fits = not isinstance(count, int) or count < 2**32
     if implementation != "xla" and fits and is_reproducible(keys):
-        return _sample(keys, logits, request, max_k=max_k, implementation=implementation)
+        return _sample(keys, logits, request, options)
     draw: Any = jax.random.categorical
     for _ in range(keys.ndim):
         draw = jax.vmap(draw)
-    filtered = _filter_logits(logits, request, max_k=max_k, implementation=implementation)
+    filtered = _filter_logits(logits, request, options)
     return draw(keys, filtered).astype(jnp.int32)
 
 
@@ -156,14 +157,14 @@ def _checked_keys(key: Any, rows: tuple[int, ...]) -> jax.Array:
     return key
 
 
-@functools.partial(jax.jit, static_argnames=("max_k", "implementation"))
-def _filter_logits(logits: jax.Array, request: Request, **options: Any) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=2)
+def _filter_logits(logits: jax.Array, request: Request, options: Options) -> jax.Array:
     if logits.shape[-1] == 0:
         return logits.astype(jnp.float32)
-    return filter_logits_p((logits, request), Options(**options))
+    return filter_logits_p((logits, request), options)
 
 
-@functools.partial(jax.jit, static_argnames=("max_k", "implementation"))
-def _sample(keys: jax.Array, logits: jax.Array, request: Request, **options: Any) -> jax.Array:
+@functools.partial(jax.jit, static_argnums=3)
+def _sample(keys: jax.Array, logits: jax.Array, request: Request, options: Options) -> jax.Array:
     noise = noise_source(keys, logits.shape[:-1])
-    return sample_p((logits, request, noise), Options(**options))[..., 0]
+    return sample_p((logits, request, noise), options)[..., 0]

@@ -13,23 +13,27 @@ from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.operation import Operation, Target
 from jax_topk._core.primitive import Rule
 from jax_topk._core.rows import rows_like
-from jax_topk._core.rowwise import full_type, over_shared_axes, rowwise
+from jax_topk._core.rowwise import full_type, has_rows_up_to, over_shared_axes, rowwise, unshared
 from jax_topk._sampling.noise import NoiseSource
 from jax_topk._sampling.reference import (
     Request,
+    best_token,
     divide,
     draw,
     draw_from_ranking,
+    draw_unfiltered,
     filter_reference,
     is_greedy,
     without_nans,
 )
+from jax_topk._select import tuning
 from jax_topk._select.keys import as_native_floats
 from jax_topk._select.tiers import in_lowest_tier, tiers_for
 
 
 class Options(NamedTuple):
     max_k: int | None  # The most entries that a row can keep. None if no row needs ranking.
+    has_min_p: bool
     implementation: str | None
 
 
@@ -45,6 +49,7 @@ class _Ranking(NamedTuple):
     """How the reference ranks."""
 
     max_k: int | None
+    has_min_p: bool
     tiers: list[int]
     implementation: str | None
 
@@ -82,6 +87,13 @@ def _sample_in_xla(
 
         return over_shared_axes(token, logits, *settings)
 
+    def unfiltered(logits: jax.Array, temperature: jax.Array, *own: jax.Array) -> jax.Array:
+        return draw_unfiltered(logits, temperature, NoiseSource(*own))
+
+    if ranking.max_k == 1:
+        return best_token(unshared(logits, *settings)[0])
+    if ranking.max_k is None and not ranking.has_min_p:
+        return over_shared_axes(unfiltered, logits, request[0], *noise)
     if ranking.max_k is None:
         return from_whole_rows()
     if len(ranking.tiers) == 1:
@@ -94,15 +106,33 @@ def _sample_in_xla(
     )
 
 
-def _define(name: str, result_type: Rule, in_xla: Rule, jvp: Rule | None = None) -> Operation:
+def _filter_beats_xla(operands: Any, options: Options) -> bool:
+    """With nothing to rank, XLA spreads a row over the whole GPU."""
+    is_giant = operands[0].shape[-1] >= tuning.MIN_GIANT_ROW // 4
+    return not (
+        options.max_k is None and is_giant and has_rows_up_to(operands, tuning.MAX_FEW_ROWS)
+    )
+
+
+def _sample_beats_xla(operands: Any, options: Options) -> bool:
+    if options.max_k is None and not options.has_min_p:
+        return not has_rows_up_to(operands, tuning.MAX_FEW_ROWS)
+    return options.max_k != 1 and _filter_beats_xla(operands, options)
+
+
+def _define(
+    name: str, result_type: Rule, in_xla: Rule, beats_xla: Rule, jvp: Rule | None = None
+) -> Operation:
     call = partitionable_call(name)
 
     def reference(operands: Any, options: Options, target: Target) -> jax.Array:
-        (logits, *settings), (max_k, implementation) = jax.tree.leaves(operands), options
+        (logits, *settings), (max_k, has_min_p, implementation) = jax.tree.leaves(operands), options
         is_unbounded = max_k == logits.shape[-1] and implementation is None
         tiers = tiers_for(logits.shape[-1], target.is_split) if is_unbounded else [max_k or 1]
         return in_xla(
-            logits, settings, _Ranking(max_k, tiers, inner_implementation(implementation))
+            logits,
+            settings,
+            _Ranking(max_k, has_min_p, tiers, inner_implementation(implementation)),
         )
 
     def in_cuda(operands: Any, options: Options) -> list[jax.Array]:
@@ -112,7 +142,7 @@ def _define(name: str, result_type: Rule, in_xla: Rule, jvp: Rule | None = None)
         types = [result_type(full_type(logits, *settings), options)]
         return call([as_native_floats(logits), words], types, logits.ndim - 1)
 
-    kernel = native_kernel("cuda", in_cuda, why_too_wide)
+    kernel = native_kernel("cuda", in_cuda, why_too_wide, beats_xla)
     return Operation(name, rowwise(reference, result_type, jvp), kernel)
 
 
@@ -131,5 +161,7 @@ def _filter_jvp(bind: Rule, operands: Any, tangents: Any, options: Options) -> A
     return filtered, divide(jnp.where(is_kept, moved, 0), divisor)
 
 
-filter_logits_p = _define("jax_topk_filter_logits", _filtered_type, _filter_in_xla, _filter_jvp)
-sample_p = _define("jax_topk_sample", _token_type, _sample_in_xla)
+filter_logits_p = _define(
+    "jax_topk_filter_logits", _filtered_type, _filter_in_xla, _filter_beats_xla, _filter_jvp
+)
+sample_p = _define("jax_topk_sample", _token_type, _sample_in_xla, _sample_beats_xla)

@@ -10,6 +10,8 @@ from jax import lax
 from jax_topk._core.bits import bit_width
 from jax_topk._core.rows import columns_of
 from jax_topk._sampling.noise import NoiseSource, gumbel
+from jax_topk._select.extreme import first_least, places_along
+from jax_topk._select.keys import to_keys
 from jax_topk._select.mask.reference import up_to_place
 from jax_topk._select.top_k.primitive import select_rows
 
@@ -97,13 +99,29 @@ def filter_reference(
     return _divided_or_dropped(logits, is_kept, greedy, request)
 
 
-def _draw_among(filtered: jax.Array, tokens: jax.Array, noise: NoiseSource, n: int) -> jax.Array:
-    noisy = filtered + gumbel(noise, n, tokens)
-    return jnp.where(noisy == noisy.max(-1, keepdims=True), tokens, n).min(-1, keepdims=True)
+def _noise_for(logits: jax.Array, noise: NoiseSource) -> jax.Array:
+    return gumbel(noise, logits.shape[-1], columns_of(logits))
 
 
 def draw(filtered: jax.Array, noise: NoiseSource) -> jax.Array:
-    return _draw_among(filtered, columns_of(filtered), noise, filtered.shape[-1])
+    return lax.argmax(filtered + _noise_for(filtered, noise), filtered.ndim - 1, jnp.int32)[
+        ..., None
+    ]
+
+
+def best_token(logits: jax.Array) -> jax.Array:
+    return lax.argmin(to_keys(without_nans(logits), True), logits.ndim - 1, jnp.int32)[..., None]
+
+
+def draw_unfiltered(logits: jax.Array, temperature: jax.Array, noise: NoiseSource) -> jax.Array:
+    """In one pass. If the row is greedy, its best scores tie, and the undivided logits decide."""
+    logits, temperature = without_nans(logits), temperature[..., None]
+    is_soft = temperature >= jnp.finfo(jnp.float32).tiny
+    scores = jnp.where(is_soft, divide(logits, temperature) + _noise_for(logits, noise), 0)
+    scores = jnp.where(jnp.isfinite(logits), scores, logits.astype(jnp.float32))
+    ties = jnp.where(is_soft & jnp.isfinite(scores), 0, to_keys(logits, True))
+    keys = to_keys(scores, True), ties, places_along(scores, -1)
+    return first_least(keys, -1, deciding=3)[-1][..., None]
 
 
 def draw_from_ranking(
@@ -112,4 +130,6 @@ def draw_from_ranking(
     """No row keeps more than `max_k` entries, so only those get noise."""
     ranked, tokens, count, greedy = _survivors(without_nans(logits), request, max_k, implementation)
     filtered = _divided_or_dropped(ranked, columns_of(ranked) < count[..., None], greedy, request)
-    return _draw_among(filtered, tokens, noise, logits.shape[-1])
+    n = logits.shape[-1]
+    noisy = filtered + gumbel(noise, n, tokens)
+    return jnp.where(noisy == noisy.max(-1, keepdims=True), tokens, n).min(-1, keepdims=True)

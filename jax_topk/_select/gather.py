@@ -10,7 +10,7 @@ from jax import lax
 
 from jax_topk._core.bits import from_bits, to_bits
 from jax_topk._core.rows import columns_of
-from jax_topk._select.keys import worst_value
+from jax_topk._select.keys import from_keys, worst_value
 
 
 def take_or(rows: jax.Array, indices: jax.Array, padding: jax.typing.ArrayLike) -> jax.Array:
@@ -43,6 +43,12 @@ def _take_exactly_jvp(
     if not jnp.issubdtype(rows.dtype, jnp.floating):
         return taken, np.zeros(taken.shape, jax.dtypes.float0)
     return taken, take_or(tangents[0], indices, np.zeros((), rows.dtype))
+
+
+def values_of_keys(keys: jax.Array, indices: jax.Array, dtype: Any, largest: bool) -> jax.Array:
+    """What `take_exactly` would give, with no gather. For the types that `from_keys` takes."""
+    padding = to_bits(jnp.asarray(worst_value(dtype, largest)))
+    return from_bits(jnp.where(indices < 0, padding, from_keys(keys, dtype, largest)), dtype)
 
 
 def pad_to(

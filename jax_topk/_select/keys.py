@@ -47,8 +47,8 @@ def to_keys(values: jax.Array, largest: bool) -> jax.Array:
 
 
 def from_keys(keys: jax.Array, dtype: Any, largest: bool) -> jax.Array:
-    """The bits of the values behind `keys`, for a native type."""
-    sign = np.uint32(1 << (bit_width(dtype) - 1))
+    """The bits of the values behind `keys`, for a native or a 64-bit type."""
+    sign = keys.dtype.type(1 << (bit_width(dtype) - 1))
     ones = sign | (sign - 1)
     rising = keys ^ ones if largest else keys
     if jnp.issubdtype(dtype, jnp.floating):

@@ -1,4 +1,7 @@
-"""The numbers that tune how far XLA ranks a row whose k is data. They hold on every device."""
+"""The numbers that choose between kernels and XLA, and how far XLA ranks a row whose k is data.
+
+They hold on every device.
+"""
 
 # Each tier is one more top-k to compile, so there are two below the whole row: a fixed one, and a
 # share of the row.
@@ -8,3 +11,14 @@ ROW_OVER_LAST_TIER = 16
 MIN_TIER_STEP = 4
 # A larger bound shares more compilations among eager calls, and ranks more than they need.
 MIN_EAGER_BOUND = 8
+
+# A mask's or a sampler's kernel has one cluster for each row, so this few leave most of a GPU idle.
+MAX_FEW_ROWS = 8
+# From this length on, a mask of so few rows is quicker through top_k, if k is a small part of it.
+MIN_GIANT_ROW = 2**21
+MIN_GIANT_ROW_OVER_K = 16
+
+# Past so many ranks, XLA's reduction is quicker unless the columns are both adjacent and many.
+MAX_RANKS_FOR_ANY_COLUMNS = 16
+MIN_ADJACENT_COLUMNS = 32
+MIN_COLUMNS_PER_RANK = 64

@@ -12,7 +12,7 @@ from tests.moe import (
     test_route,
 )
 from tests.sampling import test_sampling
-from tests.selection import test_mask, test_max_over_ranks
+from tests.selection import test_mask, test_max_over_ranks, test_merge
 from tests.support import emulator
 from tests.support.expert_cases import Layer, Matmul
 from tests.support.implementations import Implementation
@@ -25,7 +25,10 @@ GPU = Implementation(None, "gpu")
 PATHS = [
     ("network network", F32, 37, 31, 3),
     ("network network", BF16, 37, 500, 10),
-    ("network resident", F32, 5, 300, 200),
+    ("network network", BF16, 1101, 2048, 50),
+    ("network resident", BF16, 5, 300, 200),
+    ("whole resident", F32, 5, 300, 200),
+    ("whole network", F32, 9001, 62, 61),
     ("screened screened", F32, 5001, 255, 8),
     ("screened screened", F32, 9, 100, 8),
     ("block resident", BF16, 140, 3001, 64),
@@ -35,8 +38,8 @@ PATHS = [
     ("best best", BF16, 200, 5001, 1),
     ("block block", BF16, 1, 600001, 50),
     ("grid grid", F32, 1, 2**21 + 2**20 + 1, 100),
-    ("marks resident", F32, 2, 100001, 30000),
-    ("marks marks", BF16, 1, 600001, 30000),
+    ("slices resident", F32, 2, 100001, 30000),
+    ("slices marks", BF16, 1, 600001, 30000),
 ]
 paths = pytest.mark.parametrize(("kernels", "dtype", "rows", "n", "k"), PATHS, ids=str)
 
@@ -59,9 +62,17 @@ def test_top_k(kernels, dtype, rows, n, k):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("n", "k"), [(2**16, 100), (2**21 + 2**20, 100), (2**18, 30000)])
+@pytest.mark.usefixtures("known_sample")
 def test_top_k_with_a_misled_sample(n, k):
     sampled = emulator.sampled_entries(1, n, k, F32, emulator.H100)
-    GPU.check(make_rows("normal", (1, n)) + np.float32(100) * sampled, k, [True])
+    GPU.check(make_rows("normal", (1, n)) + np.float32(100) * sampled, k)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("width", [20, 700, 9000])
+def test_merges(width):
+    for kind, indices in (("normal", 2**31), ("constant", 3)):
+        test_merge.check(GPU, test_merge.pairs_of(kind, 2, (width, width + 1), F32, indices), width)
 
 
 @pytest.mark.gpu
@@ -73,7 +84,7 @@ def test_ranks(shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rows", "n", "dtype"), [(8, 301, F32), (8, 3001, BF16), (8, 20011, F32)], ids=str
+    ("rows", "n", "dtype"), [(8, 18, F32), (8, 301, F32), (8, 3001, BF16), (8, 20011, F32)], ids=str
 )
 def test_masks_and_samplers(rows, n, dtype):
     for kind in ("normal", "mostly masked"):
@@ -107,11 +118,14 @@ def test_the_triton_kernels():
             "mx-e2m1", splits=2, width=1100, activation="swiglu", residual="f16", out="mx-e4m3"
         ),
         Reduction("bf16", width=33, slots=None, out="flex-e4m3"),
+        Reduction("bf16", width=3, slots=333),
+        Reduction(splits=70, slots=None),
     ):
         test_reduce_grouped.check(case, "triton")
     test_reduce_gradients.check(
         Reduction(rows=300, width=7, tokens=700, slots=6, scale=2), "triton"
     )
+    test_reduce_gradients.check(Reduction(rows=140, width=7), "triton")
     x = np.full((3, 70), 3, F32)
     np.testing.assert_array_equal(mx.dequantize(mx.quantize(x, mx.Format("e2m1"))), x)
 

@@ -73,7 +73,7 @@ def test_every_kind_of_row_with_every_kind_of_request(implementation, n, dtype):
 @cuda_everywhere
 @settings(max_examples=15)
 @given(
-    n=st.sampled_from([1, 5, 257, 3001]),
+    n=st.sampled_from([1, 5, 18, 96, 257, 3001]),
     dtype=st.sampled_from(NATIVE_TYPES[:3]),
     kind=st.sampled_from(KINDS[2:]),
     wild=st.lists(st.sampled_from([NAN, -NAN, -INF, INF, 6e4, -6e4]), max_size=2),
@@ -140,12 +140,40 @@ def test_a_row_does_not_depend_on_its_batch(implementation):
 
 
 @pytest.mark.parametrize(
-    ("options", "reads"), [({"top_k": 50, "top_p": 0.9}, 1), ({"top_p": 0.9}, 2)]
+    ("options", "reads"),
+    [({"top_k": 50, "top_p": 0.9}, 1), ({"top_p": 0.9}, 2), ({"temperature": 0.7}, 1)],
 )
 def test_how_often_a_row_is_read(options, reads):
     logits = 3 * make_rows("normal", (1, 151936))
     emulated_operations.sample(KEY, logits, device=emulator.ONE_MULTIPROCESSOR, **options)
     assert reads <= emulated_operations.bytes_read.value / logits.nbytes < reads + 0.1
+
+
+@cuda_everywhere
+@pytest.mark.parametrize("n", [18, 3001])
+@pytest.mark.parametrize("static", [{}, {"top_k": 1}, {"min_p": 0.0}], ids=str)
+def test_a_temperature_alone_on_wild_rows(implementation, n, static):
+    temperatures = np.array([0.7, 0, NAN, 1e-37, 1e-3, 1e30, INF], F32)
+    rows = [make_rows("normal", (len(temperatures), n), seed=seed) for seed in range(6)]
+    rows[1][:, 3::5], rows[2][:, 7::4], rows[3][:, ::2] = INF, 3e38, NAN
+    rows[2][:, 11], rows[4][:], rows[5][:, :9] = 3.1e38, -INF, -INF
+    rows[5][:, 9:] = -3e38 + 1e36 * rows[5][:, 9:]
+    check(implementation, np.concatenate(rows), temperature=np.tile(temperatures, 6), **static)
+
+
+@cuda_kernels
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("n", [2, 18, 96, 97])
+def test_many_short_rows(implementation, dtype, n):
+    requests = [(t, k % n, *rest) for t, k, *rest in [*REQUESTS, (1, 7, 0.5, 0), (1, 7, 1, 0)]] * 30
+    for kind in ("normal", "few values", "mostly masked"):
+        check(implementation, make_rows(kind, (300, n), dtype), **as_settings(requests))
+
+
+def test_a_flat_nucleus_takes_four_reads():
+    logits = make_rows("normal", (1, 151936))
+    emulated_operations.sample(KEY, logits, device=emulator.A100, top_p=0.9)
+    assert 4 <= emulated_operations.bytes_read.value / logits.nbytes < 4.3
 
 
 LOGITS = 2 * make_rows("normal", (2, 3, 50))
@@ -252,7 +280,11 @@ def test_traced_settings_on_a_cpu_rank_far_enough(requests):
 
 @pytest.mark.parametrize(
     ("options", "ranks"),
-    [({"min_p": 0.1}, {1}), ({"top_k": 0, "top_p": 1.0}, {1}), ({"top_k": 50, "top_p": 0.9}, {50})],
+    [
+        ({"min_p": 0.1}, {1}),
+        ({"top_k": 0, "top_p": 1.0}, set()),
+        ({"top_k": 50, "top_p": 0.9}, {50}),
+    ],
     ids=str,
 )
 def test_a_cpu_ranks_only_what_the_settings_need(options, ranks):

@@ -90,6 +90,21 @@ def test_under_vmap_and_grad(implementation):
     np.testing.assert_array_equal(gradient, oracle.top_k_mask(x, k))
 
 
+@pytest.mark.parametrize("kind", ["normal", "ascending", "constant", "mostly masked"])
+def test_half_a_row_takes_two_reads(kind):
+    x = make_rows(kind, (1, 100000))
+    got = emulated_operations.top_k_mask(x, 46000, device=emulator.A100)
+    oracle.assert_same_bits(got, oracle.top_k_mask(x, 46000))
+    assert 2 <= emulated_operations.bytes_read.value / x.nbytes < 2.2
+
+
+@pytest.mark.gpu
+def test_one_giant_row():
+    x = make_rows("normal", (1, 2**22), BF16)
+    for k in (999, np.array([2**21]), jnp.array([70000])):
+        oracle.assert_same_bits(jax_topk.top_k_mask(jnp.asarray(x), k), oracle.top_k_mask(x, k))
+
+
 # Not for a cluster, whose blocks each read the same sample.
 @pytest.mark.parametrize("device", [emulator.A100, emulator.T4], ids=["a100", "t4"])
 def test_a_window_is_read_once_and_the_rest_never(device):

@@ -6,9 +6,65 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_topk
-from tests.support import oracle
-from tests.support.implementations import through_jax
-from tests.support.inputs import NATIVE_TYPES, make_rows
+from tests.support import emulator, oracle
+from tests.support.implementations import (
+    EMULATED,
+    GPU_KERNELS,
+    Emulated,
+    Implementation,
+    through_jax,
+)
+from tests.support.inputs import BF16, F32, NATIVE_TYPES, make_rows
+
+DEFAULTS = [pytest.param(Implementation(None, "cpu"), id="cpu"), GPU_KERNELS[0], *EMULATED[2:]]
+
+
+def pairs_of(kind, rows, widths, dtype, index_end):
+    """A tenth of the entries or more are padding."""
+    rng = np.random.default_rng(0)
+    return [
+        (
+            make_rows(kind, (rows, width), dtype, seed),
+            rng.integers(-index_end // 9, index_end, (rows, width), np.int32),
+        )
+        for seed, width in enumerate(widths)
+    ]
+
+
+def check(implementation, pairs, k, mode="largest"):
+    if isinstance(implementation, Emulated):
+        got = emulator.merge_top_k(*pairs, k, mode=mode, device=implementation.device)
+    else:
+        got = jax_topk.merge_top_k(*implementation.put(pairs), k, mode=mode)
+    jax.tree.map(oracle.assert_same_bits, got, oracle.merge_top_k(*pairs, k, mode))
+
+
+@pytest.mark.parametrize("implementation", DEFAULTS)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize(
+    ("rows", "widths"),
+    [(99, (1, 2)), (5, (64, 64)), (5, (128, 1)), (3, (1024, 1025)), (2, (300, 20000))],
+    ids=str,
+)
+def test_the_merging_kernels(implementation, dtype, rows, widths):
+    n = sum(widths)
+    for kind, index_end, k, mode in (
+        ("normal", 2**31, n // 2, "largest"),
+        ("bits", n, n + 9, "smallest"),
+        ("few values", 2**20, n // 9 + 1, "largest"),
+        ("ascending", 5, n, "smallest"),
+        ("constant", 2, n - 1, "largest"),  # The items repeat by the thousand.
+    ):
+        check(implementation, pairs_of(kind, rows, widths, dtype, index_end), k, mode)
+    check(implementation, [(x, -abs(i) - 1) for x, i in pairs_of("bits", 2, widths, dtype, 9)], n)
+
+
+@pytest.mark.parametrize("implementation", DEFAULTS[:2])
+@pytest.mark.parametrize("width", [2**19, 2**21, 2**21 + 1])
+def test_merges_of_millions(implementation, width):
+    if implementation.platform == "cpu" and width > 2**19:
+        pytest.skip("a CPU has one kernel for all")
+    check(implementation, pairs_of("normal", 1, (width, width), BF16, 2**31), width)
 
 
 @pytest.mark.slow

@@ -82,11 +82,23 @@ def reads(x, k, device, **options):
         (1, 2**20, 50, emulator.T4),
         (1, 2**20, 9000, emulator.T4),
     ],
-    ids=["block", "grid", "marks"],
+    ids=["block", "grid", "slices"],
 )
 def test_ordinary_rows_are_read_once(kind, dtype, rows, n, k, device):
     x = make_rows(kind, (rows, n), dtype)
     assert x.nbytes <= reads(x, k, device) < 1.3 * x.nbytes
+    if k > 4096:  # By index, the winners are marked instead.
+        assert x.nbytes <= reads(x, k, device, sorted=False) < 1.3 * x.nbytes
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize(("period", "large"), [(8, 1), (4, 1), (2**17, 2**14)])
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_periodic_row_is_read_once(dtype, period, large, is_sorted):
+    """All winners lie at one place of the vectors, or at one stretch of each eighth of the row."""
+    x = make_rows("normal", (1, 2**20)) + 9 * (np.arange(2**20) % period < large)
+    x = x.astype(dtype)
+    assert x.nbytes <= reads(x, 20000, emulator.T4, sorted=is_sorted) < 1.3 * x.nbytes
 
 
 def test_a_misled_sample_costs_more_reads():

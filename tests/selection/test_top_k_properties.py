@@ -63,6 +63,8 @@ def test_ragged_rows(implementation, data, mode, is_sorted, seed):
 SHAPES = [
     (9, 32, 4),
     (9, 256, 8),
+    (9, 128, 128),
+    (40, 301, 75),
     (3, 1000, 100),
     (3, 4096, 64),
     (2, 70001, 1),
@@ -142,6 +144,7 @@ def test_both_sides_of_every_dispatch_boundary(implementation, dtype, line):
     ("rows", "n", "k"), [(3, 8192, 64), (2, 131072, 2048), (1, 2**22, 100), (1, 2**20, 30000)]
 )
 @pytest.mark.parametrize("shift", [-100, -0.4, 0.4, 100])
+@pytest.mark.usefixtures("known_sample")
 def test_rows_made_to_defeat_the_sample(implementation, dtype, rows, n, k, shift):
     """The sampled entries are a little, or far, better or worse than the rest."""
     sampled = emulator.sampled_entries(rows, n, k, dtype, device_of(implementation))

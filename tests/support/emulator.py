@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jax_topk._select.merge import primitive as merge
 from jax_topk._select.top_k.kernels import workspace_bytes
 from tests import ROOT
 from tests.support.inputs import NATIVE_TYPES
@@ -62,6 +63,7 @@ def library():
         subprocess.run(["make", "-s", "-j4", "-C", ROOT / "tests/support/native"], check=True)
     loaded = ctypes.CDLL(build / "libemulator.so")
     kernels = "top_k", "max_over_ranks", "group_slots", "top_k_mask", "logits", "route", "dispatch"
+    kernels += ("merge",)
     for name in ("describe_plan", *(f"emulate_{kernel}" for kernel in kernels)):
         getattr(loaded, name).restype = ctypes.c_char_p
     return loaded
@@ -151,6 +153,23 @@ def top_k(
         ctypes.byref(bytes_read),
     )
     return *finished(error, results)[:2], bytes_read.value
+
+
+def merge_top_k(a, b, k, *, device, mode="largest"):
+    (rows, width), dtype = a[0].shape, a[0].dtype
+    n = width + b[0].shape[1]
+    workspace = Guarded((rows, merge.workspace_bytes(n)), np.uint8)
+    results = [Guarded((rows, k), dtype), Guarded((rows, k), np.int32), workspace]
+    buffers = [*map(np.ascontiguousarray, (*a, *b)), *(result.array for result in results)]
+    error = library().emulate_merge(
+        ctypes.byref(Shape(rows, n, k, dtype.itemsize, True, False, merge.workspace_bytes(n))),
+        ctypes.byref(device),
+        NATIVE_TYPES.index(dtype),
+        mode == "largest",
+        width,
+        (ctypes.c_void_p * 7)(*map(pointer, buffers)),
+    )
+    return tuple(finished(error, results)[:2])
 
 
 def finished(error, results):

@@ -26,22 +26,37 @@ JAX_TOPK_DEVICE uint32_t random_bits(const uint32_t (&key)[2], uint64_t counter)
   return a ^ b;
 }
 
-JAX_TOPK_DEVICE float uniform(const NoiseSource& source, uint64_t counter) {
-  return __uint_as_float(random_bits(source.key, counter) >> 9 | 0x3F800000u) - 1;
-}
+// A row's noise, in two steps. The `tail` is the chance of more noise than a token's, so that
+// noise is under -log(tail). `kIsWide` is JAX's mode="high", which has a longer tail.
+template <bool kIsWide>
+class Gumbel {
+ public:
+  static constexpr float kLeastTail = kIsWide ? 0x1p-47f : 0x1p-23f;
 
-JAX_TOPK_DEVICE float gumbel(const NoiseSource& source, uint32_t n, uint32_t index) {
-  return -logf(-logf(fmaxf(uniform(source, uint64_t{source.row} * n + index), FLT_MIN)));
-}
+  JAX_TOPK_DEVICE Gumbel(const uint32_t* settings, uint32_t n)
+      : source_(*reinterpret_cast<const NoiseSource*>(settings + kFilterWords)),
+        first_(uint64_t{source_.row} * n),
+        count_(kIsWide ? uint64_t{settings[kDrawWords]} * n : 0) {}
 
-// JAX's mode="high". A second uniform number, from after those of all `rows`, lengthens the tail.
-JAX_TOPK_DEVICE float wide_gumbel(const NoiseSource& source, uint32_t rows, uint32_t n,
-                                  uint32_t index) {
-  const uint64_t counter = uint64_t{source.row} * n + index;
-  float tail = uniform(source, counter);
-  if (tail < 0.5f)
-    tail = tail + 0x1p-23f * uniform(source, counter + uint64_t{rows} * n) + 0x1p-47f;
-  return -logf(-log1pf(-tail));
-}
+  JAX_TOPK_DEVICE float tail(uint32_t token) const {
+    const float coarse = one_to_two(first_ + token);
+    if (!kIsWide) return 2 - coarse;
+    if (coarse >= 1.5f) return coarse - 1;
+    // A second number, from after those of all the rows that share the key.
+    return (coarse - 1) + 0x1p-23f * (one_to_two(first_ + token + count_) - 1) + kLeastTail;
+  }
+
+  JAX_TOPK_DEVICE static float noise(float tail) {
+    return -logf(kIsWide ? -log1pf(-tail) : -logf(fmaxf(1 - tail, FLT_MIN)));
+  }
+
+ private:
+  JAX_TOPK_DEVICE float one_to_two(uint64_t counter) const {
+    return __uint_as_float(random_bits(source_.key, counter) >> 9 | 0x3F800000u);
+  }
+
+  NoiseSource source_;
+  uint64_t first_, count_;
+};
 
 }  // namespace jax_topk

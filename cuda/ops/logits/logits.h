@@ -1,6 +1,8 @@
 // The host side of filter_logits and sample, and their tuned numbers.
 #pragma once
 
+#include <type_traits>
+
 #include "arch/stream.h"
 #include "common/top_k_problem.h"
 #include "select/tuning.h"
@@ -15,6 +17,9 @@ constexpr int kEntriesPerNucleusCandidate = 14, kNucleusEighths = 5;
 struct LogitsTuning : CandidatesTuning {
   // A row gets a block for each so many that it lists. Fewer leaves a misled sample more room.
   int nucleus_candidates_per_block = 5461;
+  // Comparing all pairs costs each entry n steps, and a block's search about this many. With fewer
+  // entries for each lane, more lanes repeat a row's fixed work.
+  int short_max_n = 96, short_lane_entries = 10;
 };
 
 constexpr TuningRow<LogitsTuning> kLogitsTuning[] = {{90}};  // Measured on an H100.
@@ -45,6 +50,19 @@ struct LogitsProblem {
   int32_t* tokens;
 };
 
-void launch_logits(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
+// Calls `function` with an unsigned integer as wide as a logit, and the words as a constant.
+template <typename Function>
+void with_kernel_types(const LogitsProblem& problem, Function function) {
+  with_element_bits(problem.input.element_bytes, [&](auto bits) {
+    using std::integral_constant;
+    if (problem.words == kFilterWords)
+      return function(bits, integral_constant<int, kFilterWords>{});
+    if (problem.words == kDrawWords) return function(bits, integral_constant<int, kDrawWords>{});
+    function(bits, integral_constant<int, kWideDrawWords>{});
+  });
+}
+
+void launch_short_logits(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
+void launch_logits(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
 
 }  // namespace jax_topk

@@ -13,6 +13,7 @@ namespace jax_topk {
 struct LogitsStorage {
   CandidatesStorage<Mass> candidates;
   SummaryStorage masses[2];  // Of the candidates, and of the row.
+  SummaryStorage unfiltered;
   BestStorage best;
 };
 
@@ -49,6 +50,31 @@ JAX_TOPK_DEVICE uint32_t max_survivors(const Request& request, int32_t n) {
   return request.top_k > 0 ? min(request.top_k, n) : n;
 }
 
+JAX_TOPK_DEVICE bool keeps_all(const Request& request, uint32_t n) {
+  return max_survivors(request, n) == n && request.temperature < INFINITY &&
+         !(request.top_p < 1 || request.min_p > 0);
+}
+
+// The mass that a nucleus must reach.
+JAX_TOPK_DEVICE Mass nucleus(float top_p, Mass total) {
+  return clamp<Mass>(ceil(static_cast<double>(top_p) * total), 1, total);
+}
+
+// Before top-k and top-p, from the best drawable item, or kWorstItem if there is none. It may cut
+// `most` to 1.
+template <typename Bits>
+JAX_TOPK_DEVICE Survivors<Bits> survivors_from(const LogitsProblem& problem, const Request& request,
+                                               KeyIndex best, uint32_t& most) {
+  Survivors<Bits> kept{{best, drawable_items<Bits>(problem.input.codec).last},
+                       ByMass<Bits>(problem, best, request.temperature),
+                       request.temperature,
+                       request.min_p > 0 ? log2f(fminf(request.min_p, 1)) : -INFINITY};
+  if (best == kWorstItem || is_greedy(request) || !(fabsf(kept.divided(best)) < INFINITY)) {
+    most = 1, kept.divisor = 1;
+  }
+  return kept;
+}
+
 // How many to list in the first read; n where listing is of no use.
 JAX_TOPK_DEVICE uint32_t candidates_wanted(const Request& request, uint32_t n,
                                            const CandidatesPlan& plan) {
@@ -71,14 +97,9 @@ template <typename Bits>
 JAX_TOPK_DEVICE Mass mass_of_row(const Row<Bits>& row, Cluster cluster,
                                  const ByMass<Bits>& by_mass) {
   Summary own;
-  const auto add = [&](uint32_t bits, uint32_t) {
+  for_each_entry(row, cluster, [&](uint32_t bits, uint32_t) {
     own.weight += by_mass.mass(by_mass.logit_of_bits(bits));
-  };
-  const auto add_vector = [&](const Vector<Bits>& entries, uint32_t) {
-#pragma unroll
-    for (int place = 0; place < entries.kLength; ++place) add(entries[place], 0);
-  };
-  for_each_vector(row, cluster, add_vector, add);
+  });
   return summarize(cluster, own, shared<LogitsStorage>().masses[1]).weight;
 }
 
@@ -91,7 +112,7 @@ JAX_TOPK_DEVICE KeyIndex end_of_nucleus(const Row<Bits>& row, Cluster cluster,
   const Mass listed = mass_of_candidates(candidates, kept);
   const Mass total =
       kept.range.last <= candidates.cutoff() ? listed : mass_of_row(row, cluster, kept.by_mass);
-  const Mass target = clamp<Mass>(ceil(static_cast<double>(top_p) * total), 1, total);
+  const Mass target = nucleus(top_p, total);
   WeightedRange<Mass> range{kept.range.first, min(kept.range.last, worst_candidate), 0, listed};
   if (listed < target) {
     range = {candidates.cutoff() + 1, kept.range.last, listed, total - listed};
@@ -108,16 +129,9 @@ JAX_TOPK_DEVICE Survivors<Bits> find_survivors(const LogitsProblem& problem, con
   clear(&shared<LogitsStorage>().masses);
   uint32_t most = max_survivors(request, problem.input.n);
   const KeyRange all = candidates.fill(most < row.length() ? most : 1);
-  Survivors<Bits> kept{{all.best, drawable_items<Bits>(problem.input.codec).last},
-                       ByMass<Bits>(problem, all.best, request.temperature),
-                       request.temperature,
-                       request.min_p > 0 ? log2f(fminf(request.min_p, 1)) : -INFINITY};
-  if (all.inside == 0) {
-    kept.range = {kWorstItem, 0};
-    return kept;
-  }
-  if (is_greedy(request) || !(fabsf(kept.divided(all.best)) < INFINITY)) most = 1, kept.divisor = 1;
-
+  Survivors<Bits> kept =
+      survivors_from<Bits>(problem, request, all.inside ? all.best : kWorstItem, most);
+  if (all.inside == 0) return kept;
   if (most <= all.inside) kept.range.last = candidates.last_winner(all, most);
   if (most > 1 && request.top_p < 1) {
     kept.range.last = end_of_nucleus(row, cluster, candidates, all.worst, kept, request.top_p);

@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(1024) top_k_mask(const __grid_constant__ MaskP
   }
   if (row.winners == row.length()) return fill<uint8_t>(mask + begin, row.length(), true, cluster);
 
-  Candidates<Bits> candidates(row, cluster, {0, kWorstItem}, plan, shared<MaskStorage>());
+  Candidates<Bits> candidates(row, cluster, {0, kWorstItem}, plan);
   const KeyIndex last = candidates.last_winner(candidates.fill(row.winners), row.winners);
   write_kept<uint8_t>(
       row, cluster, candidates, problem.mask, false, [&](KeyIndex item) { return item <= last; },
@@ -100,11 +100,12 @@ void launch_short_mask(Stream& stream, const MaskProblem& problem, const DeviceL
 
 }  // namespace
 
-void launch_top_k_mask(Stream& stream, const MaskProblem& problem, const DeviceLimits& device) {
+void launch_top_k_mask(Stream& stream, MaskProblem problem, const DeviceLimits& device) {
   constexpr int kWarpEntries = 32 * 32;
   if (problem.input.n <= kWarpEntries) return launch_short_mask(stream, problem, device);
   const CandidatesPlan plan =
       plan_candidates<MaskStorage>(problem.input, device, tuning_for(device, kMaskTuning));
+  problem.input.sample_seed = stream.sample_seed();
   with_element_bits(problem.input.element_bytes, [&](auto bits) {
     stream.launch(top_k_mask<decltype(bits)>, plan.launch(problem.input.rows), problem, plan);
   });

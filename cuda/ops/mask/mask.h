@@ -22,6 +22,6 @@ struct MaskProblem {
   uint8_t* mask;
 };
 
-void launch_top_k_mask(Stream& stream, const MaskProblem& problem, const DeviceLimits& device);
+void launch_top_k_mask(Stream& stream, MaskProblem problem, const DeviceLimits& device);
 
 }  // namespace jax_topk

@@ -37,6 +37,7 @@ class Planner : TopKShape, TopKTuning {
     if (element_bytes == 4 && n >= screened_min_n && k <= screened_max_k) {
       if (auto plan = plan_screened(rows, n, k, device_, *this)) return *plan;
     }
+    if (auto plan = whole()) return plan;
     if (family == KernelFamily::kBitonic) return network();
     if (auto plan = network(); plan && suits_network()) return plan;
     if (auto plan = resident(); plan && k > 1) return plan;
@@ -51,19 +52,35 @@ class Planner : TopKShape, TopKTuning {
     const bool is_busy = idle_lanes_per_row(rows, device_) < 32, is_narrow = element_bytes == 2;
     const bool is_dense = sorted && n <= int64_t{network_entries_per_winner} * k;
     if (is_dense && n <= (is_busy || is_narrow ? dense_max_n : idle_dense_max_n)) return true;
-    const bool goes_far = is_busy && k <= busy_narrow_max_k;
-    return is_narrow && k <= narrow_max_k && n <= (goes_far ? busy_narrow_max_n : narrow_max_n);
+    const bool goes_far = is_busy && goes_by_vectors() && !ragged && n % vector_length() == 0;
+    if (goes_far) return k <= busy_narrow_max_k && n <= busy_narrow_max_n;
+    return is_narrow && k <= narrow_max_k && n <= narrow_max_n;
+  }
+
+  bool goes_by_vectors() const {
+    return element_bytes == 2 && n >= vectors_min_n && n / vectors_entries_per_winner >= k;
+  }
+
+  Plan whole() const {
+    if (element_bytes != 4 || !sorted || n > kWholeMaxN || n > whole_entries_per_winner * k)
+      return std::nullopt;
+    const int lanes = clamp<int64_t>(idle_lanes_per_row(rows, device_), 1, 32);
+    const int entries = power_of_two_within(ceil_div(n, lanes), 4, 16);
+    return WholePlan{entries, power_of_two_within(ceil_div(n, entries), 1, 32)};
   }
 
   Plan network() const {
     if (n > kBitonicMaxN) return std::nullopt;
     const int idle_lanes = min<int64_t>(idle_lanes_per_row(rows, device_), 32);
+    const bool by_vectors = goes_by_vectors();
+    const int lane_entries = by_vectors ? vectors_lane_entries : network_lane_entries;
     const int registers = power_of_two_within(min(k, ceil_div(n, max(idle_lanes, 1))), 4, 16);
-    const int to_read = max(ceil_div(n, network_lane_entries),
+    const int to_read = max(ceil_div(n, lane_entries),
                             min(idle_lanes, ceil_div(n, max(registers, vector_length()))));
     const int list_lanes = ceil_power_of_two(ceil_div(k, registers));
     if (list_lanes > 32) return std::nullopt;
-    return NetworkPlan{registers, list_lanes, power_of_two_within(to_read, list_lanes, 32)};
+    return NetworkPlan{registers, list_lanes, power_of_two_within(to_read, list_lanes, 32),
+                       by_vectors};
   }
 
   Plan resident() const {
@@ -119,8 +136,8 @@ class Planner : TopKShape, TopKTuning {
 
   // Entries of the row for each that is sampled.
   float spacing(int threads, int depth) const {
-    const Strata strata(n / vector_length(), n, k, threads, depth);
-    return static_cast<float>(n) / max(1u, strata.count()) / vector_length();
+    const SampleSize size(n / vector_length(), n, k, threads, depth);
+    return static_cast<float>(n) / max(1u, size.vectors()) / vector_length();
   }
 
   // How many entries pass the cutoff, `deviations` above the usual.
@@ -163,7 +180,22 @@ class Planner : TopKShape, TopKTuning {
         ceil_div(wave, rows) * (rows * ceil_div(wave, rows) % wave ? uneven_waves : 1);
     const int blocks =
         min(to_fill, ceil_div<int64_t>(row_bytes(), kFilterThreads * kTileDepth * kVectorBytes));
-    return GridPlan{marks, max_sample_depth, blocks, sort, workspace};
+    GridPlan plan{marks ? Finish::kMarks : Finish::kBlock, max_sample_depth, blocks, sort,
+                  workspace};
+    if (marks && sorted) prefer_slices(plan);
+    return plan;
+  }
+
+  void prefer_slices(GridPlan& plan) const {
+    WorkspaceLayout workspace = workspace_layout(*this, false);
+    // Twice the margin of a sample whose vectors' entries are all alike.
+    const float vector_spacing = vector_length() * spacing(kMaxBlockThreads, max_sample_depth);
+    const float margin = 2 * sample_margin(k / vector_spacing, kGridDeviations, 2) * vector_spacing;
+    const int64_t most = min<int64_t>(n, (1 + kGroupLoad) * (k + margin) + n / 512);
+    const auto slices = plan_grid_sort(most, k, device_, *this);
+    if (!slices || most > max_candidates_to_slice) return;
+    workspace.capacity = min(most, workspace.items - slices->splitters);
+    plan.finish = Finish::kSlices, plan.workspace = workspace, plan.slices = *slices;
   }
 
   DeviceLimits device_;
@@ -198,8 +230,9 @@ void launch_top_k(Stream& stream, const TopKProblem& problem, KernelFamily famil
   // A grid has fewer than 2^31 blocks along x and 2^16 along y.
   const int64_t max_rows = std::holds_alternative<GridPlan>(*plan) ? 65535 : 1 << 30;
   for (int64_t first = 0; first < problem.rows; first += max_rows) {
-    std::visit([&](const auto& chosen) { launch(stream, slice(problem, first, max_rows), chosen); },
-               *plan);
+    TopKProblem part = slice(problem, first, max_rows);
+    part.sample_seed = stream.sample_seed();
+    std::visit([&](const auto& chosen) { launch(stream, part, chosen); }, *plan);
   }
 }
 

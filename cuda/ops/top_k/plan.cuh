@@ -3,18 +3,23 @@
 
 #include <variant>
 #include "ops/top_k/top_k.h"
-#include "select/bucket_sort.cuh"
+#include "select/grid_sort.cuh"
 #include "select/screen.cuh"
 
 namespace jax_topk {
 
-constexpr int kBitonicMaxN = 32768;
+constexpr int kBitonicMaxN = 32768, kWholeMaxN = 512;
 constexpr int kResidentLaneEntries = 32;
 constexpr int kFilterThreads = 256, kResidentFilterBlocks = 4;
 
 // A sorted list lies in `list_registers` registers of each of `list_lanes` lanes.
 struct NetworkPlan {
   int32_t list_registers, list_lanes, row_lanes;
+  bool by_vectors;  // It first finds the k best vectors. For 16-bit entries only.
+};
+
+struct WholePlan {
+  int32_t lane_entries, row_lanes;
 };
 
 // How many keys a cluster has in a bin: all its blocks, and those before this one.
@@ -41,28 +46,36 @@ constexpr int kRowStateBytes = 64;
 constexpr int kMaxSegments = 2048;
 constexpr int kSegmentStepBits = 13;  // A block compacts 2^13 entries at a time.
 
-// One row's workspace, in bytes. Without `marks` it holds the row's state and a list of candidates.
+// One row's workspace, in bytes. Without marks it holds the row's state and a list of candidates.
 struct WorkspaceLayout {
   int32_t segment_bits;
   int32_t segments;
   int64_t counts_offset;
   int64_t bitmap_offset;
   int64_t items_offset;
-  int64_t items;  // Candidates, then the shortlist; afterwards, two buffers for merging.
+  int64_t items;  // Candidates, then the shortlist or splitters; or two buffers for merging.
   uint32_t capacity;
   uint32_t shortlist_capacity;
 };
 
+// How the grid path gets from its one read to the result.
+enum class Finish {
+  kBlock,   // One block selects among the candidates.
+  kSlices,  // The grid sorts them.
+  kMarks,   // The winners are marked in a bitmap, and read off it by index.
+};
+
 struct GridPlan {
-  bool marks;  // The winners are too many for one block, and are marked in a bitmap.
+  Finish finish;
   int32_t sample_depth;
   int32_t filter_blocks;  // For each row.
   SortLayout sort;
   WorkspaceLayout workspace;
+  GridSortPlan slices;
 };
 
 using TopKPlan =
-    std::variant<NetworkPlan, ScreenedPlan, ResidentPlan, BestPlan, BlockPlan, GridPlan>;
+    std::variant<NetworkPlan, WholePlan, ScreenedPlan, ResidentPlan, BestPlan, BlockPlan, GridPlan>;
 
 // Empty if `family` has no kernel for the shape, or the workspace is too small.
 std::optional<TopKPlan> plan_top_k(const TopKShape& shape, const DeviceLimits& device,
@@ -73,6 +86,7 @@ std::optional<TopKPlan> plan_resident(const TopKShape& shape, const DeviceLimits
                                       int cluster_blocks, int digit_bits);
 
 void launch(Stream& stream, const TopKProblem& problem, const NetworkPlan& plan);
+void launch(Stream& stream, const TopKProblem& problem, const WholePlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const ScreenedPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const ResidentPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const BestPlan& plan);

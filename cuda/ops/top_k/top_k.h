@@ -16,8 +16,14 @@ struct TopKTuning : SelectTuning {
   // and longer ones where the winners are a good part. Its limit is lower for 32 bits on an idle
   // chip, since one warp's network of 64-bit items is slower than a block, though it is less work.
   int network_entries_per_winner = 4, dense_max_n = 1024, idle_dense_max_n = 512;
-  // Items of 16-bit entries are half the work, so it takes those further, and most for a small k.
-  int narrow_max_k = 32, narrow_max_n = 1024, busy_narrow_max_k = 16, busy_narrow_max_n = 4096;
+  // Items of 16-bit entries are half the work, so it takes those further, and most if it can
+  // go by vectors.
+  int narrow_max_k = 32, narrow_max_n = 1024, busy_narrow_max_k = 64, busy_narrow_max_n = 16384;
+  // Going by vectors folds an eighth of the entries and then 8 k more, after a second wait for
+  // loads.
+  int vectors_min_n = 128, vectors_entries_per_winner = 24, vectors_lane_entries = 128;
+  // With no more entries for each winner, sorting all truncated keys beats selecting whole ones.
+  int whole_entries_per_winner = 8;
   // Screening pays only past the shortest rows, and compares all pairs of candidates.
   int screened_min_n = 33, screened_max_k = 48;
 
@@ -54,15 +60,16 @@ struct TopKTuning : SelectTuning {
   float candidate_cost = 4;
   // Room for candidates above the usual count. More takes shared memory; less, a second read.
   float capacity_deviations = 4;
-  // More bins make smaller buckets, and take longer to scan. A few for each thread come free, and
-  // spread candidates that span many powers of two. The most must be a power of two itself.
-  int max_sort_bins = 4096, free_bins_per_thread = 4;
+  // A few bins for each thread come free, and spread candidates that span many powers of two.
+  int free_bins_per_thread = 4;
 
   // With this many multiprocessors idle for each at work, the grid's three launches beat one.
   int idle_ratio_for_grid = 4;
-  // Past this many winners, a bitmap beats ordering them in one block. More spare room there saves
+  // Past this many winners, the grid orders them sooner than one block. More spare room there saves
   // rounds of radix select, and lengthens the sort.
   int max_winners_to_finish = 4096, spare_finish_items = 2048;
+  // Every slice searches every tile, so past this many candidates a merge sort is quicker.
+  int max_candidates_to_slice = 1 << 22;
   // Where rows do not divide the chip, this many waves of blocks even the load out.
   int uneven_waves = 4;
 };

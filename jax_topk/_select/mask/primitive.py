@@ -10,7 +10,8 @@ from jax_topk._core.choice import inner_implementation, native_kernel, why_too_w
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.operation import Operation, Target
 from jax_topk._core.rows import rows_like
-from jax_topk._core.rowwise import full_type, over_shared_axes, rowwise
+from jax_topk._core.rowwise import full_type, has_rows_up_to, over_shared_axes, rowwise
+from jax_topk._select import tuning
 from jax_topk._select.keys import NATIVE_TYPES, to_keys
 from jax_topk._select.mask.reference import top_k_mask_reference
 from jax_topk._select.tiers import in_lowest_tier, tiers_for
@@ -53,8 +54,15 @@ def _in_cuda(operands: Any, options: Options) -> list[jax.Array]:
     )
 
 
+def _beats_top_k(operands: Any, options: Options) -> bool:
+    """The reference ranks with top_k, which spreads a row over the whole GPU."""
+    n = operands[0].shape[-1]
+    is_giant = n >= max(tuning.MIN_GIANT_ROW, tuning.MIN_GIANT_ROW_OVER_K * options.max_k)
+    return not (is_giant and has_rows_up_to(operands, tuning.MAX_FEW_ROWS))
+
+
 top_k_mask_p = Operation(
     "jax_topk_top_k_mask",
     rowwise(_in_xla, _result_type),
-    native_kernel("cuda", _in_cuda, why_too_wide),
+    native_kernel("cuda", _in_cuda, why_too_wide, _beats_top_k),
 )

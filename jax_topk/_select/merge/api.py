@@ -9,10 +9,8 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
-from jax_topk._core.bits import from_bits, to_bits
-from jax_topk._core.placement import align_rows
 from jax_topk._select.keys import is_largest
-from jax_topk._select.numbered import select_numbered
+from jax_topk._select.merge.primitive import Options, merge_p
 from jax_topk._select.top_k.primitive import IMPLEMENTATIONS
 
 Selection = tuple[jax.Array, jax.Array]
@@ -44,7 +42,7 @@ def merge_top_k(
             `top_k`.
         axis: The axis to merge along.
         mode: "smallest" reverses the order, but not the rule for ties.
-        implementation: As for `top_k`, whose kernels it runs on.
+        implementation: None picks the fastest. One of `top_k`'s names merges through that kernel.
     """
     a, b = _checked_pair("a", a), _checked_pair("b", b)
     position = arguments.axis_of("a", a[0], axis)
@@ -56,7 +54,7 @@ def merge_top_k(
     arguments.axis_of("b", b[0], axis)
     arguments.one_of("implementation", implementation, IMPLEMENTATIONS)
     k = max(a[0].shape[position], b[0].shape[position]) if k is None else arguments.static_k(k)
-    return _merge(a, b, k=k, axis=position, largest=is_largest(mode), implementation=implementation)
+    return _merge(a, b, position, Options(k, is_largest(mode), implementation))
 
 
 def _checked_pair(name: str, pair: Any) -> Selection:
@@ -84,24 +82,7 @@ def _narrowed(name: str, indices: Any) -> Any:
     return xp.where((indices >= 0) & (indices <= most), indices.astype(np.int32), -1)
 
 
-@jax.custom_jvp
-def _join_exactly(first: jax.Array, second: jax.Array) -> jax.Array:
-    return from_bits(jnp.concatenate([to_bits(first), to_bits(second)], -1), first.dtype)
-
-
-_join_exactly.defjvp(lambda parts, tangents: (_join_exactly(*parts), jnp.concatenate(tangents, -1)))
-
-
-@functools.partial(jax.jit, static_argnames=("k", "axis", "largest", "implementation"))
-def _merge(
-    a: Selection, b: Selection, *, k: int, axis: int, largest: bool, implementation: str | None
-) -> Selection:
-    values_a, indices_a, values_b, indices_b = align_rows(
-        *(jnp.moveaxis(x, axis, -1) for x in (*a, *b)), rows=4
-    )
-    values = _join_exactly(values_a, values_b)
-    indices = jnp.concatenate([indices_a, indices_b], -1)
-    values, indices = select_numbered(
-        values, indices, k, largest=largest, implementation=implementation
-    )
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _merge(a: Selection, b: Selection, axis: int, options: Options) -> Selection:
+    values, indices = merge_p([jnp.moveaxis(x, axis, -1) for x in (*a, *b)], options)
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)

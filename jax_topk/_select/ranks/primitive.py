@@ -1,5 +1,6 @@
 """max_over_ranks, as an operation. It takes any axis, since moving one would cost a second pass."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from jax_topk._core.choice import native_kernel
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.operation import Operation, Rules
 from jax_topk._core.placement import spec_of, with_spec
+from jax_topk._select import tuning
 from jax_topk._select.keys import NATIVE_TYPES
 from jax_topk._select.ranks.reference import max_over_ranks_reference, take_rank
 
@@ -69,8 +71,16 @@ def _why_unsuitable(x: jax.Array, _: Options) -> str | None:
     return None if x.dtype in NATIVE_TYPES else f"no kernel takes {x.dtype}"
 
 
+def _beats_xla(x: jax.Array, options: Options) -> bool:
+    """The kernel gives threads neighbouring columns, and splits no column over blocks."""
+    ranks, inner = x.shape[options.axis], math.prod(x.shape[options.axis + 1 :])
+    if not isinstance(x.size, int) or ranks <= tuning.MAX_RANKS_FOR_ANY_COLUMNS:
+        return True
+    return inner >= tuning.MIN_ADJACENT_COLUMNS and x.size >= tuning.MIN_COLUMNS_PER_RANK * ranks**2
+
+
 max_over_ranks_p = Operation(
     "jax_topk_max_over_ranks",
     Rules(_in_xla, _result_types, _with_whole_ranks, _batch, _jvp),
-    native_kernel("cuda", _in_cuda, _why_unsuitable),
+    native_kernel("cuda", _in_cuda, _why_unsuitable, _beats_xla),
 )

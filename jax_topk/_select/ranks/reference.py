@@ -2,9 +2,9 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_topk._core.bits import from_bits, to_bits
+from jax_topk._select.extreme import first_least, places_along
 from jax_topk._select.gather import take_or
 from jax_topk._select.keys import to_keys
 
@@ -21,8 +21,8 @@ def max_over_ranks_reference(x: jax.Array, axis: int, stacked: bool) -> list[jax
             zero, negative_zero = to_keys(jnp.array([0.0, -0.0], x.dtype), largest=True)
             keys = jnp.where(keys == negative_zero, zero, keys)
         keys = jnp.where(jnp.isnan(x), 0, keys + 1)
-    ranks = lax.argmin(keys, axis, jnp.int32)
-    values = from_bits(take_rank(to_bits(x), ranks, axis), x.dtype)
+    _, ranks, bits = first_least((keys, places_along(keys, axis), to_bits(x)), axis, deciding=2)
+    values = from_bits(bits, x.dtype)
     if stacked:
         return [jnp.stack([values.astype(jnp.float32), ranks.astype(jnp.float32)], -1)]
     return [values, ranks]

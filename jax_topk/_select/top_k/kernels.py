@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_topk._core.bits import bit_width
 from jax_topk._core.choice import Kernel, native_kernel, why_too_wide
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.rows import rows_like
@@ -16,6 +17,7 @@ from jax_topk._select.gather import take_exactly
 from jax_topk._select.keys import NATIVE_TYPES, to_keys
 from jax_topk._select.top_k.cute import call as cute
 from jax_topk._select.top_k.tuning import tuning
+from jax_topk._select.top_k.wide import top_k_by_words
 
 BITONIC_KERNELS = ("bitonic", "cute")
 BITONIC_MAX_N = 32768
@@ -120,6 +122,28 @@ def top_k_kernel(operands: Operands, options: Options) -> tuple[jax.Array, jax.A
     return values, indices
 
 
+def _by_words(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
+    def select(words: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return _top_k_ffi(
+            words, *operands[1:], k=options.k, largest=False, is_sorted=True, family=0
+        )
+
+    rows = jnp.broadcast_to(operands.rows, full_type(*jax.tree.leaves(operands)).shape)
+    return top_k_by_words(rows, select, largest=options.largest, is_sorted=options.is_sorted)
+
+
+def _words_beat_a_sort(operands: Operands, options: Options, min_sorting_work: int = 0) -> bool:
+    rows, tuned = operands.rows, tuning()
+    n = rows.shape[-1]
+    is_large = not isinstance(rows.size, int) or rows.size + n * n // 16 >= min_sorting_work
+    pays = options.k * tuned.wide_entries_per_winner <= n
+    return bit_width(rows.dtype) == 64 and is_large and pays
+
+
+def _words_beat_a_gpu_sort(operands: Operands, options: Options) -> bool:
+    return _words_beat_a_sort(operands, options, tuning().wide_min_sorting_work)
+
+
 def _never(*_: Any) -> bool:
     return False
 
@@ -127,6 +151,8 @@ def _never(*_: Any) -> bool:
 KERNELS = (
     native_kernel(None, top_k_kernel, why_too_wide, _beats_xla),  # Its plan picks the family.
     native_kernel("cpu", top_k_kernel, why_too_wide, platform="cpu"),
+    native_kernel(None, _by_words, is_default=_words_beat_a_gpu_sort),
+    native_kernel(None, _by_words, is_default=_words_beat_a_sort, platform="cpu"),
     native_kernel("bitonic", top_k_kernel, _why_not_bitonic, _never),
     native_kernel("sampled", top_k_kernel, why_too_wide, _never),
     Kernel("cute", "cuda", cute.why_missing, top_k_kernel, _why_not_bitonic, _never),

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_topk._core.bits import bit_width, from_bits
+from jax_topk._core.bits import bit_width, from_bits, to_bits
 from jax_topk._core.rows import columns_of
 from jax_topk._select.gather import take_exactly
 from jax_topk._select.keys import NATIVE_TYPES, from_keys, to_keys
@@ -30,8 +30,8 @@ def top_k_reference(
             return rows, indices
         narrow = keys.astype(jnp.uint16) if bit_width(rows.dtype) <= 16 else keys
         keys, indices = lax.sort((narrow, indices), num_keys=1)
-        if is_sorted and rows.dtype in NATIVE_TYPES:  # The keys spare a gather.
-            bits = from_keys(keys[..., :k].astype(jnp.uint32), rows.dtype, largest)
+        if is_sorted and (rows.dtype in NATIVE_TYPES or bit_width(rows.dtype) == 64):
+            bits = from_keys(to_bits(keys[..., :k]), rows.dtype, largest)  # It spares a gather.
             return from_bits(bits, rows.dtype), indices[..., :k]
     else:
         begin, end = window_ends(n, starts, lengths)

@@ -16,6 +16,11 @@ class Tuning(NamedTuple):
     many_rows: int = 64
     many_rows_entries_per_winner: float = 2
 
+    # Two selections of a 64-bit type end in a sort of 2 k entries, and take seven launches. Sorting
+    # the rows is quicker if k is a large part of them, or if they are both few and short.
+    wide_entries_per_winner: int = 6
+    wide_min_sorting_work: int = 2**19
+
     # The rest are the CuTe kernel's. A longer share of a row spares merges between lanes, but
     # leaves fewer warps to hide latency.
     lane_bytes: int = 256

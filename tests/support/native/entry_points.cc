@@ -4,6 +4,7 @@
 #include "ops/dispatch/dispatch.h"
 #include "ops/logits/logits.h"
 #include "ops/mask/mask.h"
+#include "ops/merge/merge.h"
 #include "ops/ranks/ranks.h"
 #include "ops/route/route.h"
 #include "ops/top_k/plan.cuh"
@@ -24,7 +25,12 @@ std::string json(const char* kernel, std::initializer_list<std::pair<const char*
 std::string describe(const NetworkPlan& plan) {
   return json("network", {{"list_registers", plan.list_registers},
                           {"list_lanes", plan.list_lanes},
-                          {"row_lanes", plan.row_lanes}});
+                          {"row_lanes", plan.row_lanes},
+                          {"by_vectors", plan.by_vectors}});
+}
+
+std::string describe(const WholePlan& plan) {
+  return json("whole", {{"lane_entries", plan.lane_entries}, {"row_lanes", plan.row_lanes}});
 }
 
 std::string describe(const ScreenedPlan& plan) {
@@ -44,7 +50,8 @@ std::string describe(const BlockPlan& plan) {
 }
 
 std::string describe(const GridPlan& plan) {
-  if (plan.marks) return json("marks", {{"sample_depth", plan.sample_depth}});
+  if (plan.finish == Finish::kMarks) return json("marks", {{"sample_depth", plan.sample_depth}});
+  if (plan.finish == Finish::kSlices) return json("slices", {{"sample_depth", plan.sample_depth}});
   return json("grid", {{"sample_depth", plan.sample_depth}, {"capacity", plan.sort.capacity}});
 }
 
@@ -113,6 +120,20 @@ const char* emulate_top_k(const TopKShape* shape, const DeviceLimits* device, Ke
   return stream.error();
 }
 
+// `buffers` are the two selections' values and indices, then the results.
+const char* emulate_merge(const TopKShape* shape, const DeviceLimits* device, ElementType type,
+                          bool largest, int32_t a_width, void** buffers) {
+  const auto integers = [&](int i) { return static_cast<int32_t*>(buffers[i]); };
+  MergeProblem problem{whole_rows(*shape, type, largest, nullptr),
+                       {buffers[0], integers(1), a_width},
+                       {buffers[2], integers(3), shape->n - a_width}};
+  problem.result.values = buffers[4], problem.result.indices = integers(5);
+  problem.result.workspace = static_cast<unsigned char*>(buffers[6]);
+  Stream stream(device->shared_bytes, nullptr, nullptr);
+  launch_merge(stream, problem, *device);
+  return stream.error();
+}
+
 const char* emulate_max_over_ranks(int64_t outer, int64_t inner, int32_t ranks, ElementType type,
                                    const void* x, void* values, int32_t* winners) {
   Stream stream(48 << 10, nullptr, nullptr);
@@ -166,8 +187,9 @@ const char* emulate_dispatch(const DispatchProblem* problem) {
 
 // Flags the vectors that a block would sample from an aligned row.
 void flag_sampled_vectors(const TopKShape* shape, int threads, int depth, bool* flags) {
-  const Strata strata(shape->row_bytes() / kVectorBytes, shape->n, shape->k, threads, depth);
-  for (uint32_t i = 0; i < strata.count(); ++i) flags[strata.vector(i)] = true;
+  const uint32_t vectors = shape->row_bytes() / kVectorBytes;
+  const uint32_t count = SampleSize(vectors, shape->n, shape->k, threads, depth).vectors();
+  for (uint32_t i = 0; i < count; ++i) flags[Strata(vectors, count, 0).draw(i)] = true;
 }
 
 void compute_keys(ElementType type, bool largest, uint32_t* bits, int64_t count) {

@@ -1,95 +1,29 @@
 // Top-k of short rows by sorting networks alone. Its time does not depend on the data.
-#include <type_traits>
-
-#include "arch/vector.cuh"
-#include "collectives/lane_group.cuh"
+#include "ops/top_k/bitonic/fold.cuh"
 #include "ops/top_k/plan.cuh"
-#include "select/sorting_network.cuh"
 
 namespace jax_topk {
 namespace {
 
-// A KeyIndex, but half as wide for 16-bit entries.
-template <typename Bits>
-using KeyIndexOf = std::conditional_t<sizeof(Bits) == 2, uint32_t, uint64_t>;
-
 static_assert(kBitonicMaxN < 0xFFFF, "an index must fit half an item, below the empty item's");
 
-// What a lane reads in one step: a list's worth of entries, and at least one vector.
-template <typename Bits, int kRegisters>
-struct Batch {
-  using Item = KeyIndexOf<Bits>;
-  static constexpr int kLength = Vector<Bits>::kLength;
-  static constexpr int kEntries = max(kRegisters, kLength);
-  static constexpr int kVectors = kEntries / kLength;
-
-  Vector<Bits> vectors[kVectors];
-
-  JAX_TOPK_DEVICE void load(const Bits* entries, int first, int length, int lanes) {
+// The winners lie in the k vectors whose best entries are the best, so only those are folded.
+template <int kRegisters>
+JAX_TOPK_DEVICE void fold_best_vectors(const ShortRow<uint16_t>& row, int k, LaneGroup group,
+                                       int list_lanes, uint32_t (&best)[kRegisters]) {
+  fold_vector_bests(row, group, list_lanes, best);
+  merge_across_lanes(best, list_lanes, group.lanes);
+  // In the warp's own part of what `write_rows` will use.
+  uint16_t* vectors = reinterpret_cast<uint16_t*>(&shared<uint32_t>() + group.row_in_block * k +
+                                                  group.row_in_block * k / 32);
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      vectors[v] = load_clipped(entries, first + v * lanes * kLength, length, 0);
-    }
+  for (int i = 0; i < kRegisters; ++i) {
+    if (group.member * kRegisters + i < k) vectors[group.member * kRegisters + i] = best[i];
   }
-
-  JAX_TOPK_DEVICE void pack(KeyCodec codec, int first, int length, int lanes,
-                            Item (&items)[kEntries / kRegisters][kRegisters]) const {
-    const auto item = [&](int entry) -> Item& {
-      return items[entry / kRegisters][entry % kRegisters];
-    };
-#pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
-      const uint32_t index = first + v * lanes * kLength;
-#pragma unroll
-      for (int w = 0; w < 4; ++w) {
-        if constexpr (sizeof(Bits) == 2) {
-          const uint32_t pair = vectors[v].words[w];  // KeyCodec::key, on both halves at once.
-          const uint32_t keys =
-              pair ^ (codec.flip * 0x10001u + (pair >> 15 & 0x10001u) * codec.negative_step);
-          const uint32_t indices = (index + 2 * w) * 0x10001u + 0x10000u;
-          item(v * kLength + 2 * w) = __byte_perm(indices, keys, 0x5410);
-          item(v * kLength + 2 * w + 1) = __byte_perm(indices, keys, 0x7632);
-        } else {
-          item(v * kLength + w) = Item{codec.key<Bits>(vectors[v].words[w])} << 32 | (index + w);
-        }
-      }
-    }
-    if (first + ((kVectors - 1) * lanes + 1) * kLength <= length) return;
-#pragma unroll
-    for (int entry = 0; entry < kEntries; ++entry) {
-      const int index = first + entry / kLength * lanes * kLength + entry % kLength;
-      if (index >= length) item(entry) = ~Item{0};
-    }
-  }
-};
-
-// Leaves in `best` the best entries of those that this list's lanes read.
-template <typename Bits, int kRegisters>
-JAX_TOPK_DEVICE void fold_row(const Bits* entries, int length, KeyCodec codec, LaneGroup group,
-                              int list_lanes, KeyIndexOf<Bits> (&best)[kRegisters]) {
-  using Step = Batch<Bits, kRegisters>;
-  constexpr int kLists = Step::kEntries / kRegisters;
-  const int longest = warp_max(length), stride = group.lanes * Step::kEntries;
-  int first = group.member * Step::kLength;
-  Step batch;
-  batch.load(entries, first, length, group.lanes);
-#pragma unroll 1
-  for (int done = 0; done == 0 || done < longest; done += stride) {
-    KeyIndexOf<Bits> lists[kLists][kRegisters];
-    batch.pack(codec, first, length, group.lanes, lists);
-    first += stride;
-    if (done + stride < longest) batch.load(entries, first, length, group.lanes);
-#pragma unroll
-    for (int list = 0; list < kLists; ++list) {
-      sort_list(lists[list], list_lanes);
-      if (done == 0 && list == 0) {
-#pragma unroll
-        for (int i = 0; i < kRegisters; ++i) best[i] = lists[0][i];
-      } else {
-        merge_best(best, lists[list], list_lanes, 0);
-      }
-    }
-  }
+  __syncwarp();
+  const auto vector_at = [&](int i) { return i < k ? int{vectors[i]} : row.vectors(); };
+  fold_vectors(row, k, vector_at, group, list_lanes, best);
+  __syncwarp();
 }
 
 template <typename Item>
@@ -140,31 +74,40 @@ JAX_TOPK_DEVICE void write_rows(const TopKProblem& problem, LaneGroup group, int
   }
 }
 
-template <typename Bits, int kRegisters>
+template <typename Bits, int kRegisters, bool kByVectors>
 __global__ void __launch_bounds__(kLaneGroupThreads)
     network_top_k(TopKProblem problem, NetworkPlan plan) {
   const LaneGroup group(plan.row_lanes);
   const Window window = group.window(problem);
   KeyIndexOf<Bits> best[kRegisters];
-  fold_row(problem.entries<Bits>(group.row, window), window.length, problem.codec, group,
-           plan.list_lanes, best);
+  const ShortRow<Bits> row{problem.entries<Bits>(group.row, window), window.length, problem.codec};
+  if constexpr (kByVectors) {
+    fold_best_vectors(row, problem.k, group, plan.list_lanes, best);
+  } else {
+    fold_vectors(
+        row, warp_max(row.vectors()), [](int i) { return i; }, group, plan.list_lanes, best);
+  }
   merge_across_lanes(best, plan.list_lanes, plan.row_lanes);
   if (!problem.sorted) order_by_index(best, problem.k, plan.list_lanes);
   write_rows<Bits>(problem, group, window.begin, best);
 }
 
+template <typename Bits, bool kByVectors>
+void launch_network(Stream& stream, const TopKProblem& problem, const NetworkPlan& plan) {
+  const auto kernel = plan.list_registers == 4   ? network_top_k<Bits, 4, kByVectors>
+                      : plan.list_registers == 8 ? network_top_k<Bits, 8, kByVectors>
+                                                 : network_top_k<Bits, 16, kByVectors>;
+  const int staged = problem.k + problem.k / 32 + 1;
+  stream.launch(kernel, lane_group_launch<KeyIndexOf<Bits>>(problem.rows, plan.row_lanes, staged),
+                problem, plan);
+}
+
 }  // namespace
 
 void launch(Stream& stream, const TopKProblem& problem, const NetworkPlan& plan) {
-  with_element_bits(problem.element_bytes, [&](auto bits) {
-    using Bits = decltype(bits);
-    const auto kernel = plan.list_registers == 4   ? network_top_k<Bits, 4>
-                        : plan.list_registers == 8 ? network_top_k<Bits, 8>
-                                                   : network_top_k<Bits, 16>;
-    const int staged = problem.k + problem.k / 32 + 1;
-    stream.launch(kernel, lane_group_launch<KeyIndexOf<Bits>>(problem.rows, plan.row_lanes, staged),
-                  problem, plan);
-  });
+  if (problem.element_bytes == 4) return launch_network<uint32_t, false>(stream, problem, plan);
+  if (plan.by_vectors) return launch_network<uint16_t, true>(stream, problem, plan);
+  launch_network<uint16_t, false>(stream, problem, plan);
 }
 
 }  // namespace jax_topk

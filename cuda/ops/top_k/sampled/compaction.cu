@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(kThreads) split_band(TopKProblem problem, Grid
         first + threadIdx.x < listed ? workspace.items()[first + threadIdx.x] : kWorstItem;
     workspace.mark_together(item < range.best, row.position(item));
     if (fits && item >= range.best && item <= range.worst && item != kWorstItem) {
-      workspace.shortlist()[atomicAdd(&state.shortlisted, 1u)] = item;
+      workspace.after_list()[atomicAdd(&state.shortlisted, 1u)] = item;
     }
   }
 }
@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(1024) mark_last_winners(TopKProblem problem, G
 
   if (state.range.inside > 0) {
     __syncthreads();
-    mark_winners(state.shortlisted ? GlobalList{workspace.shortlist(), state.shortlisted}
+    mark_winners(state.shortlisted ? GlobalList{workspace.after_list(), state.shortlisted}
                                    : GlobalList{workspace.items(), state.listed},
                  state.range);
   } else {  // The sample misled: start again, from the row itself.

@@ -15,19 +15,18 @@ __global__ void __launch_bounds__(1024) choose_cutoffs(TopKProblem problem, Grid
   RowState state{kWorstItem, 0, {}, 0, 0, ~0u, 0};
   if (row.winners > 0) {
     const Sample<Bits> sample(row, plan.sample_depth, shared<SelectStorage>().reset());
-    // There is no second attempt here, so allow for a vector's entries being all alike.
-    const float deviations = kDeviations * sqrtf(row.kVectorLength);
-    const float margin = sample_margin(sample.expected(), deviations, row.kVectorLength);
+    const float deviations = kGridDeviations * sqrtf(row.kVectorLength);
+    const float margin = sample_margin(sample.expected(), deviations, 2 * row.kVectorLength);
     state.cutoff = sample.cutoff(sample.expected() + margin);
 
     const float sure_rank = (sample.expected_groups() - margin) * (1 - 1.f / kRankTolerance);
-    if (plan.marks && sure_rank >= 2) {
+    if (plan.finish == Finish::kMarks && sure_rank >= 2) {
       const KeyIndex last_sure = sample.cutoff(sure_rank - 1);
       if (last_sure < state.cutoff) state.first_unsure = last_sure + 1;
     }
   }
   if (threadIdx.x == 0) workspace.state() = state;
-  if (plan.marks) {
+  if (plan.finish == Finish::kMarks) {
     if (threadIdx.x < kRadixBins) workspace.bins()[threadIdx.x] = 0;
     workspace.clear_segment_counts();
   }
@@ -48,7 +47,7 @@ JAX_TOPK_DEVICE void store_marks(const Tile<Bits>& tile, uint32_t marks, uint32_
   }
 }
 
-// For a small k: lists every item up to the cutoff.
+// Lists every item up to the cutoff.
 template <typename Bits>
 __global__ void __launch_bounds__(kFilterThreads, kResidentFilterBlocks)
     list_candidates(TopKProblem problem, GridPlan plan) {
@@ -75,7 +74,7 @@ __global__ void __launch_bounds__(kFilterThreads, kResidentFilterBlocks)
   if (lane_id() == 0 && best_key != ~0u) atomicMin(&state.best_key, best_key);
 }
 
-struct BandStorage {
+struct MarkingStorage {
   uint32_t bins[kRadixBins], sure;
   StagedList::Storage list;
 };
@@ -90,7 +89,7 @@ __global__ void __launch_bounds__(kFilterThreads, kResidentFilterBlocks)
   const RowWorkspace workspace(problem, plan, row.number);
   RowState& state = workspace.state();
   const Binning band(state.first_unsure, state.cutoff, kRadixBins);
-  auto& storage = shared<BandStorage>();
+  auto& storage = shared<MarkingStorage>();
   storage.bins[threadIdx.x] = 0;
   if (threadIdx.x == 0) storage.sure = 0;
   const StagedList list(workspace.list(), storage.list);
@@ -132,7 +131,7 @@ __global__ void __launch_bounds__(1024)
   const RowState state = workspace.state();
   SelectStorage& storage = shared<SelectStorage>().reset();
   __syncthreads();
-  if (state.listed < row.winners || state.listed > plan.workspace.capacity) {
+  if (!workspace.lists_all(row.winners)) {
     return select_without_sample<Bits>(problem, row.number, plan.sort);
   }
   const KeyRange all{make_item(state.best_key, 0), state.cutoff, 0, state.listed};
@@ -147,14 +146,15 @@ void launch(Stream& stream, const TopKProblem& problem, const GridPlan& plan) {
   with_element_bits(problem.element_bytes, [&](auto bits) {
     using Bits = decltype(bits);
     stream.launch(choose_cutoffs<Bits>, {one_each, 1024, sizeof(SelectStorage)}, problem, plan);
-    if (plan.marks) {
-      stream.launch(mark_and_list_band<Bits>, {filters, kFilterThreads, sizeof(BandStorage)},
+    if (plan.finish == Finish::kMarks) {
+      stream.launch(mark_and_list_band<Bits>, {filters, kFilterThreads, sizeof(MarkingStorage)},
                     problem, plan);
       launch_compaction(stream, problem, plan);
       if (problem.sorted) launch_merge_sort(stream, problem, plan);
     } else {
       stream.launch(list_candidates<Bits>, {filters, kFilterThreads, sizeof(StagedList::Storage)},
                     problem, plan);
+      if (plan.finish == Finish::kSlices) return launch_slices(stream, problem, plan);
       stream.launch(finish_in_block<Bits>, {one_each, 1024, plan.sort.bytes}, problem, plan);
     }
   });

@@ -28,12 +28,16 @@ struct RowWorkspace {
   JAX_TOPK_DEVICE RowState& state() const { return *at<RowState>(0); }
   JAX_TOPK_DEVICE KeyIndex* items() const { return at<KeyIndex>(layout.items_offset); }
   JAX_TOPK_DEVICE GrowingList list() const { return {items(), &state().listed, layout.capacity}; }
+  // False if the sample misled.
+  JAX_TOPK_DEVICE bool lists_all(uint32_t winners) const {
+    return state().listed >= winners && state().listed <= layout.capacity;
+  }
+  JAX_TOPK_DEVICE KeyIndex* after_list() const { return items() + layout.capacity; }
 
   // The rest is there only where the plan marks winners.
   JAX_TOPK_DEVICE uint32_t* bins() const { return at<uint32_t>(kRowStateBytes); }
   JAX_TOPK_DEVICE uint32_t* segment_counts() const { return at<uint32_t>(layout.counts_offset); }
   JAX_TOPK_DEVICE uint32_t* bitmap() const { return at<uint32_t>(layout.bitmap_offset); }
-  JAX_TOPK_DEVICE KeyIndex* shortlist() const { return items() + layout.capacity; }
 
   JAX_TOPK_DEVICE void count_winners(uint32_t position, uint32_t count) const {
     atomicAdd(segment_counts() + (position >> layout.segment_bits), count);
@@ -69,6 +73,7 @@ inline dim3 blocks_for_each_row(const TopKShape& shape, int64_t blocks) {
   return dim3(static_cast<unsigned>(blocks), static_cast<unsigned>(shape.rows));
 }
 
+void launch_slices(Stream& stream, const TopKProblem& problem, const GridPlan& plan);
 // Marks the listed items that win, then writes all winners by position: to the result, or as items
 // to the workspace, from which the merge sort takes them.
 void launch_compaction(Stream& stream, const TopKProblem& problem, const GridPlan& plan);

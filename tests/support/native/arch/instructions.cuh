@@ -93,6 +93,7 @@ inline uint32_t __byte_perm(uint32_t low, uint32_t high, uint32_t selector) {
 inline uint32_t __vmaxu2(uint32_t a, uint32_t b) {
   return std::max(a & 0xFFFF, b & 0xFFFF) | std::max(a >> 16, b >> 16) << 16;
 }
+inline uint32_t __vminu2(uint32_t a, uint32_t b) { return ~__vmaxu2(~a, ~b); }
 inline uint32_t __viaddmin_u16x2(uint32_t a, uint32_t b, uint32_t c) {
   const auto half = [&](int at) { return std::min<uint16_t>((a >> at) + (b >> at), c >> at); };
   return half(0) | uint32_t{half(16)} << 16;

@@ -26,6 +26,7 @@ class Stream {
     run(shape, [&] { kernel(arguments...); });
   }
 
+  uint32_t sample_seed() const { return 0; }
   void refuse(const char* reason);
   const char* error() const;
   int64_t bytes_read() const;

@@ -1,0 +1,214 @@
+// A grid puts the first few of a long list of items in order, in two launches.
+//
+// The first sorts the list a tile at a time, and beside that a sample, whose quantiles are the
+// splitters. In the second, a block takes one slice, between two splitters, from every tile. What
+// it finds ahead of the slice tells it where its own items go.
+//
+// Items may repeat here, and kWorstItem stands for a gap.
+#pragma once
+
+#include <optional>
+
+#include "select/bucket_sort.cuh"
+#include "select/strata.h"
+
+namespace jax_topk {
+
+struct GridSortPlan {
+  SortLayout sort;  // Its capacity is a tile's length.
+  int32_t threads, shared_bytes;
+  uint32_t splitters;  // There is one slice more.
+  // For each tile, the part that a block is about to take, and where that goes in the block's list.
+  SharedArray<uint16_t> begins, ends, slots;
+
+  int64_t tiles(int64_t count) const { return ceil_div<int64_t>(count, sort.capacity); }
+  // The launches' blocks, for each list.
+  int64_t sorting_blocks(int64_t count) const { return 1 + tiles(count); }
+  int64_t slices() const { return splitters + 1; }
+};
+
+// For the first `wanted` of up to `count` items. Empty if tiles would outnumber a tile's items.
+inline std::optional<GridSortPlan> plan_grid_sort(int64_t count, int64_t wanted,
+                                                  const DeviceLimits& device,
+                                                  const SelectTuning& tuning) {
+  std::optional<GridSortPlan> largest;
+  for (int tile = kMinSortTile; tile <= kMaxSortTile; tile *= 2) {
+    GridSortPlan plan{SortLayout(min(tile, tuning.max_sort_bins), tile, tile)};
+    plan.threads = min(tile / tuning.sorted_items_per_thread, kMaxBlockThreads);
+    // Slices are half full on average, which leaves room for the sample's errors.
+    plan.splitters = min<int64_t>(ceil_div<int64_t>(wanted + wanted / 8, tile / 2), tile / 4);
+    plan.shared_bytes = plan.sort.bytes;
+    for (auto* array : {&plan.begins, &plan.ends, &plan.slots}) {
+      append(*array, plan.tiles(count), plan.shared_bytes);
+    }
+    if (plan.tiles(count) > tile || plan.shared_bytes > device.shared_bytes) continue;
+    largest = plan;
+    if (int64_t{tile} * tile / 2 >= count * tuning.samples_per_slice) break;
+  }
+  return largest;
+}
+
+class GridSort {
+ public:
+  // `tiles` has room for `count` items. The kernel's shared memory starts with a SelectStorage.
+  JAX_TOPK_DEVICE GridSort(const GridSortPlan& plan, KeyIndex* tiles, uint32_t count,
+                           KeyIndex* splitters)
+      : plan_(plan), tiles_(tiles), splitters_(splitters), count_(count) {}
+
+  // The first launch. `load(i)` may read the tiles themselves: any item will do for the sample.
+  template <typename Load>
+  JAX_TOPK_DEVICE void sort_tile(uint32_t block, uint32_t wanted, uint32_t seed, Load load) const {
+    const bool samples = block == 0;
+    const uint32_t tile = samples ? 0 : block - 1;
+    if (tile >= tile_count()) return;
+    const uint32_t length = length_of(tile), first = tile * plan_.sort.capacity;
+    const Strata strata(count_, length, seed);
+    const BucketSort sorter(plan_.sort, shared<SelectStorage>());
+    KeyIndex* items = sorter.items();
+    fill(items, length, [&](uint32_t i) { return load(samples ? strata.draw(i) : first + i); });
+    const uint32_t real = sort_repeats(sorter, length, length,
+                                       [&](uint32_t place, KeyIndex item) { items[place] = item; });
+    __syncthreads();
+    const auto sorted = [&](uint32_t i) { return i < real ? items[i] : kWorstItem; };
+    if (samples) {
+      const float share = min(1.f, rough_quotient(wanted, count_));
+      const float reach = share * length + kDeviations * rough_sqrt(share * (1 - share) * length);
+      const float step = rough_quotient(reach + 1, plan_.splitters);
+      for (uint32_t i = threadIdx.x; i < plan_.splitters; i += blockDim.x) {
+        splitters_[i] = sorted(static_cast<uint32_t>((i + 1) * step));
+      }
+    } else {
+      for (uint32_t i = threadIdx.x; i < length; i += blockDim.x) tiles_[first + i] = sorted(i);
+    }
+  }
+
+  // The second launch: calls `emit(place, item)` for the slice's items under place `wanted`. The
+  // last slice returns the place after all real items, or one past `wanted`.
+  template <typename Emit>
+  JAX_TOPK_DEVICE uint32_t merge_slice(uint32_t slice, uint32_t wanted, Emit emit) const {
+    const KeyIndex first = slice ? splitters_[slice - 1] : 0;
+    const KeyIndex end = slice < plan_.splitters ? splitters_[slice] : kWorstItem;
+    uint16_t *begins = plan_.begins.data(), *ends = plan_.ends.data();
+    uint32_t ahead = 0;
+    for_own_tiles([&](uint32_t tile) {
+      const uint2 cuts = count_under(tile, first, end);
+      ahead += begins[tile] = cuts.x, ends[tile] = cuts.y;
+    });
+    uint32_t place = block_sum(ahead).total;
+#pragma unroll 1
+    while (place < wanted) {
+      bool is_whole = true;
+      PrefixSum taken;
+      while ((taken = count_taken()).total > plan_.sort.capacity) halve(), is_whole = false;
+      const BucketSort sorter(plan_.sort, shared<SelectStorage>());
+      gather(taken, sorter.items());
+      sort_repeats(sorter, taken.total, wanted - place,
+                   [&](uint32_t own, KeyIndex item) { emit(place + own, item); });
+      place += taken.total;
+      if (is_whole) break;
+      for_own_tiles([&](uint32_t tile) {
+        begins[tile] = ends[tile], ends[tile] = count_under(tile, end, end).y;
+      });
+    }
+    return place;
+  }
+
+ private:
+  JAX_TOPK_DEVICE uint32_t tile_count() const { return ceil_div(count_, plan_.sort.capacity); }
+  JAX_TOPK_DEVICE uint32_t length_of(uint32_t tile) const {
+    return min(plan_.sort.capacity, count_ - tile * plan_.sort.capacity);
+  }
+  JAX_TOPK_DEVICE const KeyIndex* items_of(uint32_t tile) const {
+    return tiles_ + tile * plan_.sort.capacity;
+  }
+
+  template <typename Visit>
+  JAX_TOPK_DEVICE void for_own_tiles(Visit visit) const {
+    const uint32_t each = ceil_div(tile_count(), blockDim.x), first = threadIdx.x * each;
+#pragma unroll 1
+    for (uint32_t tile = first; tile < min(first + each, tile_count()); ++tile) visit(tile);
+  }
+
+  JAX_TOPK_DEVICE static PrefixSum block_sum(uint32_t value) {
+    __syncthreads();
+    return block_prefix_sum(value, shared<SelectStorage>().scan);
+  }
+
+  template <typename Load>
+  JAX_TOPK_DEVICE static void fill(KeyIndex* items, uint32_t count, Load load) {
+    constexpr int kInFlight = 4;
+#pragma unroll 1
+    for (uint32_t first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
+      KeyIndex loaded[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) loaded[i] = load(min(first + i * blockDim.x, count - 1));
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i * blockDim.x < count) items[first + i * blockDim.x] = loaded[i];
+      }
+    }
+  }
+
+  // How many of a tile's items are under `a`, and under `b`. The two searches share their waits.
+  JAX_TOPK_DEVICE uint2 count_under(uint32_t tile, KeyIndex a, KeyIndex b) const {
+    const KeyIndex* items = items_of(tile);
+    const uint32_t length = length_of(tile);
+    const auto last_of = [&](uint32_t count) {
+      return count <= length ? items[count - 1] : kWorstItem;
+    };
+    uint2 under{0, 0};
+#pragma unroll 1
+    for (uint32_t step = plan_.sort.capacity; step; step /= 2) {
+      const KeyIndex for_a = last_of(under.x + step), for_b = last_of(under.y + step);
+      under = {under.x + (for_a < a ? step : 0), under.y + (for_b < b ? step : 0)};
+    }
+    return under;
+  }
+
+  JAX_TOPK_DEVICE uint32_t taken_from(uint32_t tile) const {
+    return plan_.ends.data()[tile] - plan_.begins.data()[tile];
+  }
+
+  JAX_TOPK_DEVICE PrefixSum count_taken() const {
+    uint32_t own = 0;
+    for_own_tiles([&](uint32_t tile) { own += taken_from(tile); });
+    return block_sum(own);
+  }
+
+  // For a slice that overflows: stops it at the middle of its longest part. Of items that equal
+  // that one, those of earlier tiles come first.
+  JAX_TOPK_DEVICE void halve() const {
+    MinMax parts[1];
+    for_own_tiles([&](uint32_t tile) { parts[0].include(taken_from(tile) << 16 | tile); });
+    block_min_max(parts, shared<SelectStorage>().min_max);
+    const uint32_t longest = parts[0].max & 0xFFFF;
+    const uint32_t middle = plan_.begins.data()[longest] + (parts[0].max >> 17);
+    const KeyIndex pivot = items_of(longest)[middle];
+    for_own_tiles([&](uint32_t tile) {
+      const uint2 cuts = count_under(tile, pivot, pivot + 1);
+      const uint32_t cut = tile == longest ? middle : tile < longest ? cuts.y : cuts.x;
+      plan_.ends.data()[tile] = cut;
+    });
+  }
+
+  JAX_TOPK_DEVICE void gather(PrefixSum taken, KeyIndex* items) const {
+    uint16_t* slots = plan_.slots.data();
+    for_own_tiles(
+        [&](uint32_t tile) { slots[tile] = taken.before, taken.before += taken_from(tile); });
+    __syncthreads();
+    const uint32_t tiles = tile_count();
+    fill(items, taken.total, [&](uint32_t slot) {
+      uint32_t tile = 0;
+      for (uint32_t step = 1u << (31 - __clz(tiles)); step; step /= 2) {
+        if (tile + step < tiles && slots[tile + step] <= slot) tile += step;
+      }
+      return items_of(tile)[plan_.begins.data()[tile] + slot - slots[tile]];
+    });
+  }
+
+  const GridSortPlan& plan_;
+  KeyIndex *tiles_, *splitters_;
+  uint32_t count_;
+};
+
+}  // namespace jax_topk

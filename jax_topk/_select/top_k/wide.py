@@ -1,0 +1,43 @@
+"""top_k of 64-bit types, from two selections of 32-bit keys."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jax_topk._core.bits import to_bits
+from jax_topk._core.rows import columns_of
+from jax_topk._select.gather import take_exactly, take_or, values_of_keys
+from jax_topk._select.keys import to_keys
+
+_WORST_WORD = np.uint32(2**32 - 1)
+
+
+def top_k_by_words(
+    rows: jax.Array,
+    select: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
+    *,
+    largest: bool,
+    is_sorted: bool,
+) -> tuple[jax.Array, jax.Array]:
+    """`select(words)` gives the k smallest of uint32 rows, best first.
+
+    The winners by high word alone are right but for the last one's ties, of which they have the
+    earliest. So the best later ties by low word join them, and a sort of both picks the winners.
+    """
+    keys = to_keys(rows, largest)
+    high = (keys >> 32).astype(jnp.uint32)
+    best_high, early = select(high)
+    k, last = early.shape[-1], to_bits(early[..., -1:])
+    is_late_tie = (high == best_high[..., -1:]) & (to_bits(columns_of(rows)) > last)
+    # A late tie whose low word is the worst loses to all the early ones, like any other entry.
+    best_low, late = select(jnp.where(is_late_tie, keys.astype(jnp.uint32), _WORST_WORD))
+    indices = jnp.concatenate([early, jnp.where(best_low < _WORST_WORD, late, -1)], -1)
+    keys = take_or(keys, indices, np.uint64(2**64 - 1))
+    keys, indices = (part[..., :k] for part in lax.sort((keys, indices), num_keys=1))
+    if is_sorted:
+        return values_of_keys(keys, indices, rows.dtype, largest), indices
+    indices = lax.sort(indices.astype(jnp.uint32)).astype(jnp.int32)  # -1 goes last.
+    return take_exactly(rows, indices, largest), indices
