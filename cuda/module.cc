@@ -28,6 +28,8 @@ NB_MODULE(_cuda, module) {
                                           {"jax_topk_grouped_product", jax_topk::kGroupedProduct},
                                           {"jax_topk_grouped_outer", jax_topk::kGroupedOuter},
 #endif
+                                          {"jax_topk_filter", jax_topk::kFilter},
+                                          {"jax_topk_draw", jax_topk::kDraw},
                                           {"jax_topk_filter_logits", jax_topk::kFilterLogits},
                                           {"jax_topk_sample", jax_topk::kSample}}) {
       handlers[target] = nanobind::capsule(reinterpret_cast<void*>(handler));

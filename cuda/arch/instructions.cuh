@@ -31,6 +31,14 @@ JAX_TOPK_DEVICE uint4 load_streaming(const uint4* address) {
   return loaded;
 }
 
+// Starts bringing whole, aligned vectors to the L2 cache. One thread asks for them all.
+JAX_TOPK_DEVICE void prefetch(const uint4* first, uint32_t vectors) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(first),
+               "r"(vectors * kVectorBytes));
+#endif
+}
+
 JAX_TOPK_DEVICE float float16_to_float(uint16_t bits) {
   float value;
   asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
@@ -87,10 +95,11 @@ JAX_TOPK_DEVICE uint32_t count_preceding(uint32_t count, uint32_t a, uint32_t b)
   return count;
 }
 
+// Through the carry flag, which is half as many instructions as comparing and selecting.
 JAX_TOPK_DEVICE uint32_t count_preceding(uint32_t count, uint64_t a, uint64_t b) {
-  asm("{ .reg .pred p; setp.lt.u64 p, %1, %2; @p add.u32 %0, %0, 1; }"
+  asm("{ .reg .u64 sum; add.cc.u64 sum, %1, %2; addc.u32 %0, %0, 0; }"
       : "+r"(count)
-      : "l"(a), "l"(b));
+      : "l"(~a), "l"(b));
   return count;
 }
 

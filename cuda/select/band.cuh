@@ -25,45 +25,96 @@ class Band {
                        const CandidatesPlan& plan, BandStorage& storage)
       : row_(row), cluster_(cluster), by_(by), select_(select), plan_(plan), storage_(storage) {}
 
-  // Narrows `range` around the item that reaches `target`, unless the sample misleads. True if the
-  // blocks' `list()`s then hold all of the range.
+  // Narrows `range`, which starts where a vector does, around the item that reaches `target`,
+  // unless the sample misleads. True if the blocks' `list()`s then hold all of the range.
   JAX_TOPK_DEVICE bool narrow(Range& range, Sum target) const {
-    const Range band = estimate(range, target);
+    Range band = estimate(range, target);
+    if (band.best > range.best) band.best = end_of_vector(band.best - 1) + 1;
+    if (band.best - range.best > band.worst - range.best) band.best = range.best;
     if (band.best == range.best && band.worst == range.worst) return false;
+    band.worst = end_of_vector(band.worst);
+
     Summary ahead, inside;
-    const auto visit = [&](uint32_t bits, uint32_t position) {
-      const KeyIndex item = row_.item(bits, position);
-      if (item < range.best || item > band.worst) return;
-      const Sum weight = by_.weight(item);
-      if (item < band.best) return void(ahead.weight += weight);
-      inside.weight += weight;
-      const uint32_t slot = atomicAdd(&storage_.listed, 1u);
-      inside.keys.max = slot;  // The longest list's last.
-      if (slot < plan_.capacity) plan_.items.data()[slot] = item;
-    };
-    for_each_entry(row_, cluster_, visit);
-    const Sum before = range.before + summarize(cluster_, ahead, storage_.ahead).weight;
+    read(range.best, band, ahead.weight, inside.weight);
+    band.before = range.before + summarize(cluster_, ahead, storage_.ahead).weight;
+    inside.keys.max = storage_.listed;
     inside = summarize(cluster_, inside, storage_.inside);
-    if (target <= before || target > before + inside.weight) return false;
-    range = {band.best, band.worst, before, static_cast<Sum>(inside.weight)};
-    return inside.keys.max < plan_.capacity;
+    if (target <= band.before || target > band.before + inside.weight) return false;
+    // The weight may count a few items past the range, which only makes radix select go on.
+    range = {band.best, min(band.worst, range.worst), band.before, static_cast<Sum>(inside.weight)};
+    return inside.keys.max <= plan_.capacity;
   }
 
   JAX_TOPK_DEVICE SharedList list() const { return {plan_.items.data(), storage_.listed}; }
 
  private:
-  JAX_TOPK_DEVICE SharedList draw() const {
-    constexpr uint32_t kLength = Vector<Bits>::kLength;
-    const uint32_t own = min(min(plan_.capacity / kLength, 65536 / cluster_.blocks),
-                             row_.vectors / kEntriesPerBandSample / cluster_.blocks);
-    const Strata strata(row_.vectors, own * cluster_.blocks, ~row_.problem.sample_seed);
-#pragma unroll 2
-    for (uint32_t i = threadIdx.x; i < own; i += blockDim.x) {
-      const uint32_t vector = row_.first_vector + strata.draw(i * cluster_.blocks + cluster_.block);
-      const auto entries = Vector<Bits>::of(__ldg(row_.address_of(vector)));
+  static constexpr uint32_t kLength = Vector<Bits>::kLength;
+
+  JAX_TOPK_DEVICE KeyIndex end_of_vector(KeyIndex item) const {
+    return item | ((kLength << row_.spread) - 1);
+  }
+
+  // Weighs the items from `first` up to the band, and weighs and lists those in it.
+  JAX_TOPK_DEVICE void read(KeyIndex first, const Range& band, uint64_t& ahead,
+                            uint64_t& inside) const {
+    const GrowingList list{plan_.items.data(), &storage_.listed, plan_.capacity};
+    const auto pack = [&](uint32_t bits, uint32_t position) { return row_.item(bits, position); };
+    const VectorTest<Bits> precedes_range(row_, first - 1), precedes_band(row_, band.best - 1),
+        reaches_band(row_, band.worst);
+    TileReader<Bits>(row_, cluster_.block, cluster_.blocks).for_each([&](const Tile<Bits>& tile) {
+      const uint32_t better = band.best ? tile.passing(row_, precedes_band) : 0;
+      const uint32_t within = tile.passing(row_, reaches_band) & ~better;
+      const uint32_t between = first ? better & ~tile.passing(row_, precedes_range) : better;
+      if constexpr (std::is_same_v<Weight, ByCount>) {
+        ahead += __popc(between), inside += __popc(within);
+      } else {
 #pragma unroll
-      for (uint32_t place = 0; place < kLength; ++place) {
-        plan_.items.data()[place * own + i] = row_.item(entries[place], vector * kLength + place);
+        for (uint32_t entry = 0; entry < kTileDepth * kLength; ++entry) {
+          const Sum weight = by_.weight_of_bits(tile.entries[entry / kLength][entry % kLength]);
+          if (between >> entry & 1) ahead += weight;
+          if (within >> entry & 1) inside += weight;
+        }
+      }
+      tile.append(within, list, pack);
+    });
+    if (!cluster_.is_leader()) return;
+    row_.for_each_edge([&](uint32_t bits, uint32_t position) {
+      const KeyIndex item = pack(bits, position);
+      if (item < first || item > band.worst) return;
+      if (item < band.best) return void(ahead += by_.weight(item));
+      inside += by_.weight(item);
+      KeyIndex* room;
+      if (list.reserve(1, room)) *room = item;
+    });
+  }
+
+  JAX_TOPK_DEVICE SharedList draw() const {
+    constexpr uint32_t kRun = kBandRunVectors, kInFlight = 4;
+    const uint32_t runs =
+        min(plan_.capacity / kLength, row_.vectors / kEntriesPerBandSample / cluster_.blocks) /
+        kRun;
+    const Strata strata(row_.vectors / kRun, runs * cluster_.blocks, ~row_.problem.sample_seed);
+    const auto vector = [&](uint32_t i) {
+      const uint32_t stratum = i / kRun * cluster_.blocks + cluster_.block;
+      return row_.first_vector + kRun * strata.draw(stratum) + i % kRun;
+    };
+    const uint32_t own = runs * kRun;
+#pragma unroll 1
+    for (uint32_t first = threadIdx.x; first < own; first += kInFlight * blockDim.x) {
+      uint4 loaded[kInFlight];
+#pragma unroll
+      for (uint32_t j = 0; j < kInFlight; ++j) {
+        loaded[j] = load_streaming(row_.address_of(vector(min(first + j * blockDim.x, own - 1))));
+      }
+#pragma unroll
+      for (uint32_t j = 0; j < kInFlight; ++j) {
+        const uint32_t i = first + j * blockDim.x;
+        if (i >= own) break;
+#pragma unroll
+        for (uint32_t place = 0; place < kLength; ++place) {
+          plan_.items.data()[place * own + i] =
+              row_.item(Vector<Bits>::of(loaded[j])[place], vector(i) * kLength + place);
+        }
       }
     }
     __syncthreads();
@@ -82,8 +133,8 @@ class Band {
     const float total = seen.weight, share = rough_quotient(target - range.before, range.inside);
     // At the least, the sample is worth this many items of equal weight.
     const float worth = rough_quotient(total, by_.weight(range.best) + 1.f * (sizeof(Sum) > 4));
-    const float margin =
-        rough_quotient(sample_margin(worth * share * (1 - share), kDeviations, 8), worth);
+    const float margin = rough_quotient(
+        sample_margin(worth * share * (1 - share), kDeviations, kBandRunVectors * kLength), worth);
     if (!(margin < kMaxBandMargin)) return range;
 
     const Range all{max(range.best, make_item(seen.keys.min, 0)),

@@ -5,12 +5,16 @@
 
 namespace jax_topk {
 
+struct alignas(8) BucketEdge {
+  uint32_t bin, place;
+};
+
 struct SelectStorage {
   RadixSelect<Block>::Storage select;
   MinMaxStorage min_max;
   ScanStorage scan;
-  uint32_t listed;    // The length of the block's list of candidates.
-  uint32_t bucketed;  // How many of them BucketSort has to order.
+  uint32_t listed;                       // The length of the block's list of candidates.
+  BucketEdge first_bucket, last_bucket;  // Those that BucketSort has to order.
 
   // A barrier must follow.
   JAX_TOPK_DEVICE SelectStorage& reset() {

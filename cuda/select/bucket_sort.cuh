@@ -9,36 +9,53 @@
 namespace jax_topk {
 
 struct BestFirst {
+  using Part = KeyIndex;  // What of an item decides.
   static constexpr bool kHasRepeats = false;
   Binning binning;
 
   JAX_TOPK_DEVICE bool includes(KeyIndex) const { return true; }
   JAX_TOPK_DEVICE uint32_t bin(KeyIndex item) const { return binning.bin(item); }
-  JAX_TOPK_DEVICE static bool precedes(KeyIndex a, KeyIndex b) { return a < b; }
 };
 
-// The same, of items that may repeat and have any indices. kWorstItem takes no part.
+// Between the keys of the smallest negative and positive floats of a list lie dozens of empty
+// powers of two, which would take most of its bins. This closes that gap, and keeps the keys'
+// order.
+struct ZeroGap {
+  uint32_t middle, half_width = 0;
+
+  JAX_TOPK_DEVICE uint32_t distance(uint32_t key) const {
+    return key >= middle ? key - middle : middle - 1 - key;
+  }
+  JAX_TOPK_DEVICE uint32_t closed(uint32_t key) const {
+    return key >= middle ? max(key - half_width, middle) : min(key + half_width, middle - 1);
+  }
+};
+
+// The same order, of items that may repeat and have any indices. kWorstItem takes no part.
 struct BestFirstWithRepeats {
+  using Part = KeyIndex;
   static constexpr bool kHasRepeats = true;
+  ZeroGap gap;
   uint32_t first;  // Indices are stretched over their half, so that bins can split ties.
   int spread;
   Binning binning;
 
-  JAX_TOPK_DEVICE BestFirstWithRepeats(MinMax keys, MinMax indices, uint32_t bins)
-      : first(indices.min),
+  JAX_TOPK_DEVICE BestFirstWithRepeats(MinMax keys, ZeroGap gap, MinMax indices, uint32_t bins)
+      : gap(gap),
+        first(indices.min),
         spread(32 - shift_to_fit((indices.max - indices.min) | 1, 1)),
-        binning(make_item(keys.min, 0), make_item(keys.max, (indices.max - first) << spread),
-                bins) {}
+        binning(make_item(gap.closed(keys.min), 0),
+                make_item(gap.closed(keys.max), (indices.max - first) << spread), bins) {}
 
   JAX_TOPK_DEVICE bool includes(KeyIndex item) const { return item != kWorstItem; }
   JAX_TOPK_DEVICE uint32_t bin(KeyIndex item) const {
-    return binning.bin(make_item(key_of(item), (index_of(item) - first) << spread));
+    return binning.bin(make_item(gap.closed(key_of(item)), (index_of(item) - first) << spread));
   }
-  JAX_TOPK_DEVICE static bool precedes(KeyIndex a, KeyIndex b) { return a < b; }
 };
 
 // The items up to `cutoff`, by position.
 struct ByPosition {
+  using Part = uint32_t;
   static constexpr bool kHasRepeats = false;
   KeyIndex cutoff;
   uint32_t first;
@@ -51,7 +68,10 @@ struct ByPosition {
 
   JAX_TOPK_DEVICE bool includes(KeyIndex item) const { return item <= cutoff; }
   JAX_TOPK_DEVICE uint32_t bin(KeyIndex item) const { return (index_of(item) - first) >> shift; }
-  JAX_TOPK_DEVICE static bool precedes(KeyIndex a, KeyIndex b) { return index_of(a) < index_of(b); }
+};
+
+struct Places {
+  uint32_t first, end;
 };
 
 // Items are compared four at a time, so a bucket may be read this far past its end.
@@ -91,10 +111,11 @@ class BucketSort {
   JAX_TOPK_DEVICE KeyIndex* items() const { return items_; }
   JAX_TOPK_DEVICE uint32_t bins() const { return bin_count_; }
 
-  // Calls `emit(place, item)` for the first `wanted` items. At least that many must take part.
-  // `emit` may overwrite `items()[place]`.
+  // Calls `emit(place, item)` for the `wanted` places, which are not empty. Enough items must take
+  // part. `emit` may overwrite `items()[place]`.
   template <typename Order, typename Emit>
-  JAX_TOPK_DEVICE void run(const Order& order, uint32_t count, uint32_t wanted, Emit emit) const {
+  JAX_TOPK_DEVICE void run(const Order& order, uint32_t count, Places wanted, Emit emit) const {
+    using Part = typename Order::Part;
     const SharedList list{items_, count};
     list.for_each([&](KeyIndex item) {
       atomicAdd(&bins_[order.includes(item) ? order.bin(item) : bin_count_], 1u);
@@ -103,53 +124,60 @@ class BucketSort {
     if (__syncthreads_or(place_buckets(wanted))) {
       sort_by_network(order, count);
 #pragma unroll 1
-      for (uint32_t i = threadIdx.x; i < wanted; i += blockDim.x) emit(i, items_[i]);
+      for (uint32_t i = wanted.first + threadIdx.x; i < wanted.end; i += blockDim.x)
+        emit(i, items_[i]);
       return;
     }
 
-    const uint32_t bucketed = storage_.bucketed;
-    if (threadIdx.x < kBucketOverrun) buckets_[bucketed + threadIdx.x] = kWorstItem;
+    const BucketEdge first = storage_.first_bucket, last = storage_.last_bucket;
+    if (threadIdx.x < kBucketOverrun) buckets_[last.place + threadIdx.x] = kWorstItem;
     list.for_each([&](KeyIndex item) {
-      if (!order.includes(item)) return;
-      const uint32_t slot = atomicAdd(&bins_[order.bin(item)], 1u);
-      if (slot < bucketed) buckets_[slot] = item;
+      const uint32_t bin = order.bin(item);
+      if (order.includes(item) && bin - first.bin <= last.bin - first.bin)
+        buckets_[atomicAdd(&bins_[bin], 1u)] = item;
     });
     __syncthreads();
 
-    // Each bin now holds its bucket's end, which is the next one's start.
+    // Each of those bins now holds its bucket's end, which is the next one's start.
 #pragma unroll 1
-    for (uint32_t slot = threadIdx.x; slot < bucketed; slot += blockDim.x) {
+    for (uint32_t slot = first.place + threadIdx.x; slot < last.place; slot += blockDim.x) {
       const KeyIndex item = buckets_[slot];
       const uint32_t bin = order.bin(item), end = bins_[bin];
-      uint32_t place = bin ? bins_[bin - 1] : 0;
+      uint32_t place = bin > first.bin ? bins_[bin - 1] : first.place;
       // Items of later buckets never precede this one, so the count may run on past the end.
+      uint32_t other = place;
 #pragma unroll 1
-      for (uint32_t other = place; other < end; other += kBucketOverrun + 1) {
+      do {
 #pragma unroll
         for (int i = 0; i <= kBucketOverrun; ++i) {
           const bool wins_ties = Order::kHasRepeats && other + i < slot;
-          place += Order::precedes(buckets_[other + i], item + wins_ties);
+          place = count_preceding(place, static_cast<Part>(buckets_[other + i]),
+                                  static_cast<Part>(item + wins_ties));
         }
-      }
-      if (place < wanted) emit(place, item);
+      } while ((other += kBucketOverrun + 1) < end);
+      if (place - wanted.first < wanted.end - wanted.first) emit(place, item);
     }
   }
 
  private:
-  // Turns counts into starts, notes where the last wanted bucket ends, and tells whether this
-  // thread saw a wanted bucket that is too large.
-  JAX_TOPK_DEVICE bool place_buckets(uint32_t wanted) const {
+  // Turns counts into starts, notes where the wanted buckets start and end, and tells whether this
+  // thread saw one of them that is too large.
+  JAX_TOPK_DEVICE bool place_buckets(Places wanted) const {
     uint4* quads = reinterpret_cast<uint4*>(bins_);
     const uint32_t each = max(1u, bin_count_ / 4 >> (__ffs(blockDim.x) - 1));
     const uint32_t first = threadIdx.x * each, end = min(first + each, bin_count_ / 4);
     uint32_t sum = 0;
 #pragma unroll 1
     for (uint32_t i = first; i < end; ++i) sum += quads[i].x + quads[i].y + quads[i].z + quads[i].w;
-    uint32_t start = block_prefix_sum(sum, storage_.scan).before, largest = 0, wanted_end = 0;
+    const uint32_t own_start = block_prefix_sum(sum, storage_.scan).before;
+    // A bucket is wanted if it starts before the last place, and ends after the first.
+    uint32_t start = own_start, largest = 0;
+    BucketEdge from{4 * first, own_start}, to{4 * first - 1, own_start};
     const auto place = [&](uint32_t size) {
       const uint32_t own = start;
       start += size;
-      if (own < wanted) largest = max(largest, size), wanted_end = start;
+      if (start <= wanted.first) from = {from.bin + 1, start};
+      if (own < wanted.end) to = {to.bin + 1, start}, largest = max(largest, size);
       return own;
     };
 #pragma unroll 1
@@ -157,13 +185,15 @@ class BucketSort {
       const uint4 sizes = quads[i];
       quads[i] = uint4{place(sizes.x), place(sizes.y), place(sizes.z), place(sizes.w)};
     }
-    if (wanted_end >= wanted) storage_.bucketed = wanted_end;
-    return largest > kMaxBucketItems;
+    if (wanted.first - own_start < sum) storage_.first_bucket = from;
+    if (wanted.end - 1 - own_start < sum) storage_.last_bucket = to;
+    return largest > kMaxBucketItems && start > wanted.first;
   }
 
   // A bitonic sort in place. Every exchange sends the later item up, so no padding is needed.
   template <typename Order>
   JAX_TOPK_DEVICE void sort_by_network(const Order& order, uint32_t count) const {
+    using Part = typename Order::Part;
 #pragma unroll 1
     for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
       if (!order.includes(items_[i])) items_[i] = kWorstItem;
@@ -180,7 +210,7 @@ class BucketSort {
           if (i >= count) break;
           if (j >= count) continue;
           const KeyIndex a = items_[i], b = items_[j];
-          if (Order::precedes(b, a)) items_[i] = b, items_[j] = a;
+          if (static_cast<Part>(b) < static_cast<Part>(a)) items_[i] = b, items_[j] = a;
         }
         __syncthreads();
       }
@@ -199,18 +229,27 @@ class BucketSort {
 template <typename Emit>
 JAX_TOPK_DEVICE uint32_t sort_repeats(const BucketSort& sorter, uint32_t count, uint32_t wanted,
                                       Emit emit) {
+  SelectStorage& storage = sorter.storage();
+  const SharedList list{sorter.items(), count};
   MinMax halves[2];
   uint32_t real = 0;
-  SharedList{sorter.items(), count}.for_each([&](KeyIndex item) {
+  list.for_each([&](KeyIndex item) {
     if (item == kWorstItem) return;
     halves[0].include(key_of(item)), halves[1].include(index_of(item)), ++real;
   });
-  real = block_prefix_sum(real, sorter.storage().scan).total;
-  block_min_max(halves, sorter.storage().min_max);
-  wanted = min(wanted, real);
-  if (wanted) {
-    sorter.run(BestFirstWithRepeats(halves[0], halves[1], sorter.bins()), count, wanted, emit);
+  block_min_max(halves, storage.min_max);
+  wanted = min(wanted, block_prefix_sum(real, storage.scan).total);
+  if (wanted == 0) return 0;
+
+  ZeroGap gap{halves[0].max >> 16 ? 1u << 31 : 1u << 15};
+  if (halves[0].max - halves[0].min > gap.middle / 8) {
+    MinMax nearest[1];  // The zeros themselves wrap round.
+    list.for_each([&](KeyIndex item) { nearest[0].include(gap.distance(key_of(item)) - 1); });
+    block_min_max(nearest, storage.min_max);
+    gap.half_width = nearest[0].min;
   }
+  sorter.run(BestFirstWithRepeats(halves[0], gap, halves[1], sorter.bins()), count, {0, wanted},
+             emit);
   return wanted;
 }
 

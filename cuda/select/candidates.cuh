@@ -138,7 +138,7 @@ class Candidates {
     if (takes_all) {
       __syncthreads();
     } else {
-      cutoff_ = min(cutoff_, estimate_cutoff(row_, plan_.sample_depth, 1, storage_.sample));
+      cutoff_ = min(cutoff_, estimate_cutoff(row_, reader, plan_.sampling, storage_.sample));
     }
     collect(row_, reader, cluster_, cutoff_, list);
     __syncthreads();

@@ -9,7 +9,7 @@
 namespace jax_topk {
 
 struct CandidatesPlan : ClusterPlan {
-  int32_t sample_depth;
+  SamplingPlan sampling;
   uint32_t capacity;  // Of one block's list.
   SharedArray<KeyIndex> items;
 };
@@ -29,7 +29,8 @@ CandidatesPlan plan_candidates(const TopKShape& shape, const DeviceLimits& devic
 
   const int64_t share = bytes / blocks, spare = tuning.threads_per_row(shape.rows, device) / blocks;
   const int64_t when_busy = min<int64_t>(share / tuning.bytes_per_thread, tuning.idle_threads);
-  const int64_t when_idle = min(floor_power_of_two(spare), share / tuning.min_bytes_per_thread);
+  const int64_t when_idle =
+      min(floor_power_of_two(spare), share / shape.element_bytes / tuning.min_entries_per_thread);
   const int most = share > tuning.max_share_bytes ? kMaxBlockThreads : tuning.idle_threads;
   const int threads = blocks < min_blocks
                           ? kMaxBlockThreads
@@ -37,8 +38,8 @@ CandidatesPlan plan_candidates(const TopKShape& shape, const DeviceLimits& devic
 
   CandidatesPlan plan{{threads, blocks, sizeof(Storage)}};
   const int sampled = threads * kVectorBytes / shape.element_bytes;
-  plan.sample_depth =
-      clamp(shape.n / tuning.entries_per_sample / sampled, 1, tuning.max_sample_depth);
+  plan.sampling = {clamp(shape.n / tuning.entries_per_sample / sampled, 1, tuning.max_sample_depth),
+                   tuning.tiles_ahead(shape.rows, threads * blocks, device)};
   const int room = (device.shared_bytes - sizeof(Storage)) / sizeof(KeyIndex);
   plan.capacity = min(threads * tuning.candidates_per_thread, min(room, shape.n));
   append(plan.items, plan.capacity, plan.shared_bytes);

@@ -49,17 +49,45 @@ JAX_TOPK_DEVICE void fetch_from_cluster(KeyIndex* items, Cluster cluster, uint32
   const uint32_t count = __shfl_sync(kAllLanes, of_lane, step), block = cluster.after(step);
   KeyIndex* to = items + __shfl_sync(kAllLanes, warp_inclusive_sum(of_lane), step) - count;
   if (step == 0) return;
+  constexpr int kInFlight = 6;
 #pragma unroll 1
-  for (uint32_t first = threadIdx.x - step * share; first < count; first += 4 * share) {
-    KeyIndex fetched[4];
+  for (uint32_t first = threadIdx.x - step * share; first < count; first += kInFlight * share) {
+    KeyIndex fetched[kInFlight];
 #pragma unroll
-    for (int i = 0; i < 4; ++i)
-      fetched[i] = read_from_block(items + min(first + i * share, count - 1), block);
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * share < count) fetched[i] = read_from_block(items + first + i * share, block);
+    }
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
+    for (int i = 0; i < kInFlight; ++i) {
       if (first + i * share < count) to[first + i * share] = fetched[i];
     }
   }
+}
+
+// What a read of the row left in the blocks' shared memory.
+struct Collected {
+  uint32_t of_lane;  // As `fetch_from_cluster` takes it.
+  uint32_t count;
+  bool is_usable;  // There are enough of them, and they all fit one block.
+};
+
+JAX_TOPK_DEVICE Collected count_candidates(GrowingList list, Cluster cluster, uint32_t winners) {
+  cluster.sync();
+  uint32_t of_lane = 0, count = *list.count;
+  if (cluster.blocks > 1) {
+    if (lane_id() < cluster.blocks) of_lane = read_from_block(list.count, cluster.after(lane_id()));
+    count = warp_sum(of_lane);
+  }
+  return {of_lane, count, count >= winners && count <= list.capacity};
+}
+
+// Gives the first `takers` blocks all candidates, and tells whether this is one.
+JAX_TOPK_DEVICE bool hand_over(KeyIndex* items, Cluster cluster, uint32_t of_lane,
+                               uint32_t takers) {
+  if (cluster.blocks == 1) return true;
+  if (cluster.block < takers) fetch_from_cluster(items, cluster, of_lane);
+  cluster.sync();
+  return cluster.block < takers;
 }
 
 template <typename Bits>

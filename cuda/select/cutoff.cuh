@@ -4,12 +4,13 @@
 #include <type_traits>
 
 #include "select/block_select.cuh"
-#include "select/row.cuh"
+#include "select/filter.cuh"
 #include "select/strata.h"
 
 namespace jax_topk {
 
-template <typename Bits>
+// With more than two loads in flight, and a tile on its way too, registers would spill.
+template <typename Bits, int kInFlight = 2>
 class Sample {
  public:
   static constexpr int kLength = Vector<Bits>::kLength;
@@ -21,7 +22,6 @@ class Sample {
         strata_(row.vectors, size_.vectors(), row.problem.sample_seed) {
     spread_ = __clz(max(1u, size_.vectors()) * kLength - 1);
     if (threadIdx.x < size_.threads) draw();
-    all_ = range_of_all(*this, size_.threads * kLength, storage);
   }
 
   // How many of the sampled entries should be winners.
@@ -32,21 +32,27 @@ class Sample {
 
   // How many groups should hold one: winners that share a group count once.
   JAX_TOPK_DEVICE float expected_groups() const {
-    const float load = rough_quotient(expected(), max(1u, all_.inside));
+    const float load = rough_quotient(expected(), max(1u, groups()));
     return expected() * (1 - 0.5f * (1 - rough_quotient(1, size_.depth)) * load);
   }
 
   // An item of the row that about `rank` groups are as good as, and no fewer. It takes in all ties
-  // of its vector, so that a vector can be tested as one.
+  // of its vector, so that a vector can be tested as one. A barrier must come before another.
   JAX_TOPK_DEVICE KeyIndex cutoff(float rank) const {
-    if (rank >= all_.inside) return kWorstItem;
+    if (rank >= groups()) return __syncthreads(), kWorstItem;
     const uint32_t whole = max(1u, static_cast<uint32_t>(rank));
     const KeyIndex found =
-        select_rank(*this, all_, whole, whole + rank_tolerance(whole), storage_).worst;
+        select_rank(*this, range_around(whole), whole, whole + rank_tolerance(whole), storage_)
+            .worst;
     const uint32_t stratum = (index_of(found) >> spread_) / kLength;
     if (stratum + 1 >= size_.vectors()) return make_item(key_of(found), ~0u);
     const uint32_t next_vector = row_.first_vector + strata_.draw(stratum) + 1;
     return make_item(key_of(found), (next_vector * kLength << row_.spread) - 1);
+  }
+
+  // One that a few more than k entries should meet. `rank_scale` corrects a misled sample.
+  JAX_TOPK_DEVICE KeyIndex usual_cutoff(float rank_scale = 1) const {
+    return cutoff(rank_scale * (expected() + sample_margin(expected(), kDeviations, kLength)));
   }
 
   // The items have positions within the sample, which keep the row's order.
@@ -62,9 +68,28 @@ class Sample {
 
  private:
   static constexpr int kKeyBits = 8 * sizeof(Bits);
-  static constexpr int kInFlight = 2;  // More would spill, beside a tile that is on its way.
   using Entry =
       std::conditional_t<sizeof(Bits) == 2, uint32_t, uint64_t>;  // A key above a stratum.
+
+  JAX_TOPK_DEVICE uint32_t groups() const { return size_.threads * kLength; }
+
+  // If `rank` sets of threads each have a key as good as some bound, that rank's is too. A range
+  // that ends there saves a round of radix select. Its count is an upper bound.
+  JAX_TOPK_DEVICE KeyRange range_around(uint32_t rank) const {
+    if (rank > blockDim.x || size_.threads < blockDim.x)
+      return range_of_all(*this, groups(), storage_);
+    uint32_t least = ~0u;
+#pragma unroll
+    for (const Entry best : best_) least = min<uint32_t>(least, best >> kKeyBits);
+#pragma unroll
+    for (uint32_t lanes = 1; lanes < 32; lanes *= 2) {
+      if (2 * lanes * rank <= blockDim.x)
+        least = min(least, __shfl_xor_sync(kAllLanes, least, lanes));
+    }
+    MinMax keys[1] = {{least, least}};
+    block_min_max(keys, storage_.min_max);
+    return range_of(keys[0], groups());
+  }
 
   // Winners hide behind each other if a row's period sends them to the same groups. So each round
   // deals its strata out to the threads in another order, and each vector is shuffled.
@@ -120,16 +145,15 @@ class Sample {
   Strata strata_;
   int spread_;
   Entry best_[kLength];
-  KeyRange all_;
 };
 
-// A cutoff that a few more than k entries should meet. `rank_scale` corrects a misled sample.
+// The usual cutoff, for a row that `reader` is about to read.
 template <typename Bits>
-JAX_TOPK_DEVICE KeyIndex estimate_cutoff(const Row<Bits>& row, uint32_t depth, float rank_scale,
-                                         SelectStorage& storage) {
-  const Sample<Bits> sample(row, depth, storage);
-  const float margin = sample_margin(sample.expected(), kDeviations, row.kVectorLength);
-  return sample.cutoff(rank_scale * (sample.expected() + margin));
+JAX_TOPK_DEVICE KeyIndex estimate_cutoff(const Row<Bits>& row, const TileReader<Bits>& reader,
+                                         SamplingPlan plan, SelectStorage& storage) {
+  const Sample<Bits> sample(row, plan.depth, storage);
+  reader.look_ahead(plan.tiles_ahead);  // Any sooner would delay the sample's own loads.
+  return sample.usual_cutoff();
 }
 
 }  // namespace jax_topk

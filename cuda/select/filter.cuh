@@ -162,6 +162,14 @@ class TileReader {
     next_.load(row, block * warp_count() + __shfl_sync(kAllLanes, warp_id(), 0));
   }
 
+  // Keeps the memory busy with up to 32 later tiles, while the block is at other work.
+  JAX_TOPK_DEVICE void look_ahead(uint32_t tiles) const {
+    const uint32_t first = (next_.number + (lane_id() + 1) * stride_) * kTileVectors;
+    const uint32_t end = row_.first_vector + row_.vectors;
+    if (lane_id() < tiles && first < end)
+      prefetch(row_.address_of(first), min(kTileVectors, end - first));
+  }
+
   template <typename Visit>
   JAX_TOPK_DEVICE void for_each(Visit visit) {
     const uint32_t tiles = ceil_div(row_.end, kTileVectors * Tile<Bits>::kLength);

@@ -48,7 +48,8 @@ struct Row {
   JAX_TOPK_DEVICE uint32_t position(KeyIndex item) const { return index_of(item) >> spread; }
 
   JAX_TOPK_DEVICE void write(uint32_t place, uint32_t bits, uint32_t position) const {
-    problem.write<Bits>(number * problem.k + place, bits, position + index_of_origin);
+    (static_cast<Bits*>(problem.values) + number * problem.k)[place] = static_cast<Bits>(bits);
+    (problem.indices + number * problem.k)[place] = position + index_of_origin;
   }
   JAX_TOPK_DEVICE void write(uint32_t place, KeyIndex item) const {
     write(place, problem.codec.template bits<Bits>(key_of(item)), position(item));

@@ -25,28 +25,27 @@ JAX_TOPK_HOST_DEVICE uint32_t scramble(uint32_t value) {
   return (value ^ (value >> 15)) * 0x85EBCA6Bu;
 }
 
-// `count` strata, 65536 at most, of a range that is at least as long.
+// `count` strata, 65536 at most, of a range that is at least as long. Two neighbours may draw the
+// place that they share.
 class Strata {
  public:
   JAX_TOPK_HOST_DEVICE Strata(uint32_t length, uint32_t count, uint32_t seed)
-      : seed_(seed), width_(length / max(1u, count)) {
-    fraction_ = ((length - width_ * count) << 16) / max(1u, count);
-  }
+      : seed_(seed), length_(length), share_(~0u / max(1u, count)) {}
 
   JAX_TOPK_HOST_DEVICE uint32_t luck(uint32_t stratum) const {
     return scramble(stratum + 1 + seed_);
   }
 
   JAX_TOPK_HOST_DEVICE uint32_t draw(uint32_t stratum) const {
-    const uint32_t spare = stratum * fraction_;
-    const uint32_t width = width_ + (((spare & 0xFFFF) + fraction_) >> 16);
-    const auto offset = static_cast<uint32_t>((uint64_t{luck(stratum)} * width) >> 32);
-    return stratum * width_ + (spare >> 16) + offset;
+    return part_of(length_, stratum * share_ + part_of(share_, luck(stratum)));
   }
 
  private:
-  uint32_t seed_;
-  uint32_t width_, fraction_;  // Whole places in a stratum, and 65536ths of one.
+  JAX_TOPK_HOST_DEVICE static uint32_t part_of(uint32_t whole, uint32_t fraction) {
+    return static_cast<uint32_t>(uint64_t{whole} * fraction >> 32);
+  }
+
+  uint32_t seed_, length_, share_;  // Fractions are in units of 2^-32.
 };
 
 // A thread draws `depth` vectors and keeps the best entry at each of a vector's places: a "group".

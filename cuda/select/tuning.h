@@ -24,6 +24,9 @@ constexpr int kSampleAttempts = 3;
 constexpr float kMaxRankCorrection = 4;
 // A bucket is ordered by comparing all its pairs; past this size a sorting network is cheaper.
 constexpr int kMaxBucketItems = 256;
+// Blocks of a cluster that order the winners take this many each. All of them fetch every
+// candidate.
+constexpr uint32_t kWinnersPerBlock = 256;
 // To write this many by index, sorting and then comparing all pairs beats radix select and a sort.
 constexpr uint32_t kMaxWinnersToCount = 64;
 // Entries for each thread that are quicker to list whole than to sample.
@@ -36,8 +39,15 @@ constexpr uint32_t kListQuarters = 3;
 // weight, it would be too wide to be worth a read.
 constexpr uint32_t kEntriesPerBandSample = 8;
 constexpr float kMaxBandMargin = 0.15f;
+// It samples runs of vectors, since memory is fetched 64 bytes at a time.
+constexpr uint32_t kBandRunVectors = 4;
 // The items that a block sorts at once, as a part of a longer list. Workspace limits the least.
 constexpr int kMinSortTile = 2048, kMaxSortTile = 8192;
+
+struct SamplingPlan {
+  int32_t depth;        // Vectors that a thread samples, at most.
+  int32_t tiles_ahead;  // That a warp prefetches meanwhile.
+};
 
 struct SelectTuning {
   // Resident threads of the long-row kernels, which use 64 registers each.
@@ -56,6 +66,9 @@ struct SelectTuning {
   int max_share_bytes = 512 << 10;
   // Vectors that a thread samples. More keeps fewer candidates, and delays the read.
   int max_sample_depth = 8;
+  // With every row resident at once, nothing else reads while they all sample. So the chip then
+  // prefetches this much for each multiprocessor. More would hold up the tiles that come first.
+  int prefetched_bytes = 96 << 10;
   // More bins make smaller buckets, and take longer to scan. It must be a power of two.
   int max_sort_bins = 4096;
   // For a grid's sort. With fewer samples, slices overflow more often, but tiles can be smaller.
@@ -64,6 +77,11 @@ struct SelectTuning {
   // With every row resident at once.
   int64_t threads_per_row(int64_t rows, const DeviceLimits& device) const {
     return int64_t{device.multiprocessors} * threads_per_multiprocessor / rows;
+  }
+  int tiles_ahead(int64_t rows, int row_threads, const DeviceLimits& device) const {
+    if (row_threads > threads_per_row(rows, device)) return 0;
+    const int64_t tile_bytes = rows * row_threads * kTileDepth * kVectorBytes;
+    return min<int64_t>(int64_t{device.multiprocessors} * prefetched_bytes / tile_bytes, 32);
   }
   // With the chip still so idle that more lanes cost nothing.
   int64_t idle_lanes_per_row(int64_t rows, const DeviceLimits& device) const {
@@ -75,8 +93,8 @@ struct SelectTuning {
 struct CandidatesTuning : SelectTuning {
   // More would leave too little L1 for loads in flight.
   int candidates_per_thread = 16;
-  // With threads to spare. Less shortens the read, and lengthens every barrier.
-  int min_bytes_per_thread = 64;
+  // With threads to spare. Fewer shortens every pass, and lengthens every barrier.
+  int min_entries_per_thread = 8;
   // Every block of a cluster reads every other's bins, so more blocks must each have much to read.
   int usual_cluster_blocks = 8, large_share_bytes = 128 << 10;
   // Fewer keeps fewer candidates, and delays the read.

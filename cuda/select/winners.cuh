@@ -1,6 +1,7 @@
 // From candidates in shared memory to a row of the result.
 #pragma once
 
+#include "collectives/cluster.cuh"
 #include "select/bucket_sort.cuh"
 
 namespace jax_topk {
@@ -18,12 +19,16 @@ JAX_TOPK_DEVICE void write_few_by_position(const Row<Bits>& row, const KeyIndex*
   });
 }
 
-// Writes the best of the sorter's `count` candidates, none worse than `cutoff`. `to_item` turns a
-// candidate as it was stored into its item.
-template <typename Bits, typename ToItem>
-JAX_TOPK_DEVICE void write_winners(const Row<Bits>& row, const BucketSort& sorter, uint32_t count,
-                                   KeyIndex cutoff, ToItem to_item) {
-  SelectStorage& storage = sorter.storage();
+struct ListRanges {
+  KeyRange items;
+  MinMax positions;
+};
+
+// Turns the sorter's `count` candidates, none worse than `cutoff`, from how they were stored into
+// their items.
+template <typename ToItem>
+JAX_TOPK_DEVICE ListRanges make_items(const BucketSort& sorter, uint32_t count, KeyIndex cutoff,
+                                      ToItem to_item) {
   MinMax halves[2];  // Of the keys, and of the positions.
 #pragma unroll 1
   for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
@@ -31,22 +36,36 @@ JAX_TOPK_DEVICE void write_winners(const Row<Bits>& row, const BucketSort& sorte
     halves[0].include(key_of(item));
     halves[1].include(index_of(item));
   }
-  block_min_max(halves, storage.min_max);
+  block_min_max(halves, sorter.storage().min_max);
   KeyRange all = range_of(halves[0], count);
   all.worst = min(cutoff, make_item(halves[0].max, halves[1].max));
+  return {all, halves[1]};
+}
 
+// Writes the best of those candidates. A sorted result can be shared among `writers` that all
+// have them.
+template <typename Bits, typename ToItem>
+JAX_TOPK_DEVICE void write_winners(const Row<Bits>& row, const BucketSort& sorter, uint32_t count,
+                                   KeyIndex cutoff, ToItem to_item, Cluster writers = {0, 1}) {
+  const ListRanges ranges = make_items(sorter, count, cutoff, to_item);
+  const KeyRange& all = ranges.items;
   const bool is_sorted = row.problem.sorted;
   if (is_sorted || row.winners <= kMaxWinnersToCount) {
     const auto emit = [&](uint32_t place, KeyIndex item) {
       if (is_sorted) return row.write(place, item);
       sorter.items()[place] = item;
     };
-    sorter.run(BestFirst{Binning(all.best, all.worst, sorter.bins())}, count, row.winners, emit);
+    const auto edge = [&](uint32_t block) {
+      return row.winners * block >> (__ffs(writers.blocks) - 1);
+    };
+    sorter.run(BestFirst{Binning(all.best, all.worst, sorter.bins())}, count,
+               {edge(writers.block), edge(writers.block + 1)}, emit);
     if (!is_sorted) write_few_by_position(row, sorter.items());
   } else {
     const SharedList list{sorter.items(), count};
-    const KeyIndex last_winner = select_rank(list, all, row.winners, row.winners, storage).worst;
-    sorter.run(ByPosition(last_winner, halves[1], sorter.bins()), count, row.winners,
+    const KeyIndex last_winner =
+        select_rank(list, all, row.winners, row.winners, sorter.storage()).worst;
+    sorter.run(ByPosition(last_winner, ranges.positions, sorter.bins()), count, {0, row.winners},
                [&](uint32_t place, KeyIndex item) { row.write(place, item); });
   }
 }

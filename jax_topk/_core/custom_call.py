@@ -62,6 +62,7 @@ def _lower(
     results: Any,
     batch_rank: int,
     shared: int,
+    in_words: bool,
     attributes: Any,
 ) -> Any:
     # XLA splits every operand of a call, so what rows share is repeated for each. Where nothing can
@@ -74,17 +75,28 @@ def _lower(
     if not is_split:
         least = _smallest_batch(types[0].shape[:batch_rank], batch)
         shapes[0] = (*least, *shapes[0][batch_rank:])
+        if in_words:
+            for i, x in enumerate(types[1:], 1):
+                shapes[i] = x.shape if all(size == 1 for size in x.shape[:-1]) else shapes[i]
 
     def repeated(*arrays: jax.Array) -> list[jax.Array]:
         copies = list(map(jnp.broadcast_to, arrays, shapes))
+        if in_words and is_split:  # As one array, they cost one launch between them.
+            copies[1:] = [jnp.concatenate(copies[1:], -1)]
         count = len(copies) if is_split else own
         return _call(
-            target, copies[:count], results, batch_rank, copies[count:], **dict(attributes)
+            target,
+            copies[:count],
+            results,
+            batch_rank,
+            copies[count:],
+            in_words,
+            **dict(attributes),
         )
 
     if shapes != [x.shape for x in types] or (shared and is_split):
         return mlir.lower_fun(repeated, multiple_results=True)(ctx, *operands)
-    is_shared = shared or shapes[0][:batch_rank] != batch
+    is_shared = shared or any(shape[:batch_rank] != batch for shape in shapes)
     extra = _partitioning(types, results, 0 if is_shared else batch_rank)
     return jax.ffi.ffi_lowering(target, extra_attributes=extra)(ctx, *operands, **dict(attributes))
 
@@ -98,12 +110,14 @@ def _call(
     results: Sequence[Any],
     batch_rank: int,
     shared: Sequence[jax.Array] = (),
+    in_words: bool = False,
     **attrs: Any,
 ) -> list[jax.Array]:
     return _call_p.bind(
         *operands,
         *shared,
         shared=len(shared),
+        in_words=in_words,
         target=target,
         results=tuple(results),
         batch_rank=batch_rank,
@@ -115,6 +129,8 @@ def partitionable_call(target: str) -> functools.partial[list[jax.Array]]:
     """Returns `call(operands, result_types, batch_rank, **attributes)`, for use in a lowering.
 
     `shared=` adds operands that have no batch axes. The handler gets them as they are, or repeated.
+    `in_words=True` says that those after the first are `[*batch, words]`, and that the handler takes
+    them joined or apart, and each for every row or once for all.
     """
     TARGETS.append(target)
     jax.ffi.register_ffi_target_as_batch_partitionable(target)

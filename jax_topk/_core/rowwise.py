@@ -56,6 +56,18 @@ def _call(bind: Rule, operands: Any, options: Any) -> Any:
     return bind(jax.tree.unflatten(tree, align_rows(*arrays)), options)
 
 
+def _call_keeping_scalars(bind: Rule, operands: Any, options: Any) -> Any:
+    arrays, tree = jax.tree.flatten(operands)
+    if any(any(spec_of(x)) for x in arrays):
+        return _call(bind, operands, options)
+    ones = (1,) * (arrays[0].ndim - 1)
+    kept = [
+        x.reshape(ones) if i and x.size == 1 else aligned
+        for i, (x, aligned) in enumerate(zip(arrays, align_rows(*arrays), strict=True))
+    ]
+    return bind(jax.tree.unflatten(tree, vary_together(*kept)), options)
+
+
 def _batch(bind: Rule, operands: Any, axes: Sequence[int | None], options: Any) -> Any:
     arrays, tree = jax.tree.flatten(operands)
     moved = [
@@ -66,10 +78,15 @@ def _batch(bind: Rule, operands: Any, axes: Sequence[int | None], options: Any) 
     return bind(jax.tree.unflatten(tree, place(*moved)), options), 0
 
 
-def rowwise(reference: Rule, result_types: Rule, jvp: Rule | None = None) -> Rules:
-    """`result_types` gets the rows' `full_type`, and the options."""
+def rowwise(
+    reference: Rule, result_types: Rule, jvp: Rule | None = None, keeps_scalars: bool = False
+) -> Rules:
+    """`result_types` gets the rows' `full_type`, and the options.
+
+    With `keeps_scalars`, a single value has size 1 on every axis, unless the rows are explicitly sharded.
+    """
 
     def types(operands: Any, options: Any) -> Any:
         return result_types(full_type(*jax.tree.leaves(operands)), options)
 
-    return Rules(reference, types, _call, _batch, jvp)
+    return Rules(reference, types, _call_keeping_scalars if keeps_scalars else _call, _batch, jvp)

@@ -10,6 +10,9 @@ import numpy as np
 from jax import lax
 
 
+_MAX_CONSTANT_ROWS = 4096  # As a constant, their numbers need no launch.
+
+
 class NoiseSource(NamedTuple):
     """uint32 for each row: a threefry key, and the row's number among those that share it.
 
@@ -37,11 +40,23 @@ def is_reproducible(key: jax.Array) -> bool:
     )
 
 
-def noise_source(key: jax.Array, rows: tuple[int, ...]) -> NoiseSource:
+def _row_numbers(count: int, for_kernel: bool) -> jax.Array:
+    if not (for_kernel and isinstance(count, int) and 1 < count <= _MAX_CONSTANT_ROWS):
+        return lax.iota(jnp.uint32, count)
+    # XLA would turn a plain list of them back into a launch.
+    return lax.optimization_barrier(np.arange(count, dtype=np.uint32)[:, None])
+
+
+def noise_source(key: jax.Array, rows: tuple[int, ...], for_kernel: bool = False) -> NoiseSource:
     """For one key, or one for each row."""
     words = jax.random.key_data(key)
     count = math.prod(rows)
-    row = jnp.zeros((), jnp.uint32) if key.ndim else lax.iota(jnp.uint32, count).reshape(rows)
+    row = jnp.zeros((), jnp.uint32)
+    if not key.ndim:
+        words, row = (
+            words.reshape(*(1,) * len(rows), 2),
+            _row_numbers(count, for_kernel).reshape(rows),
+        )
     config: Any = jax.config
     if config.jax_debug_key_reuse:  # Reading a key's words does not count as using it.
         jax.vmap(jax.random.bits)(key.reshape(-1))

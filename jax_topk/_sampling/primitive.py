@@ -52,6 +52,7 @@ class _Ranking(NamedTuple):
     has_min_p: bool
     tiers: list[int]
     implementation: str | None
+    platform: str | None
 
 
 def _filter_in_xla(
@@ -92,7 +93,7 @@ def _sample_in_xla(
 
     if ranking.max_k == 1:
         return best_token(unshared(logits, *settings)[0])
-    if ranking.max_k is None and not ranking.has_min_p:
+    if ranking.max_k is None and not ranking.has_min_p and ranking.platform == "cuda":
         return over_shared_axes(unfiltered, logits, request[0], *noise)
     if ranking.max_k is None:
         return from_whole_rows()
@@ -116,34 +117,40 @@ def _filter_beats_xla(operands: Any, options: Options) -> bool:
 
 def _sample_beats_xla(operands: Any, options: Options) -> bool:
     if options.max_k is None and not options.has_min_p:
-        return not has_rows_up_to(operands, tuning.MAX_FEW_ROWS)
+        n = operands[0].shape[-1]
+        few = max(tuning.MAX_FEW_ROWS, tuning.MAX_UNFILTERED_ENTRIES_FOR_XLA // n)
+        return n >= tuning.MIN_UNFILTERED_ROW_FOR_KERNEL and not has_rows_up_to(operands, few)
     return options.max_k != 1 and _filter_beats_xla(operands, options)
 
 
 def _define(
-    name: str, result_type: Rule, in_xla: Rule, beats_xla: Rule, jvp: Rule | None = None
+    name: str,
+    target: str,
+    result_type: Rule,
+    in_xla: Rule,
+    beats_xla: Rule,
+    jvp: Rule | None = None,
 ) -> Operation:
-    call = partitionable_call(name)
+    partitionable_call(name)  # The target of release 0.1.0, which saved programs call.
+    call = partitionable_call(target)
 
     def reference(operands: Any, options: Options, target: Target) -> jax.Array:
         (logits, *settings), (max_k, has_min_p, implementation) = jax.tree.leaves(operands), options
         is_unbounded = max_k == logits.shape[-1] and implementation is None
         tiers = tiers_for(logits.shape[-1], target.is_split) if is_unbounded else [max_k or 1]
-        return in_xla(
-            logits,
-            settings,
-            _Ranking(max_k, has_min_p, tiers, inner_implementation(implementation)),
-        )
+        inner = inner_implementation(implementation)
+        return in_xla(logits, settings, _Ranking(max_k, has_min_p, tiers, inner, target.platform))
 
     def in_cuda(operands: Any, options: Options) -> list[jax.Array]:
         logits, *settings = jax.tree.leaves(operands)
-        # As one array, settings that have to be broadcast cost one launch between them.
-        words = jnp.stack(jnp.broadcast_arrays(*map(to_bits, settings)), -1)
+        words = [to_bits(setting)[..., None] for setting in settings]
+        if key := words[4:6]:  # XLA sees that this is the key as it came.
+            words[4:6] = [jnp.concatenate(key, -1)]
         types = [result_type(full_type(logits, *settings), options)]
-        return call([as_native_floats(logits), words], types, logits.ndim - 1)
+        return call([as_native_floats(logits), *words], types, logits.ndim - 1, in_words=True)
 
     kernel = native_kernel("cuda", in_cuda, why_too_wide, beats_xla)
-    return Operation(name, rowwise(reference, result_type, jvp), kernel)
+    return Operation(name, rowwise(reference, result_type, jvp, keeps_scalars=True), kernel)
 
 
 def _filter_jvp(bind: Rule, operands: Any, tangents: Any, options: Options) -> Any:
@@ -162,6 +169,13 @@ def _filter_jvp(bind: Rule, operands: Any, tangents: Any, options: Options) -> A
 
 
 filter_logits_p = _define(
-    "jax_topk_filter_logits", _filtered_type, _filter_in_xla, _filter_beats_xla, _filter_jvp
+    "jax_topk_filter_logits",
+    "jax_topk_filter",
+    _filtered_type,
+    _filter_in_xla,
+    _filter_beats_xla,
+    _filter_jvp,
 )
-sample_p = _define("jax_topk_sample", _token_type, _sample_in_xla, _sample_beats_xla)
+sample_p = _define(
+    "jax_topk_sample", "jax_topk_draw", _token_type, _sample_in_xla, _sample_beats_xla
+)

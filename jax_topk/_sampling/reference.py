@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_topk._core.bits import bit_width
+from jax_topk._core.bits import bit_width, from_bits, to_bits
 from jax_topk._core.rows import columns_of
 from jax_topk._sampling.noise import NoiseSource, gumbel
-from jax_topk._select.extreme import first_least, places_along
 from jax_topk._select.keys import to_keys
 from jax_topk._select.mask.reference import up_to_place
 from jax_topk._select.top_k.primitive import select_rows
@@ -114,14 +113,17 @@ def best_token(logits: jax.Array) -> jax.Array:
 
 
 def draw_unfiltered(logits: jax.Array, temperature: jax.Array, noise: NoiseSource) -> jax.Array:
-    """In one pass. If the row is greedy, its best scores tie, and the undivided logits decide."""
-    logits, temperature = without_nans(logits), temperature[..., None]
-    is_soft = temperature >= jnp.finfo(jnp.float32).tiny
-    scores = jnp.where(is_soft, divide(logits, temperature) + _noise_for(logits, noise), 0)
-    scores = jnp.where(jnp.isfinite(logits), scores, logits.astype(jnp.float32))
-    ties = jnp.where(is_soft & jnp.isfinite(scores), 0, to_keys(logits, True))
-    keys = to_keys(scores, True), ties, places_along(scores, -1)
-    return first_least(keys, -1, deciding=3)[-1][..., None]
+    """In one pass, for a device that keeps subnormal numbers.
+
+    Where a quotient overflows, the logit stands in for it. A power of two shrinks the other scores
+    so far that the order is kept.
+    """
+    logits, temperature = without_nans(logits).astype(jnp.float32), temperature[..., None]
+    shrink = from_bits(to_bits(jnp.minimum(temperature, 1)) & 0x7F800000, jnp.float32) / 2
+    divided = divide(logits, temperature)
+    is_soft = (temperature >= jnp.finfo(jnp.float32).tiny) & jnp.isfinite(divided)
+    scores = jnp.where(is_soft, (divided + _noise_for(logits, noise)) * shrink, logits)
+    return lax.argmin(to_keys(scores, True), logits.ndim - 1, jnp.int32)[..., None]
 
 
 def draw_from_ranking(

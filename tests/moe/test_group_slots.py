@@ -30,6 +30,16 @@ def test_it_is_a_stable_counting_sort(run, count, rows, skew):
     else:
         indices = rng.random((2, count)).argsort().astype(np.int32)
     indices[:, 5::50] = rng.choice([-(2**31), 2**31 - 1], indices[:, 5::50].shape)
+    check(run, indices, rows)
+
+
+@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize(("low", "end"), [(0, 900), (0, 9), (400, 401), (890, 2000), (-9, 0)])
+def test_a_long_list_whose_slots_crowd(run, low, end):
+    check(run, np.random.default_rng(0).integers(low, end, (1, 17001), np.int32), 900)
+
+
+def check(run, indices, rows):
     for named, starts, slots in zip(indices, *map(np.asarray, run(indices, rows)), strict=True):
         filled = np.flatnonzero((named >= 0) & (named < rows))
         assert starts.tolist() == [0, *np.bincount(named[filled], minlength=rows).cumsum()]

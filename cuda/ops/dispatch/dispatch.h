@@ -12,6 +12,9 @@ struct DispatchTuning {
   uint32_t min_choices_to_chunk = 24 << 10, min_chunk_choices = 2048;
   // More warps read a list sooner, but each needs cursors of its own. So short lists take fewer.
   uint32_t max_short_list = 2048, short_list_threads = 256;
+  // Sharing rows out by their slots takes a microsecond or two, and twice the cursors. So it is for
+  // long lists, and blocks with neither very few rows nor very many.
+  uint32_t min_slots_to_balance = 16 << 10, min_rows_to_balance = 4, max_rows_to_balance = 256;
   // Threads that clear spare rows. More only add blocks to schedule.
   int clearing_threads_per_multiprocessor = 2048;
 };

@@ -27,13 +27,43 @@ JAX_TOPK_DEVICE void for_each_slot(const uint32_t* indices, uint32_t count, Visi
   }
 }
 
-using SlotsStorage = ScanStorage[2];
+struct SlotsStorage {
+  ScanStorage sums[2];
+  uint32_t ends[2];
+};
 
 struct SlotsPlan {
-  uint32_t blocks, block_rows;      // A block has a thread or more for each row.
+  uint32_t blocks, block_rows;  // A block has a thread or more for each row.
+  bool follows_slots;  // Blocks then have half of `block_rows` on average, and fewer where slots
+                       // crowd.
   SharedArray<uint32_t> some_slot;  // For each row.
   SharedArray<uint32_t> cursors;    // For each warp and row.
 };
+
+// Where `block`'s rows start. Each block gets an equal share of a measure that is half rows and
+// half a sample of the slots, so that neighbouring rows which most slots name do not all fall to
+// one. A warp calls it.
+JAX_TOPK_DEVICE uint32_t balanced_start(const uint32_t* indices, uint32_t count, uint32_t rows,
+                                        const SlotsPlan& plan, uint32_t block) {
+  constexpr uint32_t kEach = 8, kSampled = 32 * kEach;
+  uint32_t sample[kEach];
+#pragma unroll
+  for (uint32_t i = 0; i < kEach; ++i) {
+    sample[i] = __ldg(indices + ((count / kSampled - 1) | 1) * (32 * i + lane_id()));
+  }
+  // The blocks have `block_rows` of the measure each, and the sample takes what the rows leave.
+  const uint32_t starts = rows + 1, weight = (plan.blocks * plan.block_rows - starts) / kSampled;
+  uint32_t start = 0;
+#pragma unroll 1
+  for (uint32_t step = 1u << (31 - __clz(starts)); step; step /= 2) {
+    uint32_t below = 0;
+#pragma unroll
+    for (const uint32_t row : sample) below += row < start + step - 1;
+    const uint32_t measure = start + step - 1 + weight * warp_sum(below);
+    if (start + step <= starts && measure < block * plan.block_rows) start += step;
+  }
+  return start;
+}
 
 __global__ void __launch_bounds__(1024) group_slots(SlotsProblem problem, SlotsPlan plan) {
   const uint32_t blocks = plan.blocks, block_rows = plan.block_rows;
@@ -41,14 +71,26 @@ __global__ void __launch_bounds__(1024) group_slots(SlotsProblem problem, SlotsP
   const uint32_t count = problem.first_slot(chunk + 1) - problem.first_slot(chunk);
   const int64_t first_slot =
       int64_t{part / problem.chunks} * problem.count + problem.first_slot(chunk);
-  const uint32_t first_row = blockIdx.x % blocks * block_rows;
-  const uint32_t own_rows = min(block_rows, problem.rows - first_row);
   const uint32_t* indices = problem.indices + first_slot;
+  auto& [sums, ends] = shared<SlotsStorage>();
+  // The end of the last row is a start too.
+  uint32_t first_row = blockIdx.x % blocks * block_rows;
+  uint32_t own_starts = min(block_rows, problem.rows + 1 - first_row);
+  if (plan.follows_slots) {
+    if (warp_id() < 2) {
+      const uint32_t block = blockIdx.x % blocks + warp_id();
+      const uint32_t start = balanced_start(indices, count, problem.rows, plan, block);
+      if (lane_id() == 0) ends[warp_id()] = start;
+    }
+    __syncthreads();
+    first_row = ends[0], own_starts = ends[1] - first_row;
+    if (own_starts == 0) return;
+  }
+  const uint32_t own_rows = min(own_starts, problem.rows - first_row);
   uint32_t* slots = problem.slots + first_slot;
   const auto record = [&](uint32_t place, uint32_t slot) {
     slots[problem.gives_places ? slot : place] = problem.gives_places ? place : slot;
   };
-  auto& sums = shared<SlotsStorage>();
   uint32_t *some_slot = plan.some_slot.data(), *cursors = plan.cursors.data();
   uint32_t* own_cursors = cursors + warp_id() * block_rows;
 
@@ -64,7 +106,7 @@ __global__ void __launch_bounds__(1024) group_slots(SlotsProblem problem, SlotsP
   earlier = block_prefix_sum(earlier, sums[0]).total;
 
   // A thread for each row turns the warps' counts into the places where they write.
-  const bool has_row = threadIdx.x < block_rows && threadIdx.x <= own_rows;
+  const bool has_row = threadIdx.x < own_starts;
   uint32_t size = 0;
   if (has_row) {
 #pragma unroll 8
@@ -111,6 +153,10 @@ void launch_group_slots(Stream& stream, const SlotsProblem& problem, const Devic
   plan.block_rows = clamp<int64_t>(ceil_div<int64_t>(parts * starts, device.multiprocessors), 1,
                                    min(threads, max_rows));
   plan.blocks = ceil_div<int64_t>(starts, plan.block_rows);
+  const uint32_t most = min<uint32_t>(tuning.max_rows_to_balance, min(threads, max_rows) / 2);
+  plan.follows_slots = problem.chunks == 1 && problem.count >= tuning.min_slots_to_balance &&
+                       plan.block_rows >= tuning.min_rows_to_balance && plan.block_rows <= most;
+  if (plan.follows_slots) plan.block_rows *= 2;
   LaunchShape shape{static_cast<unsigned>(parts * plan.blocks), threads, sizeof(SlotsStorage)};
   append(plan.some_slot, plan.block_rows, shape.shared_bytes);
   append(plan.cursors, threads / 32 * plan.block_rows, shape.shared_bytes);

@@ -69,4 +69,12 @@ JAX_TOPK_DEVICE KeyIndex draw_from_row(const Row<Bits>& row, Cluster cluster,
   return best;
 }
 
+template <typename Bits>
+JAX_TOPK_DEVICE void finish_draw(const LogitsProblem& problem, const Row<Bits>& row,
+                                 Cluster cluster, KeyIndex own) {
+  finish_with_best(cluster, own, shared<LogitsStorage>().best, [&](KeyIndex best) {
+    if (lane_id() == 0) problem.tokens[row.number] = index_of(best);
+  });
+}
+
 }  // namespace jax_topk

@@ -33,10 +33,10 @@ class Gumbel {
  public:
   static constexpr float kLeastTail = kIsWide ? 0x1p-47f : 0x1p-23f;
 
-  JAX_TOPK_DEVICE Gumbel(const uint32_t* settings, uint32_t n)
-      : source_(*reinterpret_cast<const NoiseSource*>(settings + kFilterWords)),
-        first_(uint64_t{source_.row} * n),
-        count_(kIsWide ? uint64_t{settings[kDrawWords]} * n : 0) {}
+  JAX_TOPK_DEVICE Gumbel(const LogitsProblem& problem, int64_t row)
+      : key_{problem.word(Word::kKeyHigh, row), problem.word(Word::kKeyLow, row)},
+        first_(uint64_t{problem.word(Word::kRow, row)} * problem.input.n),
+        count_(kIsWide ? uint64_t{problem.word(Word::kRows, row)} * problem.input.n : 0) {}
 
   JAX_TOPK_DEVICE float tail(uint32_t token) const {
     const float coarse = one_to_two(first_ + token);
@@ -52,10 +52,10 @@ class Gumbel {
 
  private:
   JAX_TOPK_DEVICE float one_to_two(uint64_t counter) const {
-    return __uint_as_float(random_bits(source_.key, counter) >> 9 | 0x3F800000u);
+    return __uint_as_float(random_bits(key_, counter) >> 9 | 0x3F800000u);
   }
 
-  NoiseSource source_;
+  uint32_t key_[2];
   uint64_t first_, count_;
 };
 

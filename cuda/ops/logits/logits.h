@@ -17,6 +17,11 @@ constexpr int kEntriesPerNucleusCandidate = 14, kNucleusEighths = 5;
 struct LogitsTuning : CandidatesTuning {
   // A row gets a block for each so many that it lists. Fewer leaves a misled sample more room.
   int nucleus_candidates_per_block = 5461;
+  // A draw among up to this many sorts them, if the row is not so long that its candidates
+  // overflow. More take more shared memory, and a thread each.
+  int max_ranked = 512, ranked_capacity = 4096, ranked_max_n = 1 << 22;
+  // With min-p alone, a shorter row is quicker to read twice than to sample.
+  int min_n_to_list_for_min_p = 1 << 15;
   // Comparing all pairs costs each entry n steps, and a block's search about this many. With fewer
   // entries for each lane, more lanes repeat a row's fixed work.
   int short_max_n = 96, short_lane_entries = 10;
@@ -24,30 +29,39 @@ struct LogitsTuning : CandidatesTuning {
 
 constexpr TuningRow<LogitsTuning> kLogitsTuning[] = {{90}};  // Measured on an H100.
 
-// The first words of a row's settings. A draw has a NoiseSource after them.
 struct Request {
   float temperature;
   int32_t top_k;
   float top_p, min_p;
 };
 
-struct NoiseSource {
-  uint32_t key[2];
-  uint32_t row;  // Among those that share the key.
-};
+// A row's settings are words. A draw has a key too, and the row's number among those that share it.
+// How many do is given only to ask for jax_high_dynamic_range_gumbel's noise.
+enum class Word { kTemperature, kTopK, kTopP, kMinP, kKeyHigh, kKeyLow, kRow, kRows };
+constexpr int kFilterWords = int(Word::kKeyHigh), kDrawWords = int(Word::kRows),
+              kWideDrawWords = kDrawWords + 1;
 
-constexpr int kFilterWords = sizeof(Request) / 4;
-constexpr int kDrawWords = kFilterWords + sizeof(NoiseSource) / 4;
-// One more word, how many rows share the key, asks for jax_high_dynamic_range_gumbel's noise.
-constexpr int kWideDrawWords = kDrawWords + 1;
+struct Setting {
+  const uint32_t* first;
+  uint32_t stride;  // 0 where the rows share it.
+};
 
 struct LogitsProblem {
   TopKProblem input;  // Its k is n, and it has no results.
   ElementType type;
-  const uint32_t* settings;
-  int32_t words;    // Of settings, for each row.
+  int32_t words;
+  Setting settings[kWideDrawWords];
   float* filtered;  // One of these two is null.
   int32_t* tokens;
+
+  // From `[rows, words]`.
+  void take_packed(const uint32_t* packed) {
+    for (int word = 0; word < words; ++word) settings[word] = {packed + word, uint32_t(words)};
+  }
+
+  JAX_TOPK_HOST_DEVICE uint32_t word(Word which, int64_t row) const {
+    return settings[int(which)].first[row * settings[int(which)].stride];
+  }
 };
 
 // Calls `function` with an unsigned integer as wide as a logit, and the words as a constant.

@@ -17,9 +17,9 @@ class ByMass {
  public:
   using Sum = Mass;
 
-  JAX_TOPK_DEVICE ByMass(const LogitsProblem& problem, KeyIndex best, float temperature)
+  JAX_TOPK_DEVICE ByMass(const LogitsProblem& problem, float best, float temperature)
       : problem_(problem) {
-    half_best_ = 0.5f * logit(best);
+    half_best_ = 0.5f * best;
     steepness_ = fminf(__fdiv_rn(2 * kLog2OfE, temperature), FLT_MAX);
     // Rounding costs a row of 2^17 entries under 2^-24 of its mass, and no sum reaches 2^63.
     unit_ = Mass{1} << min(40, 30 + __clz(problem.input.n));
@@ -41,6 +41,7 @@ class ByMass {
     return __float2ull_rn(fmaxf(quick_exp2(log2_ratio(logit)) * unit_, 0));  // 0 for a NaN.
   }
 
+  JAX_TOPK_DEVICE Mass weight_of_bits(uint32_t bits) const { return mass(logit_of_bits(bits)); }
   JAX_TOPK_DEVICE Mass weight(KeyIndex item) const { return mass(logit(item)); }
 
   // With a margin, since the exponential is not promised to be monotonic.

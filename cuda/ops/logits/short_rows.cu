@@ -82,8 +82,7 @@ __global__ void __launch_bounds__(kLaneGroupThreads)
   const TopKProblem& input = problem.input;
   const LaneGroup group(row_lanes);
   const int64_t number = min(group.row, input.rows - 1);
-  const uint32_t* settings = problem.settings + number * kWords;
-  const Request request = *reinterpret_cast<const Request*>(settings);
+  const Request request = request_of(problem, number);
   const Bits* logits = input.entries<Bits>(number, {0, input.n});
   const ShortRow row(group, input.n);
   KeyIndex best = kWorstItem;
@@ -94,7 +93,7 @@ __global__ void __launch_bounds__(kLaneGroupThreads)
   const Survivors<Bits> kept = find_survivors<Bits>(problem, request, row, row.best_of(best));
 
   if constexpr (kWords != kFilterWords) {
-    const Gumbel<kWords == kWideDrawWords> gumbel(settings, input.n);
+    const Gumbel<kWords == kWideDrawWords> gumbel(problem, number);
     best = kNoDraw;
     row.for_each([&](const Entry& entry, int token) {
       if (!kept.holds(entry.item)) return;

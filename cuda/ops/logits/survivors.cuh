@@ -12,8 +12,8 @@ namespace jax_topk {
 
 struct LogitsStorage {
   CandidatesStorage<Mass> candidates;
-  SummaryStorage masses[2];  // Of the candidates, and of the row.
-  SummaryStorage unfiltered;
+  SummaryStorage masses[2];    // Of the candidates, and of the row.
+  SummaryStorage unranked[2];  // Of the logits, and of the results.
   BestStorage best;
 };
 
@@ -41,6 +41,12 @@ JAX_TOPK_DEVICE ItemRange drawable_items(KeyCodec codec) {
   return {make_item(static_cast<Bits>(~masked), 0), make_item(masked - 1, ~0u)};
 }
 
+JAX_TOPK_DEVICE Request request_of(const LogitsProblem& problem, int64_t row) {
+  const auto real = [&](Word word) { return __uint_as_float(problem.word(word, row)); };
+  return {real(Word::kTemperature), static_cast<int32_t>(problem.word(Word::kTopK, row)),
+          real(Word::kTopP), real(Word::kMinP)};
+}
+
 // Subnormal temperatures count as 0, as they do in XLA on a CPU.
 JAX_TOPK_DEVICE bool is_greedy(const Request& request) { return !(request.temperature >= FLT_MIN); }
 
@@ -50,9 +56,12 @@ JAX_TOPK_DEVICE uint32_t max_survivors(const Request& request, int32_t n) {
   return request.top_k > 0 ? min(request.top_k, n) : n;
 }
 
-JAX_TOPK_DEVICE bool keeps_all(const Request& request, uint32_t n) {
-  return max_survivors(request, n) == n && request.temperature < INFINITY &&
-         !(request.top_p < 1 || request.min_p > 0);
+JAX_TOPK_DEVICE bool is_unranked(const Request& request, uint32_t n) {
+  return max_survivors(request, n) == n && request.temperature < INFINITY && !(request.top_p < 1);
+}
+
+JAX_TOPK_DEVICE float min_log2_ratio(const Request& request) {
+  return request.min_p > 0 ? log2f(fminf(request.min_p, 1)) : -INFINITY;
 }
 
 // The mass that a nucleus must reach.
@@ -65,10 +74,12 @@ JAX_TOPK_DEVICE Mass nucleus(float top_p, Mass total) {
 template <typename Bits>
 JAX_TOPK_DEVICE Survivors<Bits> survivors_from(const LogitsProblem& problem, const Request& request,
                                                KeyIndex best, uint32_t& most) {
+  const float best_logit =
+      to_float<Bits>(problem.input.codec.bits<Bits>(key_of(best)), problem.type);
   Survivors<Bits> kept{{best, drawable_items<Bits>(problem.input.codec).last},
-                       ByMass<Bits>(problem, best, request.temperature),
+                       ByMass<Bits>(problem, best_logit, request.temperature),
                        request.temperature,
-                       request.min_p > 0 ? log2f(fminf(request.min_p, 1)) : -INFINITY};
+                       min_log2_ratio(request)};
   if (best == kWorstItem || is_greedy(request) || !(fabsf(kept.divided(best)) < INFINITY)) {
     most = 1, kept.divisor = 1;
   }
@@ -97,9 +108,8 @@ template <typename Bits>
 JAX_TOPK_DEVICE Mass mass_of_row(const Row<Bits>& row, Cluster cluster,
                                  const ByMass<Bits>& by_mass) {
   Summary own;
-  for_each_entry(row, cluster, [&](uint32_t bits, uint32_t) {
-    own.weight += by_mass.mass(by_mass.logit_of_bits(bits));
-  });
+  for_each_entry(row, cluster,
+                 [&](uint32_t bits, uint32_t) { own.weight += by_mass.weight_of_bits(bits); });
   return summarize(cluster, own, shared<LogitsStorage>().masses[1]).weight;
 }
 

@@ -1,33 +1,39 @@
 // merge_top_k: sorts the entries of both selections, by a part of a block, a block or a grid.
 #include "ops/merge/merge.h"
 
+#include "collectives/lane_group.cuh"
 #include "select/grid_sort.cuh"
+#include "select/sorting_network.cuh"
 
 namespace jax_topk {
 namespace {
 
-constexpr int kPairsThreads = 256;
-
-// A thread for each entry counts those ahead of it.
-template <typename Bits>
-__global__ void __launch_bounds__(kPairsThreads)
-    merge_by_pairs(const __grid_constant__ MergeProblem problem) {
-  const uint32_t n = problem.result.n, block_rows = kPairsThreads / n;
-  const uint32_t row_in_block = threadIdx.x / n, own = threadIdx.x % n;
-  const int64_t row = int64_t{blockIdx.x} * block_rows + row_in_block;
-  const bool exists = row_in_block < block_rows && row < problem.result.rows;
-  const KeyIndex item = exists ? problem.item<Bits>(row, own) : kWorstItem;
-  KeyIndex* items = &shared<KeyIndex>() + row_in_block * n;
-  items[own] = item;
-  __syncthreads();
-  if (!exists) return;
-  uint32_t place = 0;
-#pragma unroll 4
-  for (uint32_t other = 0; other < n; ++other) {
-    place += other < own ? items[other] <= item : items[other] < item;
+// A group of lanes sorts a row in its registers. The result passes through shared memory, so that
+// neighbouring lanes write neighbouring places.
+template <typename Bits, int kRegisters>
+__global__ void __launch_bounds__(kLaneGroupThreads)
+    merge_by_network(const __grid_constant__ MergeProblem problem, int row_lanes) {
+  const LaneGroup group(row_lanes);
+  const bool exists = group.row < problem.result.rows;
+  const int n = problem.result.n;
+  KeyIndex items[kRegisters];
+#pragma unroll
+  for (int i = 0; i < kRegisters; ++i) {
+    const int place = i * row_lanes + group.member;
+    const KeyIndex item = problem.item<Bits>(exists ? group.row : 0, min(place, n - 1));
+    items[i] = place < n ? item : kWorstItem;
   }
-  if (place < problem.result.k) problem.write<Bits>(row, place, item);
-  problem.result.pad<Bits>(row, n + own, n);
+  sort_list(items, row_lanes);
+  KeyIndex* staged = &shared<KeyIndex>() + (threadIdx.x - group.member) * (kRegisters + 1);
+#pragma unroll
+  for (int i = 0; i < kRegisters; ++i) staged[group.member * (kRegisters + 1) + i] = items[i];
+  __syncwarp();
+  if (!exists) return;
+#pragma unroll 2
+  for (int place = group.member; place < problem.result.k; place += row_lanes) {
+    problem.write<Bits>(group.row, place,
+                        place < n ? staged[place + place / kRegisters] : kWorstItem);
+  }
 }
 
 template <typename Bits>
@@ -81,11 +87,13 @@ void launch(Stream& stream, const MergeProblem& problem, const DeviceLimits& dev
   const int64_t rows = problem.result.rows;
   const int n = problem.result.n, wanted = min(problem.result.k, n);
   const auto grid = [&](int64_t blocks) { return dim3(static_cast<unsigned>(blocks)); };
-  if (n <= tuning.all_pairs_max_n) {
-    return stream.launch(merge_by_pairs<Bits>,
-                         {grid(ceil_div<int64_t>(rows, kPairsThreads / n)), kPairsThreads,
-                          kPairsThreads * sizeof(KeyIndex)},
-                         problem);
+  if (n <= tuning.network_max_n) {
+    const bool is_thin = n <= 4 * clamp<int64_t>(tuning.idle_lanes_per_row(rows, device), 2, 32);
+    const int registers = is_thin ? 4 : 16,
+              lanes = power_of_two_within(ceil_div(n, registers), 1, 32);
+    return stream.launch(is_thin ? merge_by_network<Bits, 4> : merge_by_network<Bits, 16>,
+                         lane_group_launch<KeyIndex>(rows, lanes, lanes * (registers + 1)), problem,
+                         lanes);
   }
   const SortLayout layout(power_of_two_within(n, kMinSortBins, tuning.max_sort_bins), n, wanted);
   if (n <= kMaxSortTile && layout.bytes <= device.shared_bytes) {

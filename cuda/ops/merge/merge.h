@@ -8,8 +8,8 @@
 namespace jax_topk {
 
 struct MergeTuning : SelectTuning {
-  // Comparing all pairs costs each entry n steps, and a block's sort about this many. At most 256.
-  int all_pairs_max_n = 128;
+  // A network's cost for each entry grows with n, and a block's sort's does not. At most 512.
+  int network_max_n = 256;
 };
 
 constexpr TuningRow<MergeTuning> kMergeTuning[] = {{90}};  // Measured on an H100.

@@ -58,13 +58,16 @@ class Planner : TopKShape, TopKTuning {
   }
 
   bool goes_by_vectors() const {
-    return element_bytes == 2 && n >= vectors_min_n && n / vectors_entries_per_winner >= k;
+    const bool is_busy = idle_lanes_per_row(rows, device_) < 32;
+    return element_bytes == 2 && n >= (is_busy ? vectors_min_n : idle_vectors_min_n) &&
+           n / vectors_entries_per_winner >= k;
   }
 
   Plan whole() const {
-    if (element_bytes != 4 || !sorted || n > kWholeMaxN || n > whole_entries_per_winner * k)
+    if (element_bytes != 4 || !sorted || n > whole_max_n || n >= whole_entries_per_winner * k)
       return std::nullopt;
     const int lanes = clamp<int64_t>(idle_lanes_per_row(rows, device_), 1, 32);
+    if (lanes == 32 && n > idle_whole_max_n) return std::nullopt;
     const int entries = power_of_two_within(ceil_div(n, lanes), 4, 16);
     return WholePlan{entries, power_of_two_within(ceil_div(n, entries), 1, 32)};
   }
@@ -73,10 +76,15 @@ class Planner : TopKShape, TopKTuning {
     if (n > kBitonicMaxN) return std::nullopt;
     const int idle_lanes = min<int64_t>(idle_lanes_per_row(rows, device_), 32);
     const bool by_vectors = goes_by_vectors();
-    const int lane_entries = by_vectors ? vectors_lane_entries : network_lane_entries;
     const int registers = power_of_two_within(min(k, ceil_div(n, max(idle_lanes, 1))), 4, 16);
-    const int to_read = max(ceil_div(n, lane_entries),
-                            min(idle_lanes, ceil_div(n, max(registers, vector_length()))));
+    const int64_t to_fill =
+        int64_t{device_.multiprocessors} * vectors_lanes_per_multiprocessor / rows;
+    const int to_read =
+        by_vectors ? min<int64_t>(max(floor_power_of_two(to_fill + 1),
+                                      min(ceil_div<int64_t>(n, vectors_lane_entries), int64_t{8})),
+                                  ceil_div(n, registers * vector_length()))
+                   : max(ceil_div(n, network_lane_entries),
+                         min(idle_lanes, ceil_div(n, max(registers, vector_length()))));
     const int list_lanes = ceil_power_of_two(ceil_div(k, registers));
     if (list_lanes > 32) return std::nullopt;
     return NetworkPlan{registers, list_lanes, power_of_two_within(to_read, list_lanes, 32),
@@ -164,7 +172,9 @@ class Planner : TopKShape, TopKTuning {
     for (const int bins : {max<int>(k, min<float>(free_bins_per_thread * threads, most / 2)), k}) {
       const SortLayout sort(sort_bins(bins), capacity, k);
       if (sort.bytes <= device_.shared_bytes)
-        return BlockPlan{{threads, blocks, sort.bytes}, depth, sort};
+        return BlockPlan{{threads, blocks, sort.bytes},
+                         {depth, tiles_ahead(rows, threads * blocks, device_)},
+                         sort};
     }
     return std::nullopt;
   }

@@ -8,7 +8,7 @@
 
 namespace jax_topk {
 
-constexpr int kBitonicMaxN = 32768, kWholeMaxN = 512;
+constexpr int kBitonicMaxN = 32768;
 constexpr int kResidentLaneEntries = 32;
 constexpr int kFilterThreads = 256, kResidentFilterBlocks = 4;
 
@@ -38,7 +38,7 @@ struct ResidentPlan : ClusterPlan {
 struct BestPlan : ClusterPlan {};
 
 struct BlockPlan : ClusterPlan {
-  int32_t sample_depth;
+  SamplingPlan sampling;
   SortLayout sort;
 };
 

@@ -18,12 +18,16 @@ struct TopKTuning : SelectTuning {
   int network_entries_per_winner = 4, dense_max_n = 1024, idle_dense_max_n = 512;
   // Items of 16-bit entries are half the work, so it takes those further, and most if it can
   // go by vectors.
-  int narrow_max_k = 32, narrow_max_n = 1024, busy_narrow_max_k = 64, busy_narrow_max_n = 16384;
+  int narrow_max_k = 32, narrow_max_n = 1024, busy_narrow_max_k = 64, busy_narrow_max_n = 32768;
   // Going by vectors folds an eighth of the entries and then 8 k more, after a second wait for
   // loads.
-  int vectors_min_n = 128, vectors_entries_per_winner = 24, vectors_lane_entries = 128;
-  // With no more entries for each winner, sorting all truncated keys beats selecting whole ones.
-  int whole_entries_per_winner = 8;
+  int vectors_min_n = 128, idle_vectors_min_n = 2048, vectors_entries_per_winner = 24;
+  // Its lanes repeat each other's last merges, so a row has as few as fill the chip once, or up to
+  // eight that each read this many entries.
+  int vectors_lanes_per_multiprocessor = 512, vectors_lane_entries = 256;
+  // With fewer entries for each winner, sorting all truncated keys beats selecting whole ones. In
+  // longer rows they too often collide, and on an idle chip the slowest warp counts. At most 512.
+  int whole_entries_per_winner = 8, whole_max_n = 256, idle_whole_max_n = 64;
   // Screening pays only past the shortest rows, and compares all pairs of candidates.
   int screened_min_n = 33, screened_max_k = 48;
 

@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec
 
 from jax_topk._core.choice import native_kernel
 from jax_topk._core.custom_call import partitionable_call
-from jax_topk._core.operation import Operation, Rules
+from jax_topk._core.operation import Operation, Rules, Target
 from jax_topk._core.placement import spec_of, with_spec
 from jax_topk._select import tuning
 from jax_topk._select.keys import NATIVE_TYPES
@@ -26,8 +26,8 @@ class Options(NamedTuple):
     implementation: str | None
 
 
-def _in_xla(x: jax.Array, options: Options, _: Any) -> list[jax.Array]:
-    return max_over_ranks_reference(x, options.axis, options.stacked)
+def _in_xla(x: jax.Array, options: Options, target: Target) -> list[jax.Array]:
+    return max_over_ranks_reference(x, options.axis, options.stacked, target.platform == "cuda")
 
 
 def _result_types(x: Any, options: Options) -> list[Any]:

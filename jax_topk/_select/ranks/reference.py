@@ -1,12 +1,17 @@
-"""max_over_ranks in plain XLA. It compares integers, since a CPU takes subnormals for zero."""
+"""max_over_ranks in plain XLA."""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 
-from jax_topk._core.bits import from_bits, to_bits
-from jax_topk._select.extreme import first_least, places_along
+from jax_topk._core.bits import bit_width, from_bits, to_bits
 from jax_topk._select.gather import take_or
-from jax_topk._select.keys import to_keys
+from jax_topk._select.keys import NATIVE_TYPES, to_keys, worst_value
+
+Pair = tuple[jax.Array, jax.Array]
 
 
 def take_rank(x: jax.Array, ranks: jax.Array, axis: int) -> jax.Array:
@@ -14,15 +19,42 @@ def take_rank(x: jax.Array, ranks: jax.Array, axis: int) -> jax.Array:
     return take_or(jnp.moveaxis(x, axis, -1), ranks[..., None], jnp.zeros((), x.dtype))[..., 0]
 
 
-def max_over_ranks_reference(x: jax.Array, axis: int, stacked: bool) -> list[jax.Array]:
-    keys = to_keys(x, largest=True)
-    if jnp.issubdtype(x.dtype, jnp.floating):
-        if float(jnp.finfo(x.dtype).min) < 0:
-            zero, negative_zero = to_keys(jnp.array([0.0, -0.0], x.dtype), largest=True)
-            keys = jnp.where(keys == negative_zero, zero, keys)
-        keys = jnp.where(jnp.isnan(x), 0, keys + 1)
-    _, ranks, bits = first_least((keys, places_along(keys, axis), to_bits(x)), axis, deciding=2)
-    values = from_bits(bits, x.dtype)
+def _exact_order(x: jax.Array) -> jax.Array:
+    """Integers that order as numpy.argmax does: the zeros tie, and NaNs tie above all."""
+    keys = to_keys(x, largest=False)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return keys
+    if float(jnp.finfo(x.dtype).min) < 0 and not x.dtype.name.endswith("fnuz"):
+        zero = keys.dtype.type(1 << (bit_width(x.dtype) - 1))
+        keys = jnp.where(keys == zero - 1, zero, keys)
+    return jnp.where(jnp.isnan(x), ~keys.dtype.type(0), keys)
+
+
+def _first_largest(x: jax.Array, axis: int, order: Callable[[jax.Array], jax.Array]) -> Pair:
+    """It reduces the bits as they lie, since XLA would write out any array made of them."""
+
+    def better(a: Pair, b: Pair) -> Pair:
+        own, other = order(from_bits(a[0], x.dtype)), order(from_bits(b[0], x.dtype))
+        reaches, is_reached = (own >= other) | (own != own), (other >= own) | (other != other)
+        wins = reaches & (~is_reached | (a[1] < b[1]))
+        return lax.select(wins, a[0], b[0]), lax.select(wins, a[1], b[1])
+
+    carrier = f"uint{max(bit_width(x.dtype), 8)}"
+    bits = to_bits(x).astype(carrier)
+    others = [i for i in range(x.ndim) if i != axis]
+    ranks = jnp.zeros_like(x, jnp.int32) + jnp.expand_dims(
+        jnp.arange(x.shape[axis], dtype=jnp.int32), others
+    )
+    worst = worst_value(x.dtype, largest=True).view(carrier), np.int32(2**31 - 1)
+    bits, ranks = lax.reduce((bits, ranks), worst, better, (axis,))
+    return from_bits(bits, x.dtype), ranks
+
+
+def max_over_ranks_reference(
+    x: jax.Array, axis: int, stacked: bool, keeps_subnormals: bool
+) -> list[jax.Array]:
+    is_native = keeps_subnormals and x.dtype in NATIVE_TYPES
+    values, ranks = _first_largest(x, axis, (lambda x: x) if is_native else _exact_order)
     if stacked:
         return [jnp.stack([values.astype(jnp.float32), ranks.astype(jnp.float32)], -1)]
     return [values, ranks]

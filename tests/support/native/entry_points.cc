@@ -46,7 +46,7 @@ std::string describe(const ResidentPlan& plan) {
 std::string describe(const BestPlan&) { return json("best", {}); }
 
 std::string describe(const BlockPlan& plan) {
-  return json("block", {{"sample_depth", plan.sample_depth}, {"capacity", plan.sort.capacity}});
+  return json("block", {{"sample_depth", plan.sampling.depth}, {"capacity", plan.sort.capacity}});
 }
 
 std::string describe(const GridPlan& plan) {
@@ -163,8 +163,8 @@ const char* emulate_top_k_mask(const TopKShape* shape, const DeviceLimits* devic
 const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, ElementType type,
                            const void* logits, const uint32_t* settings, int32_t words,
                            float* filtered, int32_t* tokens, int64_t* bytes_read) {
-  const LogitsProblem problem{
-      whole_rows(*shape, type, true, logits), type, settings, words, filtered, tokens};
+  LogitsProblem problem{whole_rows(*shape, type, true, logits), type, words, {}, filtered, tokens};
+  problem.take_packed(settings);
   Stream stream = stream_watching(problem.input, *device);
   launch_logits(stream, problem, *device);
   *bytes_read = stream.bytes_read();

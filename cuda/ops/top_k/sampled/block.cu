@@ -12,31 +12,6 @@ JAX_TOPK_DEVICE GrowingList candidate_list(const BlockPlan& plan) {
   return {plan.sort.items.data(), &shared<SelectStorage>().listed, plan.sort.capacity};
 }
 
-// What a read of the row left in the blocks' shared memory.
-struct Collected {
-  uint32_t of_lane;  // How many the block with this lane's number holds.
-  uint32_t count;
-  bool is_usable;  // There are enough of them, and they all fit the leader.
-};
-
-JAX_TOPK_DEVICE Collected count_candidates(GrowingList list, Cluster cluster, uint32_t winners) {
-  cluster.sync();
-  uint32_t of_lane = 0, count = *list.count;
-  if (cluster.blocks > 1) {
-    if (lane_id() < cluster.blocks) of_lane = read_from_block(list.count, lane_id());
-    count = warp_sum(of_lane);
-  }
-  return {of_lane, count, count >= winners && count <= list.capacity};
-}
-
-// Brings all candidates to the leader, and tells whether this is it.
-JAX_TOPK_DEVICE bool hand_over(KeyIndex* items, Cluster cluster, const Collected& found) {
-  if (cluster.blocks == 1) return true;
-  if (cluster.is_leader()) fetch_from_cluster(items, cluster, found.of_lane);
-  cluster.sync();
-  return cluster.is_leader();
-}
-
 // Reads the row with a corrected sample. It goes item by item, and each step of the recovery is a
 // function of its own, since a function short of registers takes them from the usual path.
 template <typename Bits>
@@ -47,7 +22,7 @@ JAX_TOPK_COLD void collect_again(const TopKProblem& problem, const BlockPlan& pl
   const GrowingList list = candidate_list(plan);
   if (threadIdx.x == 0) *list.count = 0;
   const KeyIndex cutoff =
-      estimate_cutoff(row, plan.sample_depth, rank_scale, shared<SelectStorage>());
+      Sample<Bits>(row, plan.sampling.depth, shared<SelectStorage>()).usual_cutoff(rank_scale);
   const auto keep = [&](KeyIndex item) {
     KeyIndex* room;
     if (item <= cutoff && list.reserve(1, room)) *room = item;
@@ -81,7 +56,7 @@ JAX_TOPK_DEVICE void recover(const TopKProblem& problem, const BlockPlan& plan, 
   if (!found.is_usable) {
     cluster.sync();
     if (cluster.is_leader()) select_without_sample<Bits>(problem, cluster.row(), plan.sort);
-  } else if (hand_over(list.items, cluster, found)) {
+  } else if (hand_over(list.items, cluster, found.of_lane, 1)) {
     write_collected<Bits>(problem, plan, found.count);
   }
 }
@@ -104,13 +79,17 @@ __global__ void __launch_bounds__(1024) block_top_k(const __grid_constant__ TopK
   const BucketSort sorter(plan.sort, storage);
   if (fits) __syncthreads();
 
-  const KeyIndex cutoff = fits ? kWorstItem : estimate_cutoff(row, plan.sample_depth, 1, storage);
+  const KeyIndex cutoff = fits ? kWorstItem : estimate_cutoff(row, reader, plan.sampling, storage);
   collect(row, reader, cluster, cutoff, list);
   const Collected found = count_candidates(list, cluster, row.winners);
   if (!found.is_usable) return recover<Bits>(problem, plan, found, row.winners);
-  if (!hand_over(list.items, cluster, found)) return;
+  const uint32_t sorters =
+      problem.sorted ? min(1u << (31 - __clz(row.winners / kWinnersPerBlock | 1)), cluster.blocks)
+                     : 1;
+  if (!hand_over(list.items, cluster, found.of_lane, sorters)) return;
   write_winners(row, sorter, found.count, cutoff,
-                [&](KeyIndex stored) { return item_of_collected(row, stored); });
+                [&](KeyIndex stored) { return item_of_collected(row, stored); },
+                {cluster.block, sorters});
 }
 
 }  // namespace

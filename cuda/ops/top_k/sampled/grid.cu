@@ -14,13 +14,14 @@ __global__ void __launch_bounds__(1024) choose_cutoffs(TopKProblem problem, Grid
   const RowWorkspace workspace(problem, plan, row.number);
   RowState state{kWorstItem, 0, {}, 0, 0, ~0u, 0};
   if (row.winners > 0) {
-    const Sample<Bits> sample(row, plan.sample_depth, shared<SelectStorage>().reset());
+    const Sample<Bits, 8> sample(row, plan.sample_depth, shared<SelectStorage>().reset());
     const float deviations = kGridDeviations * sqrtf(row.kVectorLength);
     const float margin = sample_margin(sample.expected(), deviations, 2 * row.kVectorLength);
     state.cutoff = sample.cutoff(sample.expected() + margin);
 
     const float sure_rank = (sample.expected_groups() - margin) * (1 - 1.f / kRankTolerance);
     if (plan.finish == Finish::kMarks && sure_rank >= 2) {
+      __syncthreads();
       const KeyIndex last_sure = sample.cutoff(sure_rank - 1);
       if (last_sure < state.cutoff) state.first_unsure = last_sure + 1;
     }

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kTileThreads)
   }
   const KeyRange all = range_of_all(SharedList{sorter.items(), count}, count, sorter.storage());
   sorter.run(
-      BestFirst{Binning(all.best, all.worst, sorter.bins())}, count, count,
+      BestFirst{Binning(all.best, all.worst, sorter.bins())}, count, {0, count},
       [&](uint32_t place, KeyIndex item) { to[place] = from[index_of(item) >> (32 - kTileBits)]; });
 }
 

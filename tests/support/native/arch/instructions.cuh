@@ -132,6 +132,7 @@ namespace jax_topk {
 
 unsigned char* shared_memory();
 inline uint4 load_streaming(const uint4* address) { return __ldg(address); }
+inline void prefetch(const uint4*, uint32_t) {}
 inline float float16_to_float(uint16_t bits) {
   const int exponent = bits >> 10 & 31, mantissa = bits & 1023;
   const float magnitude =
