@@ -129,8 +129,8 @@ def partitionable_call(target: str) -> functools.partial[list[jax.Array]]:
     """Returns `call(operands, result_types, batch_rank, **attributes)`, for use in a lowering.
 
     `shared=` adds operands that have no batch axes. The handler gets them as they are, or repeated.
-    `in_words=True` says that those after the first are `[*batch, words]`, and that the handler takes
-    them joined or apart, and each for every row or once for all.
+    `in_words=True` says that those after the first are `[*batch, words]`, and that the handler
+    takes them joined or apart, and each for every row or once for all.
     """
     TARGETS.append(target)
     jax.ffi.register_ffi_target_as_batch_partitionable(target)

@@ -83,7 +83,8 @@ def rowwise(
 ) -> Rules:
     """`result_types` gets the rows' `full_type`, and the options.
 
-    With `keeps_scalars`, a single value has size 1 on every axis, unless the rows are explicitly sharded.
+    With `keeps_scalars`, a single value has size 1 on every axis, unless the rows are explicitly
+    sharded.
     """
 
     def types(operands: Any, options: Any) -> Any:

@@ -78,13 +78,15 @@ def launch(
     warps: int,
     spec: Any,
     stages: int = 1,
+    registers: int | None = None,
     zeroed: Sequence[int] = (),
     in_place: bool = False,
     min_capability: int = capability.OLDEST,
 ) -> list[Any]:
     """Runs `kernel(*inputs, *outputs, spec)`. It must not touch the pointer given for a None.
 
-    `stages` is how many steps of a loop round a product are loaded at once. `zeroed` lists outputs
+    `stages` is how many steps of a loop round a product are loaded at once. `registers` is what a
+    thread may use: left alone, ptxas saves them by starting each load late. `zeroed` lists outputs
     to clear first. With `in_place`, the last input becomes the first output, and the kernel must
     reach it as that.
     """
@@ -97,6 +99,7 @@ def launch(
         programs=programs,
         warps=warps,
         stages=stages,
+        registers=registers,
         zeroed=tuple(zeroed),
         in_place=in_place,
         capability=capability.compute_capability(min_capability),

@@ -36,6 +36,7 @@ class Launch(NamedTuple):
     programs: int
     warps: int
     stages: int
+    registers: int | None
     zeroed: tuple[int, ...]
     in_place: bool
     capability: int
@@ -141,7 +142,8 @@ def _lower_new(ctx: Any, operands: Sequence[Any], launch: Launch, options: dict[
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any:
     # Fusing is left to the kernels, so that a row's rounding cannot depend on the tile.
-    options = {"enable_fp_fusion": False, "ptx_version": launch.ptx_version}
+    options: dict[str, Any] = {"enable_fp_fusion": False, "ptx_version": launch.ptx_version}
+    options["maxnreg"] = launch.registers
     lower = _lower_old if _jax_triton().__version__ == _OLD else _lower_new
     with _compiling:  # Both change the process's state for a while.
         return lower(ctx, operands, launch, options)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-
 _MAX_CONSTANT_ROWS = 4096  # As a constant, their numbers need no launch.
 
 

@@ -18,8 +18,8 @@ MAX_FEW_ROWS = 8
 MIN_GIANT_ROW = 2**21
 MIN_GIANT_ROW_OVER_K = 16
 
-# With no filter, the sampler's kernel skips most of the noise's arithmetic. That outweighs its fixed
-# costs only with rows this long, and more entries than this.
+# With no filter, the sampler's kernel skips most of the noise's arithmetic. That outweighs its
+# fixed costs only with rows this long, and more entries than this.
 MIN_UNFILTERED_ROW_FOR_KERNEL = 2**14
 MAX_UNFILTERED_ENTRIES_FOR_XLA = 2**22
 

@@ -125,7 +125,7 @@ def test_the_triton_kernels():
     test_reduce_gradients.check(
         Reduction(rows=300, width=7, tokens=700, slots=6, scale=2), "triton"
     )
-    test_reduce_gradients.check(Reduction(rows=140, width=7), "triton")
+    test_reduce_gradients.check(Reduction(rows=17000, width=7), "triton")
     x = np.full((3, 70), 3, F32)
     np.testing.assert_array_equal(mx.dequantize(mx.quantize(x, mx.Format("e2m1"))), x)
 

@@ -78,8 +78,8 @@ def test_rows_that_very_many_slots_name(backend, activation):
 @pytest.mark.parametrize(
     "case",
     [
-        Reduction(rows=140, width=7, scale=0.5),
-        Reduction("bf16", 2, rows=40, width=260, tokens=3, activation="swiglu"),
+        Reduction(rows=17000, width=7, scale=0.5),
+        Reduction("bf16", 2, rows=17000, width=68, tokens=3, activation="swiglu"),
         Reduction(rows=70, width=2, tokens=130, slots=8),
     ],
     ids=str,
@@ -90,12 +90,12 @@ def test_few_rows_in_use_and_narrow_rows(backend, case):
 
 def test_a_hot_row_among_very_many(backend):
     rng = np.random.default_rng(0)
-    x, dy = (rng.integers(-3, 4, (rows, 3)).astype(F32) for rows in (5000, 130))
-    indices = rng.choice([-1, 7, 7, 7, 4999, 5000], (130, 8))
+    x, dy = (rng.integers(-3, 4, (rows, 3)).astype(F32) for rows in (20000, 130))
+    indices = rng.choice([-1, 7, 7, 7, 19999, 20000], (130, 8))
     weights = rng.integers(-3, 4, indices.shape).astype(F32)
     run = functools.partial(reduce_grouped, implementation=backend.name)
     dx, dweights = jax.vjp(lambda x, w: run(x, indices, w), x, weights)[1](dy)
-    names = indices[..., None] == np.arange(5000)
+    names = indices[..., None] == np.arange(20000)
     np.testing.assert_array_equal(dx, np.einsum("tkm,tk,tn->mn", names, weights, dy))
     np.testing.assert_array_equal(dweights, np.einsum("tkm,mn,tn->tk", names, x, dy))
 

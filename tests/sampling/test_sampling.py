@@ -282,7 +282,7 @@ def test_traced_settings_on_a_cpu_rank_far_enough(requests):
     ("options", "ranks"),
     [
         ({"min_p": 0.1}, {1}),
-        ({"top_k": 0, "top_p": 1.0}, set()),
+        ({"top_k": 0, "top_p": 1.0}, {1}),
         ({"top_k": 50, "top_p": 0.9}, {50}),
     ],
     ids=str,

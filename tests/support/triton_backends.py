@@ -12,6 +12,7 @@ import pytest
 from jax_topk._core import assembler, capability, choice
 from jax_topk._core import triton as runtime
 from jax_topk._moe import slots
+from jax_topk._moe.reduce import tuning as reduce_tuning
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")
@@ -111,6 +112,8 @@ def interpreting():
         patch.setattr(runtime, "why_unusable", lambda: None)
         patch.setattr(assembler, "why_unassemblable", lambda: None)
         patch.setattr(capability, "visible", lambda: {80})
+        # Small cases take the tiles of large ones, which a GPU's own small cases do not reach.
+        patch.setitem(reduce_tuning._TABLE, 90, reduce_tuning.Tuning(min_warps=1))
         yield
     jax.clear_caches()
 

@@ -26,6 +26,8 @@ from jax_topk.mx._reference import decode
 
 def _tile_height(rows: int, groups: int) -> int:
     """Higher tiles fetch fewer matrices, but multiply more padding."""
+    if groups == 1:
+        return rows
     if jax.export.is_symbolic_dim(rows):
         return XLA_SYMBOLIC_HEIGHT
     return min(rows, ceil_power_of_two(math.isqrt(XLA_FETCH_ROWS * rows // groups) // 2 + 1))
@@ -70,6 +72,10 @@ def _places(tile: Tiles, groups: int, height: int) -> jax.Array:
     return jnp.where((offsets < tile.rows) & (tile.group < groups), tile.first + offsets, -1)
 
 
+def _only_tile(sizes: jax.Array) -> Tiles:
+    return Tiles(jnp.zeros_like(sizes[0]), jnp.zeros_like(sizes[0]), sizes[0])
+
+
 def _zeros(factors: Factors, options: Options, rows: int) -> Product:
     columns = options.columns(factors.weights[0])
     count = 1 + factors.is_paired()
@@ -86,17 +92,21 @@ def product(factors: Factors, options: Options) -> Product:
     height = _tile_height(rows, groups)
     summed_axes = ((1,), (int(options.transposed),)), ((), ())
 
-    # A tile also writes zeros past its own rows, and the next one writes over those.
-    def write_tile(whole: Product, tile: Tiles) -> tuple[Product, None]:
+    def product_of(tile: Tiles) -> Product:
         def multiply(left: jax.Array, weights: Weights) -> jax.Array:
             own = jax.tree.map(lambda x: lax.dynamic_index_in_dim(x, tile.group, 0, False), weights)
             right = _values(own, left.dtype)
             return lax.dot_general(left, right, summed_axes, options.precision, jnp.float32)
 
-        own = _finish(factors, options, _places(tile, groups, height), tile.group[None], multiply)
-        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=tile.first, axis=0)
-        return jax.tree.map(write, whole, own), None
+        return _finish(factors, options, _places(tile, groups, height), tile.group[None], multiply)
 
+    # A tile also writes zeros past its own rows, and the next one writes over those.
+    def write_tile(whole: Product, tile: Tiles) -> tuple[Product, None]:
+        write = functools.partial(lax.dynamic_update_slice_in_dim, start_index=tile.first, axis=0)
+        return jax.tree.map(write, whole, product_of(tile)), None
+
+    if groups == 1:
+        return product_of(_only_tile(factors.sizes))
     tiles = list_tiles(factors.sizes, rows, height)
     padded = lax.scan(write_tile, _zeros(factors, options, rows + height), tiles)[0]
     return jax.tree.map(lambda part: part[:rows], padded)
@@ -122,6 +132,8 @@ def outer(factors: OuterFactors, options: Options) -> jax.Array:
         return (whole, total, group), None
 
     first = zeros, jnp.zeros_like(sizes, jnp.float32, shape), jnp.zeros_like(sizes, shape=())
+    if groups == 1:
+        return add_tile(first, _only_tile(sizes))[0][0]
     return lax.scan(add_tile, first, list_tiles(sizes, rows, height))[0][0]
 
 

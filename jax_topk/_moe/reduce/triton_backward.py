@@ -35,7 +35,8 @@ def choose_tile(source: Source) -> runtime.Tile:
 def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.Tile) -> Spec:
     slots, tuned = source.output_rows * source.slots, tuning()
     has_chunks = source.has_indices and slots >= tuned.min_slots_for_chunks
-    skips_rows = source.has_indices and source.rows >= tuned.min_rows_per_slot_to_skip * slots
+    least = max(tuned.min_rows_per_slot_to_skip * slots, tuned.min_rows_to_skip)
+    skips_rows = source.has_indices and source.rows >= least
     return Spec(
         source=source,
         dy=storage_of(dy),
@@ -45,6 +46,7 @@ def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.T
         skips_rows=skips_rows,
         walk_steps=tuned.walk_steps if slots > 2 * source.rows else 1,
         chunk=tuned.chunk,
+        chunk_step=min(tuned.chunk_step_entries // tile.columns, tuned.chunk),
         chunks=slots // tuned.chunk if has_chunks else 0,
         wants_x=wanted.x,
         wants_weights=wanted.weights,
@@ -95,8 +97,9 @@ def _run_kernels(
             jax_topk_sum_chunks,
             [*x, operands.indices, weights, scale, dy, groups, *inverse],
             [_floats(stack, spec.chunks, dy.shape[-1]), dots_shape],
-            programs=stack * spec.chunks,
-            warps=tuning().chunk_warps,
+            programs=stack * spec.column_tiles * spec.chunks,
+            warps=tile.warps,
+            registers=tuning().chunk_registers,
             spec=spec,
         )
     programs = tile.programs(spec.groups, source.x.columns)

@@ -35,6 +35,7 @@ class Spec:
     groups: int
     skips_rows: bool
     chunk: int
+    chunk_step: int
     chunks: int  # 0 if the first kernel does not run.
     walk_steps: int
     wants_x: bool
@@ -116,7 +117,8 @@ def jax_topk_sum_chunks(
 ) -> None:
     source: tl.constexpr = spec.source
     width: tl.constexpr = spec.width // source.reduction
-    chunk, stack = tl.program_id(0) % spec.chunks, (tl.program_id(0) // spec.chunks).to(tl.int64)
+    chunk, outer = tl.program_id(0) % spec.chunks, tl.program_id(0) // spec.chunks
+    tile, stack = outer % spec.column_tiles, (outer // spec.column_tiles).to(tl.int64)
     list_start = stack * (source.indices_stride * source.output_rows * source.slots)
     starts += stack * (source.indices_stride * (spec.groups + 1))
     order += list_start
@@ -130,18 +132,13 @@ def jax_topk_sum_chunks(
     is_inside = (place > tl.load(starts)) & (place + spec.chunk <= tl.load(starts + 1))
     if is_inside:
         factor = load_scale(scale, stack, source)
-        for tile in range(spec.column_tiles):
-            _, activated = _read_row(x, x_scales, factor, stack, row, is_inside, tile, spec)
-            partial = tl.zeros((spec.chunk // 8, width), tl.float32)
-            for step in tl.range(0, spec.chunk, spec.chunk // 8, loop_unroll_factor=2):
-                slots = tl.load(order + place + step + tl.arange(0, spec.chunk // 8)[:, None])
-                partial += _visit_slots(
-                    weights, dy, dots, stack, tile, slots, slots >= 0, activated, spec
-                )
-            total = tl.sum(partial, 0, keep_dims=True)
-            store_codes(
-                sums, stack * spec.chunks + chunk, is_inside, tile * width, total, spec.sums
-            )
+        _, activated = _read_row(x, x_scales, factor, stack, row, is_inside, tile, spec)
+        total = tl.zeros((1, width), tl.float32)
+        for step in range(0, spec.chunk, spec.chunk_step):
+            slots = tl.load(order + place + step + tl.arange(0, spec.chunk_step)[:, None])
+            terms = _visit_slots(weights, dy, dots, stack, tile, slots, slots >= 0, activated, spec)
+            total += tl.sum(terms, 0, keep_dims=True)
+        store_codes(sums, stack * spec.chunks + chunk, is_inside, tile * width, total, spec.sums)
 
 
 @triton.jit

@@ -205,20 +205,32 @@ def _lanes(source: Source) -> int:
     return min(ceil_power_of_two(-(-terms // LANE_TERMS)), MAX_LANES)
 
 
-def _warp_entries(source: Source) -> int:
+def _entries(source: Source, stack: int) -> int:
+    return stack * source.output_rows * _lanes(source) * source.x.columns
+
+
+def _full_warp_entries(source: Source) -> int:
     """A thread reads 16 bytes of each row."""
     vectors = max(1, tuning().min_thread_loads // (source.slots * source.splits))
-    return 32 * min(128 // source.x.bits, 16) * vectors
+    return 32 * min(128 // source.x.bits, tuning().max_thread_entries) * vectors
+
+
+def _warp_entries(source: Source, stack: int, out: Storage) -> int:
+    full = _full_warp_entries(source)
+    if source.x.has_scales or out.has_scales:  # A block's threads would have to exchange values.
+        return full
+    spread = ceil_power_of_two(max(_entries(source, stack) // tuning().min_warps, 1))
+    return min(full, max(spread, 32 * source.reduction))
 
 
 def _is_small(source: Source, stack: int) -> bool:
-    tuned, entries = tuning(), stack * source.output_rows * _lanes(source) * source.x.columns
-    return entries < tuned.min_programs * tuned.warps * _warp_entries(source)
+    tuned = tuning()
+    return _entries(source, stack) < tuned.min_programs * tuned.warps * _full_warp_entries(source)
 
 
 def choose_tile(source: Source, stack: int, out: Storage) -> runtime.Tile:
     """Small problems take small tiles, to fill the chip."""
-    tuned, lanes, per_warp = tuning(), _lanes(source), _warp_entries(source)
+    tuned, lanes, per_warp = tuning(), _lanes(source), _warp_entries(source, stack, out)
     warps = tuned.small_warps if _is_small(source, stack) else tuned.warps
     widths = [width * source.reduction for width in runtime.widths_up_to(tuned.max_width)]
     if not (source.x.has_scales or out.has_scales):
@@ -239,7 +251,8 @@ def reduce(operands: Operands, options: Options) -> Any:
     flex = options.out_type if isinstance(options.out_type, FlexFormat) else None
     out = storage(source.x.columns // source.reduction, flex.dtype if flex else options.out_type)
     tile, lanes, tuned = choose_tile(source, stack, out), _lanes(source), tuning()
-    unroll = tuned.small_unroll if _is_small(source, stack) and tile.warps <= 8 else tuned.unroll
+    is_small = _is_small(source, stack)
+    unroll = tuned.small_unroll if is_small and tile.warps <= 8 else tuned.unroll
     if source.has_indices:
         unroll = min(-(-source.slots // lanes), max(1, 2 * unroll // source.splits), unroll)
     else:
@@ -268,6 +281,7 @@ def reduce(operands: Operands, options: Options) -> Any:
         programs=stack * tile.programs(source.output_rows, source.x.columns),
         warps=tile.warps,
         spec=spec,
+        registers=tuned.small_registers if is_small else None,
         zeroed=[2] if flex else [],
     )
     result = from_buffers(elements, scales, out)

@@ -20,8 +20,13 @@ class Tuning(NamedTuple):
     unroll: int = 8
     # With too few programs to fill the chip, the time goes in waiting for loads.
     small_unroll: int = 32
+    small_registers: int = 128
     # A thread takes several vectors until it has this many loads. More hide more latency.
     min_thread_loads: int = 4
+    # More would take too many registers.
+    max_thread_entries: int = 16
+    # With fewer warps than this, it goes in one thread's instructions. So threads take less.
+    min_warps: int = 2048
     # With fewer programs than this, smaller tiles fill the chip better.
     min_programs: int = 1024
     warps: int = 4
@@ -34,13 +39,17 @@ class Tuning(NamedTuple):
     # A warp's tile of the backward pass. A wider one reads the slots less often, but takes more
     # registers.
     backward_width: int = 512
-    # With this many rows for each slot, clearing the gradient beats visiting every row.
+    # With this many rows for each slot, clearing the gradient beats visiting every row, if there
+    # are enough to pay for four more launches.
     min_rows_per_slot_to_skip: int = 4
+    min_rows_to_skip: int = 2**14
     # Longer chunks mean a shorter walk over them, but a longer one over the slots at a row's ends.
     chunk: int = 64
     # Slots of a row whose loads are in flight together, where rows have that many on average.
     walk_steps: int = 4
-    chunk_warps: int = 4
+    # Of a chunk, whose loads are in flight together.
+    chunk_step_entries: int = 2048
+    chunk_registers: int = 128
     # With fewer slots than this, the longest walk costs less than one more launch usually does.
     min_slots_for_chunks: int = 1024
 
