@@ -61,7 +61,7 @@ class Band {
     const auto pack = [&](uint32_t bits, uint32_t position) { return row_.item(bits, position); };
     const VectorTest<Bits> precedes_range(row_, first - 1), precedes_band(row_, band.best - 1),
         reaches_band(row_, band.worst);
-    TileReader<Bits>(row_, cluster_.block, cluster_.blocks).for_each([&](const Tile<Bits>& tile) {
+    for_each_tile_sparingly(row_, cluster_.block, cluster_.blocks, [&](const Tile<Bits>& tile) {
       const uint32_t better = band.best ? tile.passing(row_, precedes_band) : 0;
       const uint32_t within = tile.passing(row_, reaches_band) & ~better;
       const uint32_t between = first ? better & ~tile.passing(row_, precedes_range) : better;
@@ -130,7 +130,8 @@ class Band {
       seen.keys.include(key_of(item)), seen.weight += by_.weight(item);
     });
     seen = summarize(cluster_, seen, storage_.of_sample);
-    const float total = seen.weight, share = rough_quotient(target - range.before, range.inside);
+    const float total = seen.weight;
+    const float share = min(1.f, rough_quotient(target - range.before, range.inside));
     // At the least, the sample is worth this many items of equal weight.
     const float worth = rough_quotient(total, by_.weight(range.best) + 1.f * (sizeof(Sum) > 4));
     const float margin = rough_quotient(
@@ -147,7 +148,8 @@ class Band {
       const float from = is_worst ? share + margin : share - margin - tolerance;
       const Sum least = from > 0 ? static_cast<Sum>(from * total) : 0;
       if (least < 1 || least > all.inside) continue;
-      const Sum most = least + static_cast<Sum>(tolerance * total);
+      // Never one rank alone, which an item that was sampled twice could straddle.
+      const Sum most = least + 1 + static_cast<Sum>(tolerance * total);
       const KeyIndex last = select_.narrow(cluster_, sample, by_, all, least, most).worst;
       if (is_worst) band.worst = last;
       if (!is_worst && last < range.worst) band.best = last + 1;
