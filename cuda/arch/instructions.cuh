@@ -95,11 +95,10 @@ JAX_TOPK_DEVICE uint32_t count_preceding(uint32_t count, uint32_t a, uint32_t b)
   return count;
 }
 
-// Through the carry flag, which is half as many instructions as comparing and selecting.
 JAX_TOPK_DEVICE uint32_t count_preceding(uint32_t count, uint64_t a, uint64_t b) {
-  asm("{ .reg .u64 sum; add.cc.u64 sum, %1, %2; addc.u32 %0, %0, 0; }"
+  asm("{ .reg .pred p; setp.lt.u64 p, %1, %2; @p add.u32 %0, %0, 1; }"
       : "+r"(count)
-      : "l"(~a), "l"(b));
+      : "l"(a), "l"(b));
   return count;
 }
 

@@ -34,7 +34,8 @@ JAX_TOPK_DEVICE void rewrite(const Row<Bits>& row, Cluster cluster, Out* origin,
       run.elements[place] = make(entries[place], first + place);
     run.store(origin + first, is_aligned);
   };
-  for_each_vector(row, cluster, write_vector, [&](uint32_t bits, uint32_t position) {
+  const LeanTileReader<Bits> reader{row, cluster.block, cluster.blocks, Direction::kBackward};
+  for_each_vector(row, cluster, reader, write_vector, [&](uint32_t bits, uint32_t position) {
     origin[position] = make(bits, position);
   });
 }

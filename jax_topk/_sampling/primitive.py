@@ -22,7 +22,9 @@ from jax_topk._sampling.reference import (
     draw,
     draw_from_ranking,
     draw_unfiltered,
+    draw_with_min_p,
     filter_reference,
+    filter_unranked,
     is_greedy,
     without_nans,
 )
@@ -67,6 +69,10 @@ def _filter_in_xla(
             *settings,
         )
 
+    if ranking.max_k is None and ranking.platform == "cuda":
+        return over_shared_axes(
+            lambda logits, *own: filter_unranked(logits, Request(*own)), logits, *settings
+        )
     needed = Request(*settings).ranks_needed(logits.shape[-1])
     return in_lowest_tier(needed, ranking.tiers, filtered)
 
@@ -88,13 +94,15 @@ def _sample_in_xla(
 
         return over_shared_axes(token, logits, *settings)
 
-    def unfiltered(logits: jax.Array, temperature: jax.Array, *own: jax.Array) -> jax.Array:
-        return draw_unfiltered(logits, temperature, NoiseSource(*own))
+    def unranked(logits: jax.Array, *own: jax.Array) -> jax.Array:
+        if ranking.has_min_p:
+            return draw_with_min_p(logits, Request(*own[:4]), NoiseSource(*own[4:]))
+        return draw_unfiltered(logits, own[0], NoiseSource(*own[4:]))
 
     if ranking.max_k == 1:
         return best_token(unshared(logits, *settings)[0])
-    if ranking.max_k is None and not ranking.has_min_p and ranking.platform == "cuda":
-        return over_shared_axes(unfiltered, logits, request[0], *noise)
+    if ranking.max_k is None and ranking.platform == "cuda":
+        return over_shared_axes(unranked, logits, *settings)
     if ranking.max_k is None:
         return from_whole_rows()
     if len(ranking.tiers) == 1:
@@ -116,8 +124,10 @@ def _filter_beats_xla(operands: Any, options: Options) -> bool:
 
 
 def _sample_beats_xla(operands: Any, options: Options) -> bool:
+    n = operands[0].shape[-1]
+    if options.max_k is None and has_rows_up_to(operands, tuning.MAX_MIN_P_ENTRIES_FOR_XLA // n):
+        return False
     if options.max_k is None and not options.has_min_p:
-        n = operands[0].shape[-1]
         few = max(tuning.MAX_FEW_ROWS, tuning.MAX_UNFILTERED_ENTRIES_FOR_XLA // n)
         return n >= tuning.MIN_UNFILTERED_ROW_FOR_KERNEL and not has_rows_up_to(operands, few)
     return options.max_k != 1 and _filter_beats_xla(operands, options)

@@ -53,6 +53,11 @@ def _log_ratios(logits: jax.Array, best: jax.Array, temperature: jax.Array) -> j
     return divide(halves, temperature) * 2
 
 
+def _meets_min_p(logits: jax.Array, best: jax.Array, request: Request) -> jax.Array:
+    log_ratios = _log_ratios(logits, best, request.temperature[..., None])
+    return ~(log_ratios < jnp.log(request.min_p)[..., None])
+
+
 def _prefix_length(ranked: jax.Array, request: Request) -> jax.Array:
     """How many of the best-first logits survive, if the row is not greedy."""
     temperature, top_k, top_p, min_p = (setting[..., None] for setting in request)
@@ -92,8 +97,7 @@ def filter_reference(
     logits = without_nans(logits)
     ranked, ranking, count, greedy = _survivors(logits, request, max_k, implementation)
     is_unranked = ~greedy & (request.ranks_needed(logits.shape[-1]) == 0)
-    log_ratios = _log_ratios(logits, ranked[..., :1], request.temperature[..., None])
-    meets_min_p = ~(log_ratios < jnp.log(request.min_p)[..., None])
+    meets_min_p = _meets_min_p(logits, ranked[..., :1], request)
     is_kept = up_to_place(logits, ranking, count, True) | (is_unranked[..., None] & meets_min_p)
     return _divided_or_dropped(logits, is_kept, greedy, request)
 
@@ -110,6 +114,24 @@ def draw(filtered: jax.Array, noise: NoiseSource) -> jax.Array:
 
 def best_token(logits: jax.Array) -> jax.Array:
     return lax.argmin(to_keys(without_nans(logits), True), logits.ndim - 1, jnp.int32)[..., None]
+
+
+def filter_unranked(logits: jax.Array, request: Request) -> jax.Array:
+    """With neither top_k nor top_p, for a device that keeps subnormal numbers."""
+    is_first = columns_of(logits) == best_token(logits)
+    logits = without_nans(logits)
+    best = logits.max(-1, keepdims=True)
+    greedy = is_greedy(best[..., 0], request.temperature)
+    is_kept = is_first | (~greedy[..., None] & _meets_min_p(logits, best, request))
+    return _divided_or_dropped(logits, is_kept, greedy, request)
+
+
+def draw_with_min_p(logits: jax.Array, request: Request, noise: NoiseSource) -> jax.Array:
+    """As `draw_unfiltered`, after one more pass."""
+    logits = without_nans(logits)
+    best = logits.max(-1, keepdims=True)
+    kept = jnp.where((logits == best) | _meets_min_p(logits, best, request), logits, -jnp.inf)
+    return draw_unfiltered(kept, jnp.where(request.min_p > 1, 0, request.temperature), noise)
 
 
 def draw_unfiltered(logits: jax.Array, temperature: jax.Array, noise: NoiseSource) -> jax.Array:

@@ -22,6 +22,8 @@ MIN_GIANT_ROW_OVER_K = 16
 # fixed costs only with rows this long, and more entries than this.
 MIN_UNFILTERED_ROW_FOR_KERNEL = 2**14
 MAX_UNFILTERED_ENTRIES_FOR_XLA = 2**22
+# With min_p alone, it skips nearly all of that.
+MAX_MIN_P_ENTRIES_FOR_XLA = 2**19
 
 # Past so many ranks, XLA's reduction is quicker unless the columns are both adjacent and many.
 MAX_RANKS_FOR_ANY_COLUMNS = 16

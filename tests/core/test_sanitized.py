@@ -1,5 +1,7 @@
 """A small case for every path through the GPU kernels. sanitize.py runs these under its tools."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from jax_topk import mx
 from tests.moe import (
     test_dispatch,
     test_expert_kernels,
+    test_group_slots,
     test_reduce_gradients,
     test_reduce_grouped,
     test_route,
@@ -91,6 +94,13 @@ def test_masks_and_samplers(rows, n, dtype):
         x = make_rows(kind, (rows, n), dtype)
         test_mask.check(GPU, x, np.arange(rows) ** 5, starts=np.arange(rows) - 2, lengths=n - 3)
         test_sampling.check(GPU, x, **test_sampling.as_settings(test_sampling.REQUESTS))
+        test_mask.check(GPU, x, n // 2)
+
+
+@pytest.mark.gpu
+def test_slots_that_crowd():
+    indices = np.arange(17001, dtype=np.int32)[None] % 9
+    test_group_slots.check(functools.partial(test_group_slots.compiled, on_gpu=True), indices, 900)
 
 
 @pytest.mark.gpu

@@ -1,10 +1,11 @@
 import re
 
+import jax
 import numpy as np
 import pytest
 
 import jax_topk
-from benchmarks import operations, sweep
+from benchmarks import cliffs, operations, random_calls, sweep
 from benchmarks import top_k as benchmark
 from benchmarks.workloads import Workload
 
@@ -51,6 +52,23 @@ def test_the_sweep_draws_and_finds_cliffs(tmp_path, capsys):
     shape = Workload(1, 8, 1)
     assert not sweep.cliffs({shape: sweep.Times(1, 10, 10.4, 3, 10, 2.1)})
     assert len(sweep.cliffs({shape: sweep.Times(1, 10, 10.6, 3, 10, 1.9)})) == 2
+
+
+@pytest.mark.parametrize(("ours", "status"), [(1590, 0), (1610, 1)])
+def test_a_random_call_that_is_slower_is_a_cliff(monkeypatch, capsys, ours, status):
+    monkeypatch.setattr(cliffs.timing, "measure", lambda calls: [ours, 1000] * (len(calls) // 2))
+    monkeypatch.setattr(cliffs, "ON_A_GPU", cliffs.ON_A_CPU)
+    assert cliffs.main(["--only", "top_k", "--calls", "2", "--most-entries", "99"]) == status
+    assert f"{2 * status} cliffs among 2 calls" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", random_calls.OPERATIONS)
+def test_a_random_call_and_its_plain_twin_do_one_job(name):
+    _, calls = cliffs.prepare(name, number=0, seed=0, most_entries=2**12)
+    with jax.enable_x64():
+        ours, plain = (jax.tree.leaves(call()) for call in calls)
+    assert [x.shape for x in ours] == [x.shape for x in plain]
 
 
 @pytest.mark.slow

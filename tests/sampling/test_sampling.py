@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_topk
+from jax_topk._sampling import primitive
 from jax_topk._sampling.noise import _high_word_of_product, gumbel, noise_source
 from tests.support import emulated_operations, emulator
 from tests.support.implementations import (
@@ -17,6 +18,7 @@ from tests.support.implementations import (
     cuda_everywhere,
     cuda_kernels,
     cuda_through_jax,
+    on_gpu,
 )
 from tests.support.inputs import BF16, F32, KINDS, NATIVE_TYPES, make_rows
 from tests.support.sampling_oracle import check_filtered
@@ -149,16 +151,39 @@ def test_how_often_a_row_is_read(options, reads):
     assert reads <= emulated_operations.bytes_read.value / logits.nbytes < reads + 0.1
 
 
-@cuda_everywhere
-@pytest.mark.parametrize("n", [18, 3001])
-@pytest.mark.parametrize("static", [{}, {"top_k": 1}, {"min_p": 0.0}], ids=str)
-def test_a_temperature_alone_on_wild_rows(implementation, n, static):
+def check_wild_rows(implementation, n, **static):
     temperatures = np.array([0.7, 0, NAN, 1e-37, 1e-3, 1e30, INF], F32)
     rows = [make_rows("normal", (len(temperatures), n), seed=seed) for seed in range(6)]
     rows[1][:, 3::5], rows[2][:, 7::4], rows[3][:, ::2] = INF, 3e38, NAN
     rows[2][:, 11], rows[4][:], rows[5][:, :9] = 3.1e38, -INF, -INF
     rows[5][:, 9:] = -3e38 + 1e36 * rows[5][:, 9:]
     check(implementation, np.concatenate(rows), temperature=np.tile(temperatures, 6), **static)
+
+
+@cuda_everywhere
+@pytest.mark.parametrize("n", [18, 3001])
+@pytest.mark.parametrize("static", [{}, {"top_k": 1}, {"min_p": 0.0}], ids=str)
+def test_a_temperature_alone_on_wild_rows(implementation, n, static):
+    check_wild_rows(implementation, n, **static)
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    """A CPU takes a GPU's way through XLA too."""
+    ranking = primitive._Ranking
+    monkeypatch.setattr(primitive, "_Ranking", lambda *own: ranking(*own)._replace(platform="cuda"))
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("as_on_a_gpu")
+@pytest.mark.parametrize("platform", ["cpu", on_gpu("gpu", "gpu")])
+def test_what_a_gpu_leaves_to_xla(platform):
+    for name in (None, "xla"):
+        check_wild_rows(Implementation(name, platform), 301)
+        for min_p in (0.2, 1.0, 7.0):
+            check_wild_rows(Implementation(name, platform), 301, min_p=min_p)
 
 
 @cuda_kernels

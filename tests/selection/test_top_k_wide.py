@@ -32,7 +32,7 @@ def rows_of_words(dtype):
 @pytest.mark.parametrize("mode", ["smallest", "largest"])
 def test_ties_in_either_word(implementation, dtype, mode):
     with jax.enable_x64():
-        for k in (1, 50):
+        for k in (1, 50, 1000):
             implementation.check(rows_of_words(dtype), k, mode=mode)
         lengths = np.array([0, 1, 49, 50, 51, 4000] * 2)
         implementation.check(rows_of_words(dtype), 50, mode=mode, starts=3, lengths=lengths)

@@ -40,6 +40,7 @@ JAX_TOPK_DEVICE KeyIndex draw_from_row(const Row<Bits>& row, Cluster cluster,
     const float logit = kept.by_mass.logit_of_bits(bits);
     const float longest_tail = quick_exp(fmaf(logit, scale, -to_beat));
     if (!(longest_tail >= Noise::kLeastTail)) return;
+    if (kept.min_log2_ratio > -INFINITY && !kept.meets_min_p(row.item(bits, position))) return;
     const uint32_t token = position + row.index_of_origin;
     const float tail = gumbel.tail(token);
     if (tail > longest_tail || !kept.holds(row.item(bits, position))) return;

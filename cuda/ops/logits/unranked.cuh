@@ -16,7 +16,7 @@ template <typename Bits>
 JAX_TOPK_DEVICE float best_logit(const LogitsProblem& problem, const Row<Bits>& row,
                                  Cluster cluster) {
   float best = -INFINITY;
-  for_each_entry(row, cluster, [&](uint32_t bits, uint32_t) {
+  for_each_entry(row, cluster, Direction::kForward, [&](uint32_t bits, uint32_t) {
     best = fmaxf(best, to_float<Bits>(bits, problem.type));
   });
   return best_of_cluster(cluster, key_of_float(best), shared<LogitsStorage>().unranked[0]);

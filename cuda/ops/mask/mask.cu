@@ -54,7 +54,7 @@ __global__ void __launch_bounds__(kLaneGroupThreads)
   lane.load(input.entries<Bits>(group.row, window), window.length, input.codec, group.member,
             group.lanes);
   const uint32_t marks =
-      mark_winners(lane, exists ? clamp(problem.ks[group.row], 0, window.length) : 0, group);
+      mark_winners(lane, exists ? clamp(problem.k(group.row), 0, window.length) : 0, group);
   if (exists)
     write_marks<Bits, kEntries>(marks, problem.mask + group.row * input.n, input.n, window, group);
 }
@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(1024) top_k_mask(const __grid_constant__ MaskP
                                                    const __grid_constant__ CandidatesPlan plan) {
   const Cluster cluster = Cluster::of_block(plan.cluster_blocks);
   Row<Bits> row(problem.input, cluster.row());
-  row.winners = clamp<int32_t>(problem.ks[row.number], 0, row.length());
+  row.winners = clamp<int32_t>(problem.k(row.number), 0, row.length());
   const uint32_t n = problem.input.n, begin = row.index_of_origin + row.first,
                  end = begin + row.length();
   uint8_t* mask = problem.mask + row.number * n;

@@ -20,6 +20,9 @@ struct MaskProblem {
   TopKProblem input;
   const int32_t* ks;
   uint8_t* mask;
+  bool shares_k = false;
+
+  JAX_TOPK_HOST_DEVICE int32_t k(int64_t row) const { return ks[shares_k ? 0 : row]; }
 };
 
 void launch_top_k_mask(Stream& stream, MaskProblem problem, const DeviceLimits& device);

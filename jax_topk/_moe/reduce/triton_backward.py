@@ -37,14 +37,16 @@ def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.T
     has_chunks = source.has_indices and slots >= tuned.min_slots_for_chunks
     least = max(tuned.min_rows_per_slot_to_skip * slots, tuned.min_rows_to_skip)
     skips_rows = source.has_indices and source.rows >= least
+    groups = slots if skips_rows else source.rows
+    is_small = tile.programs(groups, source.x.columns) <= tuned.max_programs_to_walk_ahead
     return Spec(
         source=source,
         dy=storage_of(dy),
         dy_stride=stride_of(dy),
         sums=storage(dy.shape[-1], jnp.float32),
-        groups=slots if skips_rows else source.rows,
+        groups=groups,
         skips_rows=skips_rows,
-        walk_steps=tuned.walk_steps if slots > 2 * source.rows else 1,
+        walk_steps=tuned.walk_steps if is_small or slots > 2 * source.rows else 1,
         chunk=tuned.chunk,
         chunk_step=min(tuned.chunk_step_entries // tile.columns, tuned.chunk),
         chunks=slots // tuned.chunk if has_chunks else 0,
@@ -99,7 +101,7 @@ def _run_kernels(
             [_floats(stack, spec.chunks, dy.shape[-1]), dots_shape],
             programs=stack * spec.column_tiles * spec.chunks,
             warps=tile.warps,
-            registers=tuning().chunk_registers,
+            registers=tuning().backward_registers,
             spec=spec,
         )
     programs = tile.programs(spec.groups, source.x.columns)
@@ -114,6 +116,7 @@ def _run_kernels(
         programs=stack * programs,
         warps=tile.warps,
         spec=spec,
+        registers=tuning().backward_registers if spec.walk_steps > 1 else None,
         zeroed=[1] if spec.skips_rows and wanted.x else [],
         in_place=dots is not None,  # The walk fills in the other dots.
     )

@@ -53,23 +53,35 @@ def _any(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _visit_slots(
+def _load_slots(
     weights: tl.tensor,
     dy: tl.tensor,
-    dots: tl.tensor,
     stack: tl.tensor,
     column_tile: tl.tensor,
     slots: tl.tensor,
     live: tl.tensor,
+    spec: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Their numbers, which of them exist, their weights and their tiles of dy."""
+    source: tl.constexpr = spec.source
+    width: tl.constexpr = spec.width // source.reduction
+    tokens = stack * (spec.dy_stride * source.output_rows) + slots // source.slots
+    upstream = load_elements(dy, tokens, live, column_tile * width, width, spec.dy, "evict_last")
+    return slots, live, load_weights(weights, stack, slots, live, source), upstream
+
+
+@triton.jit
+def _visit_slots(
+    loaded: tl.tuple,
+    dots: tl.tensor,
+    stack: tl.tensor,
+    column_tile: tl.tensor,
     activated: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tensor:
     """Writes the slots' shares of their weights' gradients, and returns their weighted dy."""
     source: tl.constexpr = spec.source
-    width: tl.constexpr = spec.width // source.reduction
-    tokens = stack * (spec.dy_stride * source.output_rows) + slots // source.slots
-    upstream = load_elements(dy, tokens, live, column_tile * width, width, spec.dy, "evict_last")
-    weight = load_weights(weights, stack, slots, live, source)
+    slots, live, weight, upstream = loaded
     if spec.wants_weights:
         first = (stack * spec.column_tiles + column_tile) * (source.output_rows * source.slots)
         products = activated * upstream
@@ -136,7 +148,8 @@ def jax_topk_sum_chunks(
         total = tl.zeros((1, width), tl.float32)
         for step in range(0, spec.chunk, spec.chunk_step):
             slots = tl.load(order + place + step + tl.arange(0, spec.chunk_step)[:, None])
-            terms = _visit_slots(weights, dy, dots, stack, tile, slots, slots >= 0, activated, spec)
+            loaded = _load_slots(weights, dy, stack, tile, slots, slots >= 0, spec)
+            terms = _visit_slots(loaded, dots, stack, tile, activated, spec)
             total += tl.sum(terms, 0, keep_dims=True)
         store_codes(sums, stack * spec.chunks + chunk, is_inside, tile * width, total, spec.sums)
 
@@ -188,22 +201,24 @@ def jax_topk_reduce_grouped_backward(
     factor = load_scale(scale, stack, source)
     total, activated = _read_row(x, x_scales, factor, stack, row, is_named, tile, spec)
 
-    gradient = _visit_slots(weights, dy, dots, stack, tile, slot, is_named, activated, spec)
+    loaded = _load_slots(weights, dy, stack, tile, slot, is_named, spec)
+    gradient = _visit_slots(loaded, dots, stack, tile, activated, spec)
     if source.has_indices:
         place += is_named.to(tl.int32)
         while _any(place < end):
-            # Up to the next whole chunk, a few slots at a time, so that their loads overlap.
+            # Up to the next whole chunk, a few slots at a time. No load could pass a store.
             stop = end
             if spec.chunks > 0:
                 edge = (place + spec.chunk - 1) // spec.chunk * spec.chunk
                 stop = tl.where(end - edge >= spec.chunk, edge, end)
             while _any(place < stop):
+                steps = ()  # type: tuple[tuple[tl.tensor, ...], ...]
                 for step in tl.static_range(spec.walk_steps):
                     live = place + step < stop
                     slot = tl.load(order + place + step, live, other=0)
-                    gradient += _visit_slots(
-                        weights, dy, dots, stack, tile, slot, live, activated, spec
-                    )
+                    steps += (_load_slots(weights, dy, stack, tile, slot, live, spec),)
+                for step in tl.static_range(spec.walk_steps):
+                    gradient += _visit_slots(steps[step], dots, stack, tile, activated, spec)
                 place = tl.minimum(place + spec.walk_steps, stop)
             if spec.chunks > 0:
                 while _any(end - place >= spec.chunk):

@@ -45,11 +45,14 @@ class Tuning(NamedTuple):
     min_rows_to_skip: int = 2**14
     # Longer chunks mean a shorter walk over them, but a longer one over the slots at a row's ends.
     chunk: int = 64
-    # Slots of a row whose loads are in flight together, where rows have that many on average.
+    # Slots of a row whose loads are in flight together, where rows have that many on average,
+    # or where programs are so few that registers are spare.
     walk_steps: int = 4
+    max_programs_to_walk_ahead: int = 2048
     # Of a chunk, whose loads are in flight together.
     chunk_step_entries: int = 2048
-    chunk_registers: int = 128
+    # For a kernel that has several slots in flight.
+    backward_registers: int = 128
     # With fewer slots than this, the longest walk costs less than one more launch usually does.
     min_slots_for_chunks: int = 1024
 

@@ -43,11 +43,14 @@ def _in_xla(operands: Any, options: Options, target: Target) -> jax.Array:
 
 def _in_cuda(operands: Any, options: Options) -> list[jax.Array]:
     rows, *per_row = jax.tree.leaves(operands)
-    is_native = rows.dtype in NATIVE_TYPES
+    is_native, has_only_k = rows.dtype in NATIVE_TYPES, len(per_row) == 1
+    types = [_result_type(full_type(rows, *per_row), options)]
+    per_row = [per_row[0][..., None]] if has_only_k else per_row
     return _call(
         [rows if is_native else to_keys(rows, options.largest), *per_row],
-        [_result_type(full_type(rows, *per_row), options)],
+        types,
         rows.ndim - 1,
+        in_words=has_only_k,
         largest=options.largest and is_native,
         has_starts=operands[2] is not None,
         has_lengths=operands[3] is not None,
@@ -63,6 +66,6 @@ def _beats_top_k(operands: Any, options: Options) -> bool:
 
 top_k_mask_p = Operation(
     "jax_topk_top_k_mask",
-    rowwise(_in_xla, _result_type),
+    rowwise(_in_xla, _result_type, keeps_scalars=True),
     native_kernel("cuda", _in_cuda, why_too_wide, _beats_top_k),
 )

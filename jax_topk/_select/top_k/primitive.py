@@ -5,8 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from jax_topk._core.operation import Operation
+from jax_topk._core.bits import bit_width
+from jax_topk._core.operation import Operation, Target
 from jax_topk._core.placement import align_rows
 from jax_topk._core.rows import rows_like
 from jax_topk._core.rowwise import over_shared_axes, rowwise, unshared
@@ -17,8 +19,13 @@ from jax_topk._select.top_k.reference import top_k_reference
 IMPLEMENTATIONS = (None, "xla", *(kernel.name for kernel in KERNELS if kernel.name))
 
 
-def _in_xla(operands: Operands, options: Options, _: Any) -> tuple[jax.Array, jax.Array]:
-    k, largest, is_sorted, _ = options
+def _in_xla(operands: Operands, options: Options, target: Target) -> tuple[jax.Array, jax.Array]:
+    k, largest, is_sorted, implementation = options
+    is_plain = largest and is_sorted and len(jax.tree.leaves(operands)) == 1
+    is_wide = bit_width(operands.rows.dtype) == 64 and target == Target("cuda", is_split=False)
+    if is_plain and is_wide and implementation is None:  # It spares the passes to keys and back.
+        values, indices = lax.top_k(operands.rows, k)
+        return values, indices
     return over_shared_axes(
         lambda *own: top_k_reference(*own, k=k, largest=largest, is_sorted=is_sorted), *operands
     )
