@@ -25,6 +25,7 @@ from jax_topk._sampling.reference import (
     draw_with_min_p,
     filter_reference,
     filter_unranked,
+    filter_unranked_with_a_branch,
     is_greedy,
     without_nans,
 )
@@ -54,7 +55,7 @@ class _Ranking(NamedTuple):
     has_min_p: bool
     tiers: list[int]
     implementation: str | None
-    platform: str | None
+    target: Target
 
 
 def _filter_in_xla(
@@ -69,9 +70,12 @@ def _filter_in_xla(
             *settings,
         )
 
-    if ranking.max_k is None and ranking.platform == "cuda":
+    if ranking.max_k is None and ranking.target == Target("cpu", is_split=False):
+        logits, *own = unshared(logits, *settings)  # A GPU's branch would wait for the host.
+        return filter_unranked_with_a_branch(logits, Request(*own), ranking.has_min_p)
+    if ranking.max_k is None:
         return over_shared_axes(
-            lambda logits, *own: filter_unranked(logits, Request(*own)), logits, *settings
+            lambda x, *own: filter_unranked(x, Request(*own)), logits, *settings
         )
     needed = Request(*settings).ranks_needed(logits.shape[-1])
     return in_lowest_tier(needed, ranking.tiers, filtered)
@@ -101,7 +105,7 @@ def _sample_in_xla(
 
     if ranking.max_k == 1:
         return best_token(unshared(logits, *settings)[0])
-    if ranking.max_k is None and ranking.platform == "cuda":
+    if ranking.max_k is None and ranking.target.platform == "cuda":
         return over_shared_axes(unranked, logits, *settings)
     if ranking.max_k is None:
         return from_whole_rows()
@@ -149,7 +153,7 @@ def _define(
         is_unbounded = max_k == logits.shape[-1] and implementation is None
         tiers = tiers_for(logits.shape[-1], target.is_split) if is_unbounded else [max_k or 1]
         inner = inner_implementation(implementation)
-        return in_xla(logits, settings, _Ranking(max_k, has_min_p, tiers, inner, target.platform))
+        return in_xla(logits, settings, _Ranking(max_k, has_min_p, tiers, inner, target))
 
     def in_cuda(operands: Any, options: Options) -> list[jax.Array]:
         logits, *settings = jax.tree.leaves(operands)

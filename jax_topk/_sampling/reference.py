@@ -107,9 +107,9 @@ def _noise_for(logits: jax.Array, noise: NoiseSource) -> jax.Array:
 
 
 def draw(filtered: jax.Array, noise: NoiseSource) -> jax.Array:
-    return lax.argmax(filtered + _noise_for(filtered, noise), filtered.ndim - 1, jnp.int32)[
-        ..., None
-    ]
+    # On a CPU, XLA would make the noise inside the argmax's scalar loop.
+    noisy = lax.optimization_barrier(filtered + _noise_for(filtered, noise))
+    return lax.argmax(noisy, filtered.ndim - 1, jnp.int32)[..., None]
 
 
 def best_token(logits: jax.Array) -> jax.Array:
@@ -117,13 +117,28 @@ def best_token(logits: jax.Array) -> jax.Array:
 
 
 def filter_unranked(logits: jax.Array, request: Request) -> jax.Array:
-    """With neither top_k nor top_p, for a device that keeps subnormal numbers."""
+    """With neither top_k nor top_p."""
     is_first = columns_of(logits) == best_token(logits)
     logits = without_nans(logits)
     best = logits.max(-1, keepdims=True)
     greedy = is_greedy(best[..., 0], request.temperature)
     is_kept = is_first | (~greedy[..., None] & _meets_min_p(logits, best, request))
     return _divided_or_dropped(logits, is_kept, greedy, request)
+
+
+def filter_unranked_with_a_branch(
+    logits: jax.Array, request: Request, has_min_p: bool
+) -> jax.Array:
+    """Only a row that keeps one entry, or holds a NaN, needs all of that."""
+    best = logits.max(-1, keepdims=True)
+
+    def usual() -> jax.Array:
+        is_kept = _meets_min_p(logits, best, request) if has_min_p else True
+        return jnp.where(is_kept, divide(logits, request.temperature[..., None]), -jnp.inf)
+
+    is_usual = ~is_greedy(best[..., 0], request.temperature) & ~(request.min_p > 1)
+    is_usual &= request.temperature < jnp.inf  # Or else -inf would become NaN.
+    return lax.cond(is_usual.all(), usual, lambda: filter_unranked(logits, request))
 
 
 def draw_with_min_p(logits: jax.Array, request: Request, noise: NoiseSource) -> jax.Array:

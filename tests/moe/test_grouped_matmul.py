@@ -81,6 +81,15 @@ def test_any_sizes(expert_backend, sizes, empty):
     )
 
 
+def test_more_groups_than_a_program_searches(expert_backend):
+    sizes = np.zeros(513, np.int32)
+    sizes[[0, 7, 300, 512]] = 3, -1, 20, 2
+    rows, weights = np.ones((27, 8), "f2"), np.arange(513, dtype="f2").repeat(64).reshape(-1, 8, 8)
+    y, _, dweights = with_gradients(rows, weights, sizes, implementation=expert_backend.name)
+    assert y[:, 0].tolist() == [0] * 3 + [2400] * 20 + [4096] * 2 + [0] * 2
+    assert dweights[:, 0, 0].tolist() == sizes.clip(0).tolist()
+
+
 @pytest.mark.parametrize("dtype", [np.int64, np.uint32, np.uint64])
 def test_sizes_that_would_wrap_round(dtype):
     sizes = np.array([1, np.iinfo(dtype).max // 2 + 1], dtype)

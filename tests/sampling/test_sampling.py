@@ -162,16 +162,26 @@ def check_wild_rows(implementation, n, **static):
 
 @cuda_everywhere
 @pytest.mark.parametrize("n", [18, 3001])
-@pytest.mark.parametrize("static", [{}, {"top_k": 1}, {"min_p": 0.0}], ids=str)
+@pytest.mark.parametrize("static", [{}, {"top_k": 1}, {"min_p": 0.0}, {"min_p": 7.0}], ids=str)
 def test_a_temperature_alone_on_wild_rows(implementation, n, static):
     check_wild_rows(implementation, n, **static)
+
+
+@cuda_through_jax
+@pytest.mark.parametrize("n", [3, 70, 9000])
+def test_a_batch_with_one_wild_entry_or_none(implementation, n):
+    for wild in (0, NAN, -NAN, INF, -INF):
+        logits = make_rows("normal", (4, n))
+        logits[2, n // 2] = wild
+        for options in ({"temperature": 0.7}, {"temperature": INF}, {"min_p": 0.2}):
+            check(implementation, logits, **options)
 
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """A CPU takes a GPU's way through XLA too."""
-    ranking = primitive._Ranking
-    monkeypatch.setattr(primitive, "_Ranking", lambda *own: ranking(*own)._replace(platform="cuda"))
+    ranking, gpu = primitive._Ranking, primitive.Target("cuda", is_split=False)
+    monkeypatch.setattr(primitive, "_Ranking", lambda *own: ranking(*own)._replace(target=gpu))
     jax.clear_caches()
     yield
     jax.clear_caches()
@@ -306,8 +316,8 @@ def test_traced_settings_on_a_cpu_rank_far_enough(requests):
 @pytest.mark.parametrize(
     ("options", "ranks"),
     [
-        ({"min_p": 0.1}, {1}),
-        ({"top_k": 0, "top_p": 1.0}, {1}),
+        ({"min_p": 0.1}, set()),
+        ({"top_k": 0, "top_p": 1.0}, set()),
         ({"top_k": 50, "top_p": 0.9}, {50}),
     ],
     ids=str,

@@ -8,6 +8,7 @@ import dataclasses
 import triton
 import triton.language as tl
 
+from jax_topk._moe.matmul.triton_tiles import Listing, find_group, find_tile
 from jax_topk._moe.reduce.triton_rows import Function, apply
 from jax_topk.mx._codec import apply_scales, load_elements
 from jax_topk.mx._storage import Storage
@@ -50,7 +51,7 @@ class ProductSpec:
     is_paired: bool
     choices: int  # 0 if the rows are not gathered.
     sources_stride: int
-    tiles_stride: int
+    listing: Listing
     activation: Function | None
     sums_dtype: str
     keeps_sums: bool
@@ -64,7 +65,7 @@ class OuterSpec:
     left: Matrix
     right: Matrix
     groups: int
-    bounds_stride: int
+    listing: Listing
 
 
 @triton.constexpr_function
@@ -191,8 +192,7 @@ def jax_topk_grouped_product(
 ) -> None:
     tiling: tl.constexpr = spec.tiling
     stack, down, across = _place(tiling)
-    tiles += (stack * (spec.tiles_stride * tiling.down) + down) * 3
-    group, first, count = tl.load(tiles).to(tl.int64), tl.load(tiles + 1), tl.load(tiles + 2)
+    group, first, count = find_tile(tiles, stack, down, tiling.height, spec.listing)
     is_spare = group == spec.groups
     if (count == 0) | (is_spare & (not spec.clears_spare_rows)):
         return
@@ -256,9 +256,7 @@ def jax_topk_grouped_outer(
     tiling: tl.constexpr = spec.tiling
     result, down, across = _place(tiling)
     stack, top = result // spec.groups, down * tiling.height
-    bounds += stack * (spec.bounds_stride * (spec.groups + 1)) + result % spec.groups
-    first = tl.load(bounds)
-    count = tl.load(bounds + 1) - first
+    first, count = find_group(bounds, stack, result % spec.groups, spec.listing)
     sums = tl.zeros((tiling.height, tiling.width), tl.float32)
     for step in range(0, tl.cdiv(count, tiling.depth)):
         offsets = step * tiling.depth + tl.arange(0, tiling.depth)

@@ -1,7 +1,7 @@
 """Chooses the Triton kernels' tiles, and launches them. The operands are stacked."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,8 @@ from jax_topk._core.capability import MIN_SHARED_BYTES_FROM_SM_80, shared_bytes
 from jax_topk._core.stacked import over_stack, stack_size
 from jax_topk._moe.matmul import triton_kernels as kernels
 from jax_topk._moe.matmul.problem import MIN_CAPABILITY, Factors, Options, OuterFactors, Product
-from jax_topk._moe.matmul.tiles import group_bounds, list_tiles
+from jax_topk._moe.matmul.tiles import group_bounds, list_tiles, max_tiles
+from jax_topk._moe.matmul.triton_tiles import Listing
 from jax_topk._moe.matmul.tuning import tuning
 from jax_topk._moe.reduce.triton_rows import function_of, stride_of
 from jax_topk.mx._array import MXArray
@@ -85,6 +86,16 @@ def _two(arrays: Sequence[Any]) -> list[Any]:
     return [*arrays, None, None][:2]
 
 
+def _listed(
+    sizes: jax.Array, rows: int, programs: int, make_list: Callable[[jax.Array], jax.Array]
+) -> tuple[jax.Array, Listing]:
+    groups, tuned = sizes.shape[1], tuning()
+    searches = groups <= tuned.max_groups_to_search and programs <= tuned.max_programs_to_search
+    operand = sizes if searches else over_stack(make_list, sizes)
+    stride = stride_of(operand) * math.prod(operand.shape[1:])
+    return operand, Listing(groups, rows, ceil_power_of_two(groups + 1) if searches else 0, stride)
+
+
 def product(factors: Factors, options: Options) -> Product:
     stack, rows, groups = stack_size(factors), factors.row_count(), factors.sizes.shape[1]
     columns, count = options.columns(factors.weights[0]), 1 + factors.is_paired()
@@ -103,12 +114,14 @@ def product(factors: Factors, options: Options) -> Product:
         min_width=max(count * _MIN_WIDTH, reduction),
     )
     shape = shape._replace(width=shape.width // count)
-    tiles = over_stack(
-        lambda sizes: jnp.stack(list_tiles(sizes, rows, shape.height), 1), factors.sizes
+    tiling = _tiling(shape, max_tiles(groups, rows, shape.height), columns, dtype, options)
+    programs = stack * tiling.down * tiling.across
+    tiles, listing = _listed(
+        factors.sizes, rows, programs, lambda one: jnp.stack(list_tiles(one, rows, shape.height), 1)
     )
     lefts, rights, biases = _two(factors.rows), _two(factors.weights), _two(factors.bias)
     spec = kernels.ProductSpec(
-        _tiling(shape, tiles.shape[1], columns, dtype, options),
+        tiling,
         left=_matrix(lefts[0]),
         second_left=_matrix(lefts[1]),
         right=_matrix(rights[0]),
@@ -122,7 +135,7 @@ def product(factors: Factors, options: Options) -> Product:
         is_paired=factors.is_paired(),
         choices=0 if factors.sources is None else options.choices,
         sources_stride=stride_of(factors.sources),
-        tiles_stride=stride_of(tiles),
+        listing=listing,
         activation=function_of(options.activation),
         sums_dtype=jnp.dtype(options.sums_type).name,
         keeps_sums=options.keeps_sums,
@@ -139,7 +152,7 @@ def product(factors: Factors, options: Options) -> Product:
         kernels.jax_topk_grouped_product,
         [tiles, factors.sources, *lefts, *weights, *biases],
         [jax.ShapeDtypeStruct((stack, rows, spec.result_columns), options.out_type), *_two(kept)],
-        programs=stack * spec.tiling.down * spec.tiling.across,
+        programs=programs,
         warps=shape.warps,
         stages=shape.stages,
         min_capability=MIN_CAPABILITY,
@@ -154,15 +167,16 @@ def outer(factors: OuterFactors, options: Options) -> jax.Array:
     height, width = left.shape[2], right.shape[2]
     converts = left.dtype != right.dtype
     shape = choose_shape(height, width, stack * groups, dtype, options, converts=converts)
-    bounds = over_stack(lambda one: group_bounds(one, left.shape[1]), sizes)
     tiling = _tiling(shape, -(-height // shape.height), width, dtype, options)
+    programs, rows = stack * groups * tiling.down * tiling.across, left.shape[1]
+    bounds, listing = _listed(sizes, rows, programs, lambda one: group_bounds(one, rows))
     return runtime.launch(
         kernels.jax_topk_grouped_outer,
         [bounds, left, right],
         [jax.ShapeDtypeStruct((stack, groups, height, width), options.out_type)],
-        programs=stack * groups * tiling.down * tiling.across,
+        programs=programs,
         warps=shape.warps,
         stages=shape.stages,
         min_capability=MIN_CAPABILITY,
-        spec=kernels.OuterSpec(tiling, _matrix(left), _matrix(right), groups, stride_of(bounds)),
+        spec=kernels.OuterSpec(tiling, _matrix(left), _matrix(right), groups, listing),
     )[0]
