@@ -26,14 +26,16 @@ from tests.support.triton_backends import skip_unless_it_multiplies
 GPU = Implementation(None, "gpu")
 # The kernels for sorted=True and for sorted=False, and the shape that reaches them.
 PATHS = [
-    ("network network", F32, 37, 31, 3),
+    ("tournament tournament", F32, 37, 255, 8),
+    ("tournament tournament", BF16, 5, 31, 3),
+    ("network network", F32, 1101, 31, 3),
     ("network network", BF16, 37, 500, 10),
     ("network network", BF16, 1101, 2048, 50),
     ("network resident", F32, 5, 300, 200),
     ("whole resident", F32, 1100, 200, 200),
     ("whole network", F32, 9001, 62, 61),
     ("screened screened", F32, 5001, 255, 8),
-    ("screened screened", F32, 9, 100, 8),
+    ("screened screened", F32, 9, 300, 8),
     ("block resident", BF16, 140, 3001, 64),
     ("block resident", F32, 134, 17001, 2048),
     ("block resident", F32, 2, 70001, 2048),

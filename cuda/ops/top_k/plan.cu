@@ -34,6 +34,7 @@ class Planner : TopKShape, TopKTuning {
 
   Plan choose(KernelFamily family) const {
     if (family == KernelFamily::kSampled) return sampled();
+    if (family == KernelFamily::kAny && suits_tournament()) return TournamentPlan{};
     if (element_bytes == 4 && n >= screened_min_n && k <= screened_max_k) {
       if (auto plan = plan_screened(rows, n, k, device_, *this)) return *plan;
     }
@@ -46,6 +47,11 @@ class Planner : TopKShape, TopKTuning {
 
  private:
   int vector_length() const { return kVectorBytes / element_bytes; }
+
+  bool suits_tournament() const {
+    return n <= kTournamentMaxN && k <= min(tournament_max_k, kTournamentMaxK) &&
+           idle_lanes_per_row(rows, device_) >= 32;
+  }
 
   bool suits_network() const {
     if (n <= network_max_n) return sorted || k <= network_max_k_by_index;

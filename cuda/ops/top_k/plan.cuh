@@ -22,6 +22,10 @@ struct WholePlan {
   int32_t lane_entries, row_lanes;
 };
 
+constexpr int kTournamentMaxN = 256, kTournamentMaxK = 32;
+
+struct TournamentPlan {};
+
 // How many keys a cluster has in a bin: all its blocks, and those before this one.
 struct ClusterCount {
   uint32_t all, earlier;
@@ -75,7 +79,7 @@ struct GridPlan {
 };
 
 using TopKPlan =
-    std::variant<NetworkPlan, WholePlan, ScreenedPlan, ResidentPlan, BestPlan, BlockPlan, GridPlan>;
+    std::variant<NetworkPlan, WholePlan, TournamentPlan, ScreenedPlan, ResidentPlan, BestPlan, BlockPlan, GridPlan>;
 
 // Empty if `family` has no kernel for the shape, or the workspace is too small.
 std::optional<TopKPlan> plan_top_k(const TopKShape& shape, const DeviceLimits& device,
@@ -87,6 +91,7 @@ std::optional<TopKPlan> plan_resident(const TopKShape& shape, const DeviceLimits
 
 void launch(Stream& stream, const TopKProblem& problem, const NetworkPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const WholePlan& plan);
+void launch(Stream& stream, const TopKProblem& problem, const TournamentPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const ScreenedPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const ResidentPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const BestPlan& plan);

@@ -29,6 +29,8 @@ std::string describe(const NetworkPlan& plan) {
                           {"by_vectors", plan.by_vectors}});
 }
 
+std::string describe(const TournamentPlan&) { return json("tournament", {}); }
+
 std::string describe(const WholePlan& plan) {
   return json("whole", {{"lane_entries", plan.lane_entries}, {"row_lanes", plan.row_lanes}});
 }
