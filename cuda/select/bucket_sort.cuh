@@ -82,13 +82,14 @@ constexpr int kMinSortBins = 128;  // A vector for each lane of a warp.
 struct SortLayout {
   uint32_t bin_count;  // A power of two.
   uint32_t capacity;
-  int32_t bytes = sizeof(SelectStorage);
+  int32_t bytes;
   SharedArray<uint32_t> bins;  // With a spare one, for items that take no part.
   SharedArray<KeyIndex> items, buckets;
 
   SortLayout() = default;
-  SortLayout(uint32_t bin_count, uint32_t capacity, uint32_t winners)
-      : bin_count(bin_count), capacity(capacity) {
+  SortLayout(uint32_t bin_count, uint32_t capacity, uint32_t winners,
+             int32_t storage_bytes = sizeof(SelectStorage))
+      : bin_count(bin_count), capacity(capacity), bytes(storage_bytes) {
     append(bins, bin_count + 1, bytes);
     append(items, capacity, bytes);
     append(buckets, min(capacity, winners + kMaxBucketItems) + kBucketOverrun, bytes);

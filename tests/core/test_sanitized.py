@@ -41,6 +41,8 @@ PATHS = [
     ("block resident", F32, 2, 70001, 2048),
     ("best best", F32, 3, 70001, 1),
     ("best best", BF16, 200, 5001, 1),
+    ("two-stage two-stage", F32, 1, 130001, 50),
+    ("two-stage two-stage", BF16, 40, 20001, 64),
     ("block block", BF16, 1, 600001, 50),
     ("grid grid", F32, 1, 2**21 + 2**20 + 1, 100),
     ("slices resident", F32, 2, 100001, 30000),

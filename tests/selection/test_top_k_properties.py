@@ -68,6 +68,7 @@ SHAPES = [
     (3, 1000, 100),
     (3, 4096, 64),
     (2, 70001, 1),
+    (1, 140001, 64),
     (2, 40000, 1500),
     (1, 200000, 20000),
 ]
@@ -80,6 +81,19 @@ SHAPES = [
 def test_every_kind_of_data(implementation, rows, n, k, dtype):
     for kind in KINDS:
         implementation.check(make_rows(kind, (rows, n), dtype), k)
+
+
+@pytest.mark.parametrize("implementation", GPU_KERNELS[:1] + EMULATED[2:3])
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_few_groups_that_hold_all_the_good_entries(implementation, dtype):
+    n, k = 2**19 // dtype.itemsize + 3, 64
+    assert emulator.plan(1, n, k, dtype, emulator.H100)["kernel"] == "two-stage"
+    group = np.arange(n) * dtype.itemsize // 128 % 1024
+    for good in (3, 30, 63):  # The last has more candidates than fit.
+        x = make_rows("normal", (1, n)) + 9 * (group < good)
+        implementation.check(x.astype(dtype), k)
+    for length in (0, 2, 63, 65, 300, 9000):
+        implementation.check(x.astype(dtype), k, starts=1, lengths=length)
 
 
 def plan_changes(plan_at, sizes):

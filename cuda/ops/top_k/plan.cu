@@ -41,6 +41,7 @@ class Planner : TopKShape, TopKTuning {
     if (auto plan = whole()) return plan;
     if (family == KernelFamily::kBitonic) return network();
     if (auto plan = network(); plan && suits_network()) return plan;
+    if (auto plan = two_stage()) return plan;
     if (auto plan = resident(); plan && k > 1) return plan;
     return sampled();
   }
@@ -95,6 +96,19 @@ class Planner : TopKShape, TopKTuning {
     if (list_lanes > 32) return std::nullopt;
     return NetworkPlan{registers, list_lanes, power_of_two_within(to_read, list_lanes, 32),
                        by_vectors};
+  }
+
+  Plan two_stage() const {
+    const int64_t most = min<int64_t>(device_.multiprocessors / rows, device_.cluster_blocks);
+    const int64_t spread = most > two_stage_usual_blocks && rows > two_stage_max_rows_for_more
+                               ? two_stage_usual_blocks
+                               : most;
+    const int blocks = floor_power_of_two(min(spread, row_bytes() / two_stage_min_share_bytes));
+    const int64_t again = row_bytes() / kTwoStageGroups * k;
+    if (k == 1 || k > kTwoStageMaxK || blocks < 2 || again > two_stage_max_bytes_again ||
+        row_bytes() / blocks > two_stage_max_share_bytes)
+      return std::nullopt;
+    return plan_two_stage(k, blocks, two_stage_capacity);
   }
 
   Plan resident() const {

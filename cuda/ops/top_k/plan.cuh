@@ -46,6 +46,15 @@ struct BlockPlan : ClusterPlan {
   SortLayout sort;
 };
 
+constexpr uint32_t kTwoStageThreads = 512, kTwoStageGroups = 1024, kTwoStageMaxK = 64;
+
+struct TwoStagePlan : ClusterPlan {
+  SortLayout sort;
+};
+
+// For two blocks or more.
+TwoStagePlan plan_two_stage(int k, int blocks, int capacity);
+
 constexpr int kRowStateBytes = 64;
 constexpr int kMaxSegments = 2048;
 constexpr int kSegmentStepBits = 13;  // A block compacts 2^13 entries at a time.
@@ -78,8 +87,8 @@ struct GridPlan {
   GridSortPlan slices;
 };
 
-using TopKPlan =
-    std::variant<NetworkPlan, WholePlan, TournamentPlan, ScreenedPlan, ResidentPlan, BestPlan, BlockPlan, GridPlan>;
+using TopKPlan = std::variant<NetworkPlan, WholePlan, TournamentPlan, ScreenedPlan, ResidentPlan,
+                              BestPlan, TwoStagePlan, BlockPlan, GridPlan>;
 
 // Empty if `family` has no kernel for the shape, or the workspace is too small.
 std::optional<TopKPlan> plan_top_k(const TopKShape& shape, const DeviceLimits& device,
@@ -95,6 +104,7 @@ void launch(Stream& stream, const TopKProblem& problem, const TournamentPlan& pl
 void launch(Stream& stream, const TopKProblem& problem, const ScreenedPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const ResidentPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const BestPlan& plan);
+void launch(Stream& stream, const TopKProblem& problem, const TwoStagePlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const BlockPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const GridPlan& plan);
 

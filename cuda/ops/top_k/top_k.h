@@ -45,6 +45,15 @@ struct TopKTuning : SelectTuning {
   // The kernel takes 8 to 11 bits.
   int digit_bits = 8, wide_digit_bits = 11, wide_digits_min_n = 4097;
 
+  // The two-stage kernel's leader reads k groups again, alone. Its other limits are those of a
+  // cluster: each block must have enough to read, and not too much,
+  int two_stage_max_bytes_again = 40 << 10;
+  int two_stage_min_share_bytes = 8 << 10, two_stage_max_share_bytes = 512 << 10;
+  // and only a few of the largest clusters fit the chip at once.
+  int two_stage_usual_blocks = 4, two_stage_max_rows_for_more = 6;
+  // Candidates. A row that is in order has up to 64 for each winner.
+  int two_stage_capacity = 4608;
+
   // A block's largest size when rows are plenty. More leaves fewer rows in flight.
   int busy_threads = 256;
   // With threads to spare, a row takes this many even if each has little to read.

@@ -47,6 +47,8 @@ std::string describe(const ResidentPlan& plan) {
 
 std::string describe(const BestPlan&) { return json("best", {}); }
 
+std::string describe(const TwoStagePlan&) { return json("two-stage", {}); }
+
 std::string describe(const BlockPlan& plan) {
   return json("block", {{"sample_depth", plan.sampling.depth}, {"capacity", plan.sort.capacity}});
 }
