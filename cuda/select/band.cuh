@@ -61,8 +61,7 @@ class Band {
     const auto pack = [&](uint32_t bits, uint32_t position) { return row_.item(bits, position); };
     const VectorTest<Bits> precedes_range(row_, first - 1), precedes_band(row_, band.best - 1),
         reaches_band(row_, band.worst);
-    const LeanTileReader<Bits> reader{row_, cluster_.block, cluster_.blocks, Direction::kForward};
-    reader.for_each([&](const Tile<Bits>& tile) {
+    for_each_tile_sparingly(row_, cluster_.block, cluster_.blocks, [&](const Tile<Bits>& tile) {
       const uint32_t better = band.best ? tile.passing(row_, precedes_band) : 0;
       const uint32_t within = tile.passing(row_, reaches_band) & ~better;
       const uint32_t between = first ? better & ~tile.passing(row_, precedes_range) : better;

@@ -7,9 +7,10 @@
 namespace jax_topk {
 
 // Calls `visit(entries, first_position)` for whole vectors, and `visit_edge(bits, position)` else.
-template <typename Bits, typename Reader, typename Visit, typename VisitEdge>
-JAX_TOPK_DEVICE void for_each_vector(const Row<Bits>& row, Cluster cluster, Reader reader,
-                                     Visit visit, VisitEdge visit_edge) {
+template <typename Bits, typename Visit, typename VisitEdge>
+JAX_TOPK_DEVICE void for_each_vector(const Row<Bits>& row, Cluster cluster, Visit visit,
+                                     VisitEdge visit_edge) {
+  TileReader<Bits> reader(row, cluster.block, cluster.blocks);
   if (cluster.is_leader()) row.for_each_edge(visit_edge);
   reader.for_each([&](const Tile<Bits>& tile) {
 #pragma unroll
@@ -22,14 +23,12 @@ JAX_TOPK_DEVICE void for_each_vector(const Row<Bits>& row, Cluster cluster, Read
 
 // Calls `visit(bits, position)` for each entry.
 template <typename Bits, typename Visit>
-JAX_TOPK_DEVICE void for_each_entry(const Row<Bits>& row, Cluster cluster, Direction direction,
-                                    Visit visit) {
+JAX_TOPK_DEVICE void for_each_entry(const Row<Bits>& row, Cluster cluster, Visit visit) {
   const auto visit_vector = [&](const Vector<Bits>& entries, uint32_t first) {
 #pragma unroll
     for (int place = 0; place < entries.kLength; ++place) visit(entries[place], first + place);
   };
-  const LeanTileReader<Bits> reader{row, cluster.block, cluster.blocks, direction};
-  for_each_vector(row, cluster, reader, visit_vector, visit);
+  for_each_vector(row, cluster, visit_vector, visit);
 }
 
 // Candidates are stored as bits and position: most entries never need their item.

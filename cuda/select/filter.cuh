@@ -187,34 +187,19 @@ class TileReader {
   Tile<Bits> next_{};
 };
 
-// A read that turns round where the last one ended starts with what the L2 cache still holds.
-enum class Direction { kForward, kBackward };
-
-// For work that needs the registers of a second tile. The next one waits in the L2 cache instead.
-template <typename Bits>
-struct LeanTileReader {
-  const Row<Bits>& row;
-  uint32_t block, blocks;
-  Direction direction;
-
-  template <typename Visit>
-  JAX_TOPK_DEVICE void for_each(Visit visit) const {
-    const uint32_t stride = blocks * warp_count(), end = row.first_vector + row.vectors;
-    const uint32_t tiles = ceil_div(end, kTileVectors);
-    const auto number = [&](uint32_t i) {
-      return direction == Direction::kForward ? i : tiles - 1 - i;
-    };
-    Tile<Bits> tile{};
+// For a `visit` that needs the registers of a second tile. The next one waits in the L2 cache.
+template <typename Bits, typename Visit>
+JAX_TOPK_DEVICE void for_each_tile_sparingly(const Row<Bits>& row, uint32_t block, uint32_t blocks,
+                                             Visit visit) {
+  const uint32_t stride = blocks * warp_count(), end = row.first_vector + row.vectors;
+  Tile<Bits> tile{block * warp_count() + __shfl_sync(kAllLanes, warp_id(), 0)};
 #pragma unroll 1
-    for (uint32_t i = block * warp_count() + __shfl_sync(kAllLanes, warp_id(), 0); i < tiles;
-         i += stride) {
-      tile.load(row, number(i));
-      const uint32_t next = number(i + stride) * kTileVectors;
-      if (lane_id() == 0 && i + stride < tiles)
-        prefetch(row.address_of(next), min(kTileVectors, end - next));
-      visit(tile);
-    }
+  for (uint32_t number = tile.number; number * kTileVectors < end; number += stride) {
+    tile.load(row, number);
+    const uint32_t next = (number + stride) * kTileVectors;
+    if (lane_id() == 0 && next < end) prefetch(row.address_of(next), min(kTileVectors, end - next));
+    visit(tile);
   }
-};
+}
 
 }  // namespace jax_topk

@@ -27,7 +27,6 @@ GPU = Implementation(None, "gpu")
 # The kernels for sorted=True and for sorted=False, and the shape that reaches them.
 PATHS = [
     ("tournament tournament", F32, 37, 255, 8),
-    ("tournament tournament", BF16, 5, 31, 3),
     ("network network", F32, 1101, 31, 3),
     ("network network", BF16, 37, 500, 10),
     ("network network", BF16, 1101, 2048, 50),

@@ -13,40 +13,63 @@ JAX_TOPK_DEVICE KeyIndex drawn(float score, uint32_t token) {
   return make_item(key_of_float(score), token);
 }
 
-// The best of this thread's listed survivors, as a key above a token.
+// The best of a thread's survivors so far, as a key above a token. An entry needs no logarithms if
+// its tail shows that it cannot reach the warp's best score, and no noise at all if no tail would.
 template <typename Bits, typename Noise>
-JAX_TOPK_DEVICE KeyIndex draw_from_list(const Row<Bits>& row,
-                                        const Candidates<Bits, Mass>& candidates,
+class Draw {
+ public:
+  JAX_TOPK_DEVICE Draw(const Row<Bits>& row, const Survivors<Bits>& kept, const Noise& gumbel)
+      : row_(row), kept_(kept), gumbel_(gumbel), scale_(__fdiv_rn(1, kept.divisor)) {}
+
+  JAX_TOPK_DEVICE KeyIndex best() const { return best_; }
+
+  JAX_TOPK_DEVICE void offer(uint32_t bits, uint32_t position) {
+    const float logit = kept_.by_mass.logit_of_bits(bits);
+    const float longest_tail = quick_exp(fmaf(logit, scale_, -to_beat_));
+    if (!(longest_tail >= Noise::kLeastTail)) return;
+    if (kept_.min_log2_ratio > -INFINITY && !kept_.meets_min_p(row_.item(bits, position))) return;
+    const uint32_t token = position + row_.index_of_origin;
+    const float tail = gumbel_.tail(token);
+    if (tail > longest_tail || !kept_.range.holds(row_.item(bits, position))) return;
+    best_ = min(best_, drawn(__fdiv_rn(logit, kept_.divisor) + gumbel_.noise(tail), token));
+  }
+
+  JAX_TOPK_DEVICE void share_with_warp() {
+    // A little lower, to allow for all rounding. With no score yet, it is NaN.
+    const float score = float_of_key(warp_min(key_of(best_)));
+    to_beat_ = fmaxf(to_beat_, score - (fabsf(score) + 32) * 0x1p-18f);
+  }
+
+ private:
+  const Row<Bits>& row_;
+  const Survivors<Bits>& kept_;
+  const Noise& gumbel_;
+  float scale_, to_beat_ = -INFINITY;
+  KeyIndex best_ = kNoDraw;
+};
+
+template <typename Bits, typename Noise>
+JAX_TOPK_DEVICE KeyIndex draw_from_list(const Row<Bits>& row, SharedList own,
                                         const Survivors<Bits>& kept, const Noise& gumbel) {
-  KeyIndex best = kNoDraw;
-  candidates.own_list().for_each([&](KeyIndex item) {
-    if (!kept.holds(item)) return;
-    const uint32_t token = row.position(item) + row.index_of_origin;
-    best = min(best, drawn(kept.divided(item) + gumbel.noise(gumbel.tail(token)), token));
-  });
-  return best;
+  Draw draw(row, kept, gumbel);
+#pragma unroll 1
+  for (uint32_t i = threadIdx.x; i - lane_id() < own.count; i += blockDim.x) {
+    if (i < own.count && kept.range.holds(own.items[i])) {
+      const KeyIndex item = own.items[i];
+      draw.offer(row.problem.codec.template bits<Bits>(key_of(item)), row.position(item));
+    }
+    draw.share_with_warp();
+  }
+  return draw.best();
 }
 
-// The same from the whole row. An entry needs no logarithms if its tail shows that it cannot reach
-// the warp's best score so far, and no noise at all if no tail would do.
 template <typename Bits, typename Noise>
 JAX_TOPK_DEVICE KeyIndex draw_from_row(const Row<Bits>& row, Cluster cluster,
                                        const Survivors<Bits>& kept, const Noise& gumbel) {
   constexpr uint32_t kLength = Vector<Bits>::kLength;
-  KeyIndex best = kNoDraw;
-  float to_beat = -INFINITY;
-  const float scale = __fdiv_rn(1, kept.divisor);
-  const auto offer = [&](uint32_t bits, uint32_t position) {
-    const float logit = kept.by_mass.logit_of_bits(bits);
-    const float longest_tail = quick_exp(fmaf(logit, scale, -to_beat));
-    if (!(longest_tail >= Noise::kLeastTail)) return;
-    if (kept.min_log2_ratio > -INFINITY && !kept.meets_min_p(row.item(bits, position))) return;
-    const uint32_t token = position + row.index_of_origin;
-    const float tail = gumbel.tail(token);
-    if (tail > longest_tail || !kept.holds(row.item(bits, position))) return;
-    best = min(best, drawn(__fdiv_rn(logit, kept.divisor) + gumbel.noise(tail), token));
-  };
-  if (cluster.is_leader()) row.for_each_edge(offer);
+  Draw draw(row, kept, gumbel);
+  if (cluster.is_leader())
+    row.for_each_edge([&](uint32_t bits, uint32_t position) { draw.offer(bits, position); });
 
   const uint32_t stride = cluster.blocks * blockDim.x;
   const auto load = [&](uint32_t vector) {
@@ -61,13 +84,11 @@ JAX_TOPK_DEVICE KeyIndex draw_from_row(const Row<Bits>& row, Cluster cluster,
 #pragma unroll
     for (uint32_t place = 0; place < kLength; ++place) {
       if (vector < row.vectors)
-        offer(entries[place], (row.first_vector + vector) * kLength + place);
+        draw.offer(entries[place], (row.first_vector + vector) * kLength + place);
     }
-    // A little lower, to allow for all rounding. With no score yet, it is NaN.
-    const float score = float_of_key(warp_min(key_of(best)));
-    to_beat = fmaxf(to_beat, score - (fabsf(score) + 32) * 0x1p-18f);
+    draw.share_with_warp();
   }
-  return best;
+  return draw.best();
 }
 
 template <typename Bits>

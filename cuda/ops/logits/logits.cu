@@ -31,7 +31,7 @@ __global__ void __launch_bounds__(1024)
   if constexpr (kWords != kFilterWords) {
     const Noise gumbel(problem, row.number);
     finish_draw(problem, row, cluster,
-                candidates.is_listed() ? draw_from_list(row, candidates, kept, gumbel)
+                candidates.is_listed() ? draw_from_list(row, candidates.own_list(), kept, gumbel)
                                        : draw_from_row(row, cluster, kept, gumbel));
   } else {
     write_kept<float>(

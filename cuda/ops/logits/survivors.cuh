@@ -108,7 +108,7 @@ template <typename Bits>
 JAX_TOPK_DEVICE Mass mass_of_row(const Row<Bits>& row, Cluster cluster,
                                  const ByMass<Bits>& by_mass) {
   Summary own;
-  for_each_entry(row, cluster, Direction::kBackward,
+  for_each_entry(row, cluster,
                  [&](uint32_t bits, uint32_t) { own.weight += by_mass.weight_of_bits(bits); });
   return summarize(cluster, own, shared<LogitsStorage>().masses[1]).weight;
 }

@@ -16,7 +16,7 @@ template <typename Bits>
 JAX_TOPK_DEVICE float best_logit(const LogitsProblem& problem, const Row<Bits>& row,
                                  Cluster cluster) {
   float best = -INFINITY;
-  for_each_entry(row, cluster, Direction::kForward, [&](uint32_t bits, uint32_t) {
+  for_each_entry(row, cluster, [&](uint32_t bits, uint32_t) {
     best = fmaxf(best, to_float<Bits>(bits, problem.type));
   });
   return best_of_cluster(cluster, key_of_float(best), shared<LogitsStorage>().unranked[0]);
@@ -27,13 +27,12 @@ template <typename Bits>
 JAX_TOPK_DEVICE uint32_t write_divided(const LogitsProblem& problem, const Row<Bits>& row,
                                        Cluster cluster, const Survivors<Bits>& kept) {
   float best = -INFINITY;
-  rewrite(row, cluster, problem.filtered + row.number * problem.input.n + row.index_of_origin,
-          [&](uint32_t bits, uint32_t) {
-            const float logit = kept.by_mass.logit_of_bits(bits);
-            const float divided = fmaxf(__fdiv_rn(logit, kept.divisor), -INFINITY);
-            best = fmaxf(best, divided);
-            return kept.by_mass.log2_ratio(logit) < kept.min_log2_ratio ? -INFINITY : divided;
-          });
+  rewrite(row, cluster, problem.filtered, [&](uint32_t bits, uint32_t) {
+    const float logit = kept.by_mass.logit_of_bits(bits);
+    const float divided = fmaxf(__fdiv_rn(logit, kept.divisor), -INFINITY);
+    best = fmaxf(best, divided);
+    return kept.by_mass.log2_ratio(logit) < kept.min_log2_ratio ? -INFINITY : divided;
+  });
   if (cluster.blocks > 1) __threadfence();  // Another block may have to write here again.
   return key_of_float(best);
 }

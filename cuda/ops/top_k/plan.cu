@@ -1,5 +1,7 @@
 #include "ops/top_k/plan.cuh"
 
+#include <algorithm>
+
 #include "select/strata.h"
 
 namespace jax_topk {
@@ -50,8 +52,8 @@ class Planner : TopKShape, TopKTuning {
   int vector_length() const { return kVectorBytes / element_bytes; }
 
   bool suits_tournament() const {
-    return n <= kTournamentMaxN && k <= min(tournament_max_k, kTournamentMaxK) &&
-           idle_lanes_per_row(rows, device_) >= 32;
+    return element_bytes == 4 && n <= kTournamentMaxN && n / tournament_entries_per_winner >= k &&
+           k <= min(tournament_max_k, kTournamentMaxK) && idle_lanes_per_row(rows, device_) >= 32;
   }
 
   bool suits_network() const {
@@ -99,15 +101,16 @@ class Planner : TopKShape, TopKTuning {
   }
 
   Plan two_stage() const {
-    const int64_t most = min<int64_t>(device_.multiprocessors / rows, device_.cluster_blocks);
-    const int64_t spread = most > two_stage_usual_blocks && rows > two_stage_max_rows_for_more
-                               ? two_stage_usual_blocks
-                               : most;
-    const int blocks = floor_power_of_two(min(spread, row_bytes() / two_stage_min_share_bytes));
-    const int64_t again = row_bytes() / kTwoStageGroups * k;
-    if (k == 1 || k > kTwoStageMaxK || blocks < 2 || again > two_stage_max_bytes_again ||
-        row_bytes() / blocks > two_stage_max_share_bytes)
+    if (k == 1 || k > kTwoStageMaxK || (!sorted && row_bytes() < two_stage_min_bytes_by_index))
       return std::nullopt;
+    const int64_t most = rows > two_stage_max_rows_for_more ? two_stage_usual_blocks : 16;
+    const int blocks = floor_power_of_two(
+        std::min({most, device_.multiprocessors / rows, int64_t{device_.cluster_blocks},
+                  row_bytes() / two_stage_min_share_bytes}));
+    if (blocks < 2 || row_bytes() / blocks > two_stage_max_share_bytes ||
+        row_bytes() / kTwoStageGroups * k > two_stage_max_bytes_again) {
+      return std::nullopt;
+    }
     return plan_two_stage(k, blocks, two_stage_capacity);
   }
 

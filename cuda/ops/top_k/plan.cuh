@@ -52,7 +52,7 @@ struct TwoStagePlan : ClusterPlan {
   SortLayout sort;
 };
 
-// For two blocks or more.
+// For 2 to 16 blocks.
 TwoStagePlan plan_two_stage(int k, int blocks, int capacity);
 
 constexpr int kRowStateBytes = 64;

@@ -28,8 +28,8 @@ struct TopKTuning : SelectTuning {
   // With fewer entries for each winner, sorting all truncated keys beats selecting whole ones. In
   // longer rows they too often collide, and on an idle chip the slowest warp counts. At most 512.
   int whole_entries_per_winner = 8, whole_max_n = 256, idle_whole_max_n = 64;
-  // On an idle chip, so many rounds of a tournament are quicker than any network.
-  int tournament_max_k = 12;
+  // On an idle chip, so many rounds of a tournament are quicker than screening or sorting.
+  int tournament_max_k = 12, tournament_entries_per_winner = 4;
   // Screening pays only past the shortest rows, and compares all pairs of candidates.
   int screened_min_n = 33, screened_max_k = 48;
 
@@ -48,9 +48,11 @@ struct TopKTuning : SelectTuning {
   // The two-stage kernel's leader reads k groups again, alone. Its other limits are those of a
   // cluster: each block must have enough to read, and not too much,
   int two_stage_max_bytes_again = 40 << 10;
-  int two_stage_min_share_bytes = 8 << 10, two_stage_max_share_bytes = 512 << 10;
+  int two_stage_min_share_bytes = 8 << 10, two_stage_max_share_bytes = 112 << 10;
   // and only a few of the largest clusters fit the chip at once.
   int two_stage_usual_blocks = 4, two_stage_max_rows_for_more = 6;
+  // By index, a shorter row is quicker in one block's registers.
+  int two_stage_min_bytes_by_index = 33 << 10;
   // Candidates. A row that is in order has up to 64 for each winner.
   int two_stage_capacity = 4608;
 

@@ -212,7 +212,7 @@ def _entries(source: Source, stack: int) -> int:
 def _full_warp_entries(source: Source) -> int:
     """A thread reads 16 bytes of each row."""
     vectors = max(1, tuning().min_thread_loads // (source.slots * source.splits))
-    return 32 * min(128 // source.x.bits, tuning().max_thread_entries) * vectors
+    return 32 * 128 // source.x.bits * vectors
 
 
 def _warp_entries(source: Source, stack: int, out: Storage) -> int:

@@ -23,8 +23,6 @@ class Tuning(NamedTuple):
     small_registers: int = 128
     # A thread takes several vectors until it has this many loads. More hide more latency.
     min_thread_loads: int = 4
-    # More would take too many registers.
-    max_thread_entries: int = 16
     # With fewer warps than this, it goes in one thread's instructions. So threads take less.
     min_warps: int = 2048
     # With fewer programs than this, smaller tiles fill the chip better.

@@ -22,7 +22,7 @@ JAX_TOPK_DEVICE KeyIndex best_of_thread(const Row<Bits>& row, Cluster cluster) {
     }
     best = min(best, make_item(least, (position + first) << row.spread));
   };
-  for_each_vector(row, cluster, TileReader<Bits>(row, cluster.block, cluster.blocks), visit,
+  for_each_vector(row, cluster, visit,
                   [&](uint32_t bits, uint32_t position) { best = row.item(bits, position); });
   return best;
 }

@@ -32,8 +32,9 @@ struct Groups {
   const Row<Bits>& row;
   uint32_t lane_bits;
 
-  JAX_TOPK_DEVICE Groups(const Row<Bits>& row, Cluster cluster)
-      : row(row), lane_bits(__ffs(cluster.blocks * kTwoStageThreads / kTwoStageGroups) - 1) {}
+  JAX_TOPK_DEVICE Groups(const Row<Bits>& row, Cluster cluster) : row(row) {
+    lane_bits = __ffs(cluster.blocks * kTwoStageThreads / kTwoStageGroups) - 1;
+  }
 
   JAX_TOPK_DEVICE uint32_t threads() const { return kTwoStageGroups << lane_bits; }
   JAX_TOPK_DEVICE uint32_t per_block() const { return kTwoStageThreads >> lane_bits; }
@@ -157,13 +158,19 @@ JAX_TOPK_DEVICE void collect_from_groups(const Groups<Bits>& groups, KeyIndex cu
   const auto& storage = shared<TwoStageStorage>();
   const Row<Bits>& row = groups.row;
   const VectorTest<Bits> test(row, cutoff);
+  // A lane's vectors lie in pairs at equal distances, since a run is at most two teams long.
+  const auto distance = [&](uint32_t i) {
+    return groups.vector(0, i * kTeamLanes) - row.first_vector;
+  };
+  const uint32_t within_pair = distance(1), between_pairs = distance(2);
 #pragma unroll 1
   for (uint32_t slot = team(); slot < storage.chosen_count; slot += kTeams) {
-    const uint32_t group = storage.chosen[slot];
 #pragma unroll 1
-    for (uint32_t first = teammate(); row.has_vector(groups.vector(group, first));
-         first += kInFlight * kTeamLanes) {
-      const auto vector = [&](uint32_t i) { return groups.vector(group, first + i * kTeamLanes); };
+    for (uint32_t first = groups.vector(storage.chosen[slot], teammate()); row.has_vector(first);
+         first += kInFlight / 2 * between_pairs) {
+      const auto vector = [&](uint32_t i) {
+        return first + i / 2 * between_pairs + i % 2 * within_pair;
+      };
       uint4 loaded[kInFlight];
 #pragma unroll
       for (uint32_t i = 0; i < kInFlight; ++i) {
