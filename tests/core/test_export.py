@@ -16,9 +16,11 @@ from tests.support.inputs import make_rows
 from tests.support.programs import (
     SELECTIONS_N,
     N,
+    check_merges,
     check_products,
     check_selections,
     check_uses,
+    merges,
     selections,
     uses,
 )
@@ -43,10 +45,11 @@ def serialised_program(name, platforms):
     types = [jax.ShapeDtypeStruct((rows, n), "f4"), jax.ShapeDtypeStruct((rows,), "i4")]
     if name == "selections":
         return serialised(selections, *types, platforms=platforms)
-    return serialised(uses, *types, jax.ShapeDtypeStruct((2,), "u4"), platforms=platforms)
+    program = uses if name == "uses" else merges
+    return serialised(program, *types, jax.ShapeDtypeStruct((2,), "u4"), platforms=platforms)
 
 
-CHECKS = {"selections": check_selections, "uses": check_uses}
+CHECKS = {"selections": check_selections, "uses": check_uses, "merges": check_merges}
 
 
 @pytest.mark.slow
@@ -61,7 +64,8 @@ def test_a_symbolic_batch_round_trips(name, platform):
 @platforms
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_program_that_was_saved_still_runs(name, platform):
-    saved = bytearray((SAVED / f"{name}-0.1.0.jaxexport").read_bytes())
+    (file,) = SAVED.glob(f"{name}-*.jaxexport")
+    saved = bytearray(file.read_bytes())
     CHECKS[name](jax.export.deserialize(saved).call, 3, platform)
 
 

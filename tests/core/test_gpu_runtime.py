@@ -41,7 +41,12 @@ def our_launches(work, folder):
 @pytest.mark.parametrize(
     ("program", "check", "kernels"),
     [
-        (programs.selections, programs.check_selections, ["top_k", "ranks"]),
+        (programs.selections, programs.check_selections, ["top_k", "write_slices"]),
+        (
+            programs.merges,
+            programs.check_merges,
+            ["merge", "ranks", "top_k_mask", "filter_or_draw"],
+        ),
         (
             programs.uses,
             programs.check_uses,
@@ -50,7 +55,7 @@ def our_launches(work, folder):
         (programs.reductions, programs.check_reductions, ["jax_topk_reduce_grouped", "backward"]),
         (programs.products, programs.check_products, ["grouped_product", "grouped_outer"]),
     ],
-    ids=["selections", "uses", "reductions", "products"],
+    ids=["selections", "merges", "uses", "reductions", "products"],
 )
 def test_kernels_are_captured_in_command_buffers_and_replayed(program, check, kernels, tmp_path):
     if program in (programs.reductions, programs.products) and jax.__version_info__ < (0, 11):

@@ -79,6 +79,30 @@ def check_uses(function, rows, platform, seed=0):
     check_dispatch(jax_topk.Dispatch(**sent), x[:, :8], routed[1], 64)
 
 
+def merges(x, counts, key):
+    """With the calls whose settings are the same for all rows."""
+    places = jnp.broadcast_to(jnp.arange(N, dtype=jnp.int32), x.shape)
+    return (
+        jax_topk.merge_top_k((x[:, :9], places[:, :9]), (x[:, 9:], places[:, 9:]), 9000),
+        jax_topk.max_over_ranks(x.reshape(-1, 4, N // 4), axis=1),
+        jax_topk.top_k_mask(x, 7),
+        jax_topk.filter_logits(x, top_k=counts, top_p=0.9),
+        jax_topk.sample(key, x, top_k=counts, top_p=0.9),
+    )
+
+
+def check_merges(function, rows, platform, seed=0):
+    x, counts, key = operands = uses_operands(rows, seed)
+    results = function(*jax.device_put(operands, jax.devices(platform)[0]))
+    *selected, filtered, tokens = jax.tree.map(np.asarray, results)
+    ranks = x.reshape(rows, 4, -1)
+    best = ranks.max(1), ranks.argmax(1).astype("i4")
+    want = [oracle.top_k(x, 9000), best, oracle.top_k_mask(x, 7)]
+    jax.tree.map(oracle.assert_same_bits, selected, want)
+    check_filtered(filtered, x, top_k=counts, top_p=0.9)
+    np.testing.assert_array_equal(tokens, jax.random.categorical(key, filtered))
+
+
 def reductions(x, indices):
     y, pull_back = jax.vjp(lambda x: jax_topk.reduce_grouped(x, indices), x)
     return y, pull_back(y)[0]
