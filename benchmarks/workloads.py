@@ -41,12 +41,11 @@ def _columns(x: Any, xp: Any) -> Any:
 def _lowered_at_strata(normal: Any, _: Any, xp: Any) -> Any:
     """Lowers the vectors that the grid path would sample from float32, if its seed were 0."""
     count = 8192
-    width, spare = divmod(normal.shape[-1] // 4, count)
-    fraction = (spare << 16) // count
-    firsts = np.arange(count + 1) * width + (np.arange(count + 1) * fraction >> 16)
+    share = (2**32 - 1) // count
     luck = np.arange(1, count + 1, dtype="uint32") * np.uint32(0x9E3779B1)
     luck = (luck ^ luck >> 15) * np.uint32(0x85EBCA6B)
-    drawn = (firsts[:-1] + (luck * np.diff(firsts) >> 32)).astype("uint32")
+    fractions = share * np.arange(count) + (share * luck.astype("int64") >> 32)
+    drawn = (normal.shape[-1] // 4 * fractions >> 32).astype("uint32")
     vectors = _columns(normal, xp) // 4
     nearest = xp.asarray(drawn)[xp.minimum(xp.searchsorted(drawn, vectors), count - 1)]
     return xp.where(nearest == vectors, normal - 100, normal)
