@@ -88,7 +88,11 @@ def _sample_in_xla(
 
     def from_whole_rows() -> jax.Array:
         filtered = _filter_in_xla(logits, request, ranking)
-        return over_shared_axes(lambda x, *own: draw(x, NoiseSource(*own)), filtered, *noise)
+        is_shared = filtered.shape != full_type(filtered, *noise).shape
+        stores = ranking.target.platform == "cpu" and not is_shared
+        return over_shared_axes(
+            lambda x, *own: draw(x, NoiseSource(*own), stores), filtered, *noise
+        )
 
     def from_the_best(max_k: int) -> jax.Array:
         def token(logits: jax.Array, *own: jax.Array) -> jax.Array:
@@ -105,7 +109,7 @@ def _sample_in_xla(
 
     if ranking.max_k == 1:
         return best_token(unshared(logits, *settings)[0])
-    if ranking.max_k is None and ranking.target.platform == "cuda":
+    if ranking.max_k is None and ranking.target.platform == "cuda" and logits.itemsize <= 4:
         return over_shared_axes(unranked, logits, *settings)
     if ranking.max_k is None:
         return from_whole_rows()

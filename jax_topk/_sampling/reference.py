@@ -106,9 +106,10 @@ def _noise_for(logits: jax.Array, noise: NoiseSource) -> jax.Array:
     return gumbel(noise, logits.shape[-1], columns_of(logits))
 
 
-def draw(filtered: jax.Array, noise: NoiseSource) -> jax.Array:
-    # On a CPU, XLA would make the noise inside the argmax's scalar loop.
-    noisy = lax.optimization_barrier(filtered + _noise_for(filtered, noise))
+def draw(filtered: jax.Array, noise: NoiseSource, stores_scores: bool) -> jax.Array:
+    """On a CPU, XLA makes scores that are not stored inside the argmax's scalar loop."""
+    noisy = filtered + _noise_for(filtered, noise)
+    noisy = lax.optimization_barrier(noisy) if stores_scores else noisy
     return lax.argmax(noisy, filtered.ndim - 1, jnp.int32)[..., None]
 
 

@@ -28,7 +28,7 @@ needs_oldest_ptxas = pytest.mark.skipif(
     not OLDEST_PTXAS.exists(), reason="`make test` installs CUDA 12.0's ptxas"
 )
 
-IN_CUDA = {"top_k", "max_over_ranks", "top_k_mask", "filter_logits", "sample", "route"}
+IN_CUDA = {"top_k", "max_over_ranks", "top_k_mask", "merge", "filter", "draw", "route"}
 IN_CUDA |= {"dispatch", "group_slots"}
 PRODUCTS = {"grouped_product", "grouped_outer"}
 IN_TRITON = {

@@ -99,6 +99,7 @@ def test_scratch_memory_is_far_under_a_row_for_each(implementation, rows):
     for function, setting in (
         (lambda x, length: jax_topk.top_k(x, 8, lengths=length), np.arange(512)),
         (lambda x, key: functools.partial(jax_topk.sample, top_k=50, top_p=0.9)(key, x), keys),
+        (lambda x, key: jax_topk.sample(key, x, temperature=0.7), keys),
     ):
         compiled = jax.jit(jax.vmap(function, (None, 0))).lower(x, setting).compile()
         assert compiled.memory_analysis().temp_size_in_bytes < 512 * x.nbytes / 20

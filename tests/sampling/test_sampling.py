@@ -168,10 +168,10 @@ def test_a_temperature_alone_on_wild_rows(implementation, n, static):
 
 
 @cuda_through_jax
-@pytest.mark.parametrize("n", [3, 70, 9000])
-def test_a_batch_with_one_wild_entry_or_none(implementation, n):
+@pytest.mark.parametrize(("n", "dtype"), [(3, F32), (70, BF16), (9000, F32), (9000, BF16)], ids=str)
+def test_a_batch_with_one_wild_entry_or_none(implementation, n, dtype):
     for wild in (0, NAN, -NAN, INF, -INF):
-        logits = make_rows("normal", (4, n))
+        logits = make_rows("normal", (4, n), dtype)
         logits[2, n // 2] = wild
         for options in ({"temperature": 0.7}, {"temperature": INF}, {"min_p": 0.2}):
             check(implementation, logits, **options)
@@ -194,6 +194,10 @@ def test_what_a_gpu_leaves_to_xla(platform):
         check_wild_rows(Implementation(name, platform), 301)
         for min_p in (0.2, 1.0, 7.0):
             check_wild_rows(Implementation(name, platform), 301, min_p=min_p)
+    with jax.enable_x64():
+        logits, zero = np.array([[1, 1 + 1e-12], [1e300, 1e301]]), np.zeros(2)
+        tokens = Implementation(None, platform).run("sample", KEY, logits, temperature=zero)
+    assert tokens.tolist() == [1, 1]
 
 
 @cuda_kernels

@@ -52,6 +52,7 @@ def everything(scores, counts, key, x, logits, up, down):
         selections(scores, counts),
         uses(scores, counts, key),
         jax_topk.merge_top_k(*(jax_topk.top_k(part, 9) for part in jnp.split(scores, 2, 1))),
+        jax_topk.max_over_ranks(scores, axis=0),
         pull_back(y),
         reduce_back(z),
         jax_topk.grouped_matmul(x.astype(jnp.float32), up.astype(jnp.float32).mT, sizes),
