@@ -116,6 +116,7 @@ for kind in (AxisType.Auto, AxisType.Explicit):
     for program, operands in (
         (programs.selections, (array((32, programs.SELECTIONS_N), "f4", "a"), counts)),
         (programs.row_wise_uses, (array((32, programs.N), "f4", "a"), counts, key)),
+        (programs.merges, (array((32, programs.N), "f4", "a"), counts, key)),
     ):
         with jax.set_mesh(mesh):
             text = jax.jit(program).lower(*operands).compile().as_text()
@@ -130,7 +131,7 @@ def test_a_batch_sharded_over_gpus_needs_no_collective():
     command = [sys.executable, "-c", ON_EIGHT_MOCK_GPUS]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-2000:]
-    assert result.stdout.split() == ["4"] * 18  # Each of nine calls has an eighth of the rows.
+    assert result.stdout.split() == ["4"] * 26  # Each of 13 calls has an eighth of the rows.
 
 
 @pytest.mark.skipif(bool(LIBRARIES["cuda"].problem), reason="the CUDA kernels are not built")

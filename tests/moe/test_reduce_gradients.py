@@ -1,6 +1,7 @@
 """reduce_grouped's gradients, against differences of the float64 oracle."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,9 @@ def numerical_gradient(case, name, dy):
     if name == "weights":
         return np.stack([change((..., slot)).sum(1) for slot in range(base.shape[1])], 1)
     gradient, reduction = np.zeros(base.shape), base.shape[-1] // case.width
-    for row, column in np.ndindex(case.rows, reduction):
+    rows, indices = np.arange(case.rows), case.operands.get("indices")
+    named = rows if indices is None else np.intersect1d(rows, indices)  # The others reach nothing.
+    for row, column in itertools.product(named, range(reduction)):
         where = ..., row, slice(column, None, reduction)
         gradient[where] = change(where).sum(0) / (case.splits or 1)
     return gradient

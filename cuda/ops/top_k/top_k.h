@@ -29,7 +29,7 @@ struct TopKTuning : SelectTuning {
   // longer rows they too often collide, and on an idle chip the slowest warp counts. At most 512.
   int whole_entries_per_winner = 8, whole_max_n = 256, idle_whole_max_n = 64;
   // On an idle chip, so many rounds of a tournament are quicker than screening or sorting.
-  int tournament_max_k = 12, tournament_entries_per_winner = 4;
+  int tournament_max_k = 12, tournament_entries_per_winner = 8;
   // Screening pays only past the shortest rows, and compares all pairs of candidates.
   int screened_min_n = 33, screened_max_k = 48;
 
