@@ -90,10 +90,13 @@ def _listed(
     sizes: jax.Array, rows: int, programs: int, make_list: Callable[[jax.Array], jax.Array]
 ) -> tuple[jax.Array, Listing]:
     groups, tuned = sizes.shape[1], tuning()
-    searches = groups <= tuned.max_groups_to_search and programs <= tuned.max_programs_to_search
+    lanes = ceil_power_of_two(groups + 1)
+    searches = (
+        groups <= tuned.max_groups_to_search and programs * lanes <= tuned.max_sizes_to_search
+    )
     operand = sizes if searches else over_stack(make_list, sizes)
     stride = stride_of(operand) * math.prod(operand.shape[1:])
-    return operand, Listing(groups, rows, ceil_power_of_two(groups + 1) if searches else 0, stride)
+    return operand, Listing(groups, rows, lanes if searches else 0, stride)
 
 
 def product(factors: Factors, options: Options) -> Product:

@@ -33,8 +33,9 @@ class Tuning(NamedTuple):
     max_stages: int = 4
     # A tile takes eight warps, not four, from this size on; from half of it if it converts.
     entries_for_eight_warps: int = 128 * 256
-    # Each of so few programs finds its rows from the sizes sooner than XLA's launches list them.
-    max_programs_to_search: int = 2048
+    # Programs find their rows from the sizes sooner than XLA's launches list them, if they search
+    # no more than this between them.
+    max_sizes_to_search: int = 2**17
     max_groups_to_search: int = 512
     # Tiles that run at once share their operands in the L2 cache, most if they make a square.
     band_tiles: int = 8

@@ -15,6 +15,7 @@ class Tuning(NamedTuple):
     one_row_entries_per_winner_at_large_k: float = 3
     many_rows: int = 64
     many_rows_entries_per_winner: float = 2
+    many_rows_entries_per_16_bit_winner: float = 2.75
 
     # Two selections of a 64-bit type end in a sort of 2 k entries, and take seven launches. Sorting
     # the rows is quicker if k is a large part of them, or if they are both few and short.
