@@ -139,6 +139,7 @@ def filter_unranked_with_a_branch(
 
     is_usual = ~is_greedy(best[..., 0], request.temperature) & ~(request.min_p > 1)
     is_usual &= request.temperature < jnp.inf  # Or else -inf would become NaN.
+    is_usual &= ~jnp.isnan(logits.sum(-1))  # A CPU's maximum of a long row can miss a NaN.
     return lax.cond(is_usual.all(), usual, lambda: filter_unranked(logits, request))
 
 
