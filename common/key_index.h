@@ -16,4 +16,9 @@ JAX_TOPK_HOST_DEVICE KeyIndex make_item(uint32_t key, uint32_t index) {
 JAX_TOPK_HOST_DEVICE uint32_t key_of(KeyIndex item) { return static_cast<uint32_t>(item >> 32); }
 JAX_TOPK_HOST_DEVICE uint32_t index_of(KeyIndex item) { return static_cast<uint32_t>(item); }
 
+// With its index on top, an item sorts by index.
+JAX_TOPK_HOST_DEVICE KeyIndex swap_halves(KeyIndex item) {
+  return make_item(index_of(item), key_of(item));
+}
+
 }  // namespace jax_topk

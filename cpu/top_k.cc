@@ -32,7 +32,6 @@ int64_t select_part(const TopKProblem& problem, int64_t row, int64_t part, int64
 
 template <typename Bits>
 void write_row(const TopKProblem& problem, int64_t row, KeyIndex* items, int64_t count) {
-  const auto swap_halves = [](KeyIndex item) { return make_item(index_of(item), key_of(item)); };
   if (!problem.sorted) std::transform(items, items + count, items, swap_halves);
   sort_items(items, count);
   for (int64_t place = 0; place < count; ++place) {

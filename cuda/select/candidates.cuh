@@ -39,7 +39,7 @@ struct RowThreshold {
   uint32_t turn;
 };
 
-// `Candidates::threshold` with no list. Out of line, it takes no registers from the listed path.
+// `Candidates::threshold` with no list. Inlined, it would make the listed path spill more.
 template <typename Bits, typename MaxSum, typename Weight, typename Sum>
 JAX_TOPK_COLD RowThreshold threshold_in_row(const TopKProblem& problem, const CandidatesPlan& plan,
                                             Weight by, WeightedRange<Sum> range, Sum target,

@@ -142,8 +142,11 @@ def _lower_new(ctx: Any, operands: Sequence[Any], launch: Launch, options: dict[
 
 def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any:
     # Fusing is left to the kernels, so that a row's rounding cannot depend on the tile.
-    options: dict[str, Any] = {"enable_fp_fusion": False, "ptx_version": launch.ptx_version}
-    options["maxnreg"] = launch.registers
+    options = {
+        "enable_fp_fusion": False,
+        "ptx_version": launch.ptx_version,
+        "maxnreg": launch.registers,
+    }
     lower = _lower_old if _jax_triton().__version__ == _OLD else _lower_new
     with _compiling:  # Both change the process's state for a while.
         return lower(ctx, operands, launch, options)

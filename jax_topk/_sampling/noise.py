@@ -52,10 +52,8 @@ def noise_source(key: jax.Array, rows: tuple[int, ...], for_kernel: bool = False
     count = math.prod(rows)
     row = jnp.zeros((), jnp.uint32)
     if not key.ndim:
-        words, row = (
-            words.reshape(*(1,) * len(rows), 2),
-            _row_numbers(count, for_kernel).reshape(rows),
-        )
+        words = words.reshape(*(1,) * len(rows), 2)
+        row = _row_numbers(count, for_kernel).reshape(rows)
     config: Any = jax.config
     if config.jax_debug_key_reuse:  # Reading a key's words does not count as using it.
         jax.vmap(jax.random.bits)(key.reshape(-1))

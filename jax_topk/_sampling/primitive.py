@@ -125,20 +125,21 @@ def _sample_in_xla(
 
 def _filter_beats_xla(operands: Any, options: Options) -> bool:
     """With nothing to rank, XLA spreads a row over the whole GPU."""
-    is_giant = operands[0].shape[-1] >= tuning.MIN_GIANT_ROW // 4
+    is_giant = operands[0].shape[-1] >= tuning.MIN_GIANT_UNRANKED_ROW
     return not (
         options.max_k is None and is_giant and has_rows_up_to(operands, tuning.MAX_FEW_ROWS)
     )
 
 
 def _sample_beats_xla(operands: Any, options: Options) -> bool:
+    if options.max_k is not None:
+        return options.max_k != 1
     n = operands[0].shape[-1]
-    if options.max_k is None and has_rows_up_to(operands, tuning.MAX_MIN_P_ENTRIES_FOR_XLA // n):
-        return False
-    if options.max_k is None and not options.has_min_p:
-        few = max(tuning.MAX_FEW_ROWS, tuning.MAX_UNFILTERED_ENTRIES_FOR_XLA // n)
-        return n >= tuning.MIN_UNFILTERED_ROW_FOR_KERNEL and not has_rows_up_to(operands, few)
-    return options.max_k != 1 and _filter_beats_xla(operands, options)
+    if options.has_min_p:
+        is_small = has_rows_up_to(operands, tuning.MAX_MIN_P_ENTRIES_FOR_XLA // n)
+        return not is_small and _filter_beats_xla(operands, options)
+    few = max(tuning.MAX_FEW_ROWS, tuning.MAX_UNFILTERED_ENTRIES_FOR_XLA // n)
+    return n >= tuning.MIN_UNFILTERED_ROW_FOR_KERNEL and not has_rows_up_to(operands, few)
 
 
 def _define(

@@ -8,12 +8,7 @@ import numpy as np
 from jax import lax
 
 from jax_topk._core.bits import ceil_power_of_two
-from jax_topk._select.tuning import (
-    FIRST_TIER,
-    MIN_EAGER_BOUND,
-    MIN_TIER_STEP,
-    ROW_OVER_LAST_TIER,
-)
+from jax_topk._select.tuning import FIRST_TIER, MIN_EAGER_BOUND, MIN_TIER_STEP, ROW_OVER_LAST_TIER
 
 
 def static_bound(counts: jax.Array | np.ndarray, operand: jax.Array, n: int) -> int:

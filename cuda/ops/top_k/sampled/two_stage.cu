@@ -195,10 +195,6 @@ JAX_TOPK_DEVICE void collect_from_groups(const Groups<Bits>& groups, KeyIndex cu
   append_edges(row, cutoff, list, [&](uint32_t bits, uint32_t at) { return row.item(bits, at); });
 }
 
-JAX_TOPK_DEVICE KeyIndex swap_halves(KeyIndex item) {
-  return make_item(index_of(item), key_of(item));
-}
-
 template <typename Bits>
 JAX_TOPK_DEVICE void write_few(const Row<Bits>& row, const KeyIndex* items, uint32_t count) {
   const auto is_in_use = [](uint32_t length) { return warp_id() * 32 / kTeamLanes < length; };
