@@ -52,6 +52,7 @@ def training(case, implementation=None, **options):
     [
         (90, Matmul("bf16", transposed=True), 3),
         (90, Matmul("bf16", width=41), 0),
+        (90, Matmul("bf16", sizes=(3000, 5)), 2),
         (90, Matmul("bf16", activation="swiglu"), 2),
         (90, Matmul("bf16", "e2m1", transposed=True, depth=64), 1),
         (90, Layer("f16", is_pair=True), 7),

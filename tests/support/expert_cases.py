@@ -254,6 +254,7 @@ MATMULS = [
     Matmul("f32", "e2m1", transposed=True, depth=70, bias="f32", activation="swiglu"),
     Matmul("f16", "e4m3", transposed=True, depth=64, spare=40),
     Matmul("f32", "e5m2", transposed=True, depth=33, sizes=(1,), spare=0),
+    Matmul("f16", sizes=(2900, 0, 200), spare=100, depth=8, width=16),  # Its sums are split.
     Matmul("bf16", "f16", bias="bf16"),
     Matmul("bf16", sizes=(300, 0, 7, 145), depth=200, width=328, bias="f32", spare=150),
     Matmul("bf16", "e2m1", transposed=True, depth=320, width=264, bias="bf16"),

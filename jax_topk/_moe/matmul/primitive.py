@@ -17,6 +17,7 @@ from jax_topk._moe.matmul import hopper, reference
 from jax_topk._moe.matmul.activation import activate
 from jax_topk._moe.matmul.problem import MIN_CAPABILITY, Factors, Options, OuterFactors, Product
 from jax_topk._moe.matmul.tiles import group_bounds
+from jax_topk._moe.matmul.tuning import outer_splits
 from jax_topk._moe.reduce.fused import is_swiglu, why_no_kernel
 from jax_topk.mx._array import MXArray
 
@@ -73,6 +74,11 @@ def _prefers_hopper(factors: Factors, options: Options) -> bool:
     return is_mx or _is_built_in(options) or bool(why_no_kernel("activation", options.activation))
 
 
+def _hopper_needs_no_split(factors: OuterFactors, _: Options) -> bool:
+    """Only Triton splits a sum. Without it, whole sums are still far quicker than XLA's."""
+    return outer_splits(factors) == 1 or bool(runtime.why_missing())
+
+
 def _product_on_hopper(factors: Factors, options: Options) -> Product:
     if _is_built_in(options):
         return hopper.product(factors, options)
@@ -109,6 +115,6 @@ product_p = Operation(
 outer_p = Operation(
     "jax_topk_grouped_outer",
     stacked(reference.outer, lowered=_in_xla),
-    _hopper_kernel(hopper.outer, hopper.why_no_outer),
+    _hopper_kernel(hopper.outer, hopper.why_no_outer, is_default=_hopper_needs_no_split),
     runtime.triton_kernel(_outer_in_triton, _why_not_triton),
 )

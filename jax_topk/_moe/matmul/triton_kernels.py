@@ -65,6 +65,7 @@ class OuterSpec:
     left: Matrix
     right: Matrix
     groups: int
+    splits: int  # Of each group's rows. Each has a result of its own.
     listing: Listing
 
 
@@ -255,8 +256,13 @@ def jax_topk_grouped_outer(
 ) -> None:
     tiling: tl.constexpr = spec.tiling
     result, down, across = _place(tiling)
-    stack, top = result // spec.groups, down * tiling.height
-    first, count = find_group(bounds, stack, result % spec.groups, spec.listing)
+    matrix, top = result // spec.splits, down * tiling.height
+    stack = matrix // spec.groups
+    first, count = find_group(bounds, stack, matrix % spec.groups, spec.listing)
+    if spec.splits > 1:
+        share = tl.cdiv(count, spec.splits * tiling.depth) * tiling.depth
+        skipped = tl.minimum(result % spec.splits * share, count).to(count.dtype)
+        first, count = first + skipped, tl.minimum(count - skipped, share)
     sums = tl.zeros((tiling.height, tiling.width), tl.float32)
     for step in range(0, tl.cdiv(count, tiling.depth)):
         offsets = step * tiling.depth + tl.arange(0, tiling.depth)

@@ -16,7 +16,7 @@ from jax_topk._moe.matmul import triton_kernels as kernels
 from jax_topk._moe.matmul.problem import MIN_CAPABILITY, Factors, Options, OuterFactors, Product
 from jax_topk._moe.matmul.tiles import group_bounds, list_tiles, max_tiles
 from jax_topk._moe.matmul.triton_tiles import Listing
-from jax_topk._moe.matmul.tuning import tuning
+from jax_topk._moe.matmul.tuning import outer_splits, tuning
 from jax_topk._moe.reduce.triton_rows import function_of, stride_of
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._storage import storage_of, to_buffers
@@ -168,18 +168,20 @@ def outer(factors: OuterFactors, options: Options) -> jax.Array:
     left, right, sizes = factors
     stack, groups, dtype = stack_size(factors), sizes.shape[1], factors.product_type()
     height, width = left.shape[2], right.shape[2]
-    converts = left.dtype != right.dtype
-    shape = choose_shape(height, width, stack * groups, dtype, options, converts=converts)
+    converts, splits = left.dtype != right.dtype, outer_splits(factors)
+    shape = choose_shape(height, width, stack * groups * splits, dtype, options, converts=converts)
     tiling = _tiling(shape, -(-height // shape.height), width, dtype, options)
-    programs, rows = stack * groups * tiling.down * tiling.across, left.shape[1]
+    programs, rows = stack * groups * splits * tiling.down * tiling.across, left.shape[1]
     bounds, listing = _listed(sizes, rows, programs, lambda one: group_bounds(one, rows))
-    return runtime.launch(
+    parts_type = options.out_type if splits == 1 else jnp.float32
+    (parts,) = runtime.launch(
         kernels.jax_topk_grouped_outer,
         [bounds, left, right],
-        [jax.ShapeDtypeStruct((stack, groups, height, width), options.out_type)],
+        [jax.ShapeDtypeStruct((stack, groups, splits, height, width), parts_type)],
         programs=programs,
         warps=shape.warps,
         stages=shape.stages,
         min_capability=MIN_CAPABILITY,
-        spec=kernels.OuterSpec(tiling, _matrix(left), _matrix(right), groups, listing),
-    )[0]
+        spec=kernels.OuterSpec(tiling, _matrix(left), _matrix(right), groups, splits, listing),
+    )
+    return parts[:, :, 0] if splits == 1 else parts.sum(2).astype(options.out_type)

@@ -3,6 +3,8 @@
 from typing import NamedTuple
 
 from jax_topk._core.capability import tuning_for
+from jax_topk._core.stacked import stack_size
+from jax_topk._moe.matmul.problem import OuterFactors
 
 # In the reference, fetching a tile's matrix costs about as much as multiplying it by so many rows.
 XLA_FETCH_ROWS = 64
@@ -33,6 +35,11 @@ class Tuning(NamedTuple):
     max_stages: int = 4
     # A tile takes eight warps, not four, from this size on; from half of it if it converts.
     entries_for_eight_warps: int = 128 * 256
+    # A matrix's gradient has its sum split where whole sums would take no more tiles than this, and
+    # groups are long enough to pay for a launch that adds the parts.
+    max_tiles_to_split: int = 40
+    min_group_rows_to_split: int = 1024
+    min_rows_per_split: int = 128
     # Programs find their rows from the sizes sooner than XLA's launches list them, if they search
     # no more than this between them.
     max_sizes_to_search: int = 2**17
@@ -49,3 +56,15 @@ _TABLE = {90: Tuning()}  # Measured on an H100.
 
 def tuning() -> Tuning:
     return tuning_for(_TABLE)
+
+
+def outer_splits(factors: OuterFactors) -> int:
+    """Into how many parts the Triton kernel cuts each group's sum."""
+    (_, rows, height), width, tuned = factors.left.shape, factors.right.shape[2], tuning()
+    groups = factors.sizes.shape[1]
+    tiles = stack_size(factors) * groups * -(-height // tuned.max_height) * -(-width // tuned.width)
+    if not isinstance(tiles * rows, int) or not 0 < tiles <= tuned.max_tiles_to_split:
+        return 1
+    if rows < tuned.min_group_rows_to_split * groups:
+        return 1
+    return min(2 * tuned.min_programs // tiles, rows // groups // tuned.min_rows_per_split)
