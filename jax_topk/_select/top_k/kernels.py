@@ -15,9 +15,9 @@ from jax_topk._core.rows import rows_like
 from jax_topk._core.rowwise import full_type, over_shared_axes
 from jax_topk._select.gather import take_exactly
 from jax_topk._select.keys import NATIVE_TYPES, to_keys
+from jax_topk._select.top_k import wide
 from jax_topk._select.top_k.cute import call as cute
 from jax_topk._select.top_k.tuning import tuning
-from jax_topk._select.top_k.wide import top_k_by_words
 
 BITONIC_KERNELS = ("bitonic", "cute")
 BITONIC_MAX_N = 32768
@@ -128,18 +128,18 @@ def top_k_kernel(operands: Operands, options: Options) -> tuple[jax.Array, jax.A
 def _by_words(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
     def select(words: jax.Array) -> tuple[jax.Array, jax.Array]:
         return _top_k_ffi(
-            words, *operands[1:], k=options.k, largest=False, is_sorted=True, family=0
+            words, *operands[1:], k=options.k, largest=False, is_sorted=options.is_sorted, family=0
         )
 
     rows = jnp.broadcast_to(operands.rows, full_type(*jax.tree.leaves(operands)).shape)
-    return top_k_by_words(rows, select, largest=options.largest, is_sorted=options.is_sorted)
+    return (wide.best_first if options.is_sorted else wide.by_index)(rows, select, options.largest)
 
 
 def _words_beat_a_sort(operands: Operands, options: Options, min_sorting_work: int = 0) -> bool:
     rows, tuned = operands.rows, tuning()
     n = rows.shape[-1]
     is_large = not isinstance(rows.size, int) or rows.size + n * n // 16 >= min_sorting_work
-    pays = options.k * tuned.wide_entries_per_winner <= n
+    pays = options.k * tuned.wide_entries_per_winner <= n if options.is_sorted else options.k < n
     return bit_width(rows.dtype) == 64 and is_large and pays
 
 

@@ -18,7 +18,8 @@ class Tuning(NamedTuple):
     many_rows_entries_per_16_bit_winner: float = 2.75
 
     # Two selections of a 64-bit type end in a sort of 2 k entries, and take seven launches. Sorting
-    # the rows is quicker if k is a large part of them, or if they are both few and short.
+    # the rows is quicker if k is a large part of them, or if they are both few and short. An
+    # unsorted result takes three selections and no sort.
     wide_entries_per_winner: int = 6
     wide_min_sorting_work: int = 2**19
 

@@ -1,4 +1,4 @@
-"""top_k of 64-bit types, from two selections of 32-bit keys."""
+"""top_k of 64-bit types, from selections of 32-bit keys."""
 
 from collections.abc import Callable
 
@@ -13,16 +13,11 @@ from jax_topk._select.gather import take_exactly, take_or, values_of_keys
 from jax_topk._select.keys import to_keys
 
 _WORST_WORD = np.uint32(2**32 - 1)
+Select = Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # The k smallest of uint32 rows.
 
 
-def top_k_by_words(
-    rows: jax.Array,
-    select: Callable[[jax.Array], tuple[jax.Array, jax.Array]],
-    *,
-    largest: bool,
-    is_sorted: bool,
-) -> tuple[jax.Array, jax.Array]:
-    """`select(words)` gives the k smallest of uint32 rows, best first.
+def best_first(rows: jax.Array, select: Select, largest: bool) -> tuple[jax.Array, jax.Array]:
+    """`select` must give its winners best first too.
 
     The winners by high word alone are right but for the last one's ties, of which they have the
     earliest. So the best later ties by low word join them, and a sort of both picks the winners.
@@ -37,7 +32,27 @@ def top_k_by_words(
     indices = jnp.concatenate([early, jnp.where(best_low < _WORST_WORD, late, -1)], -1)
     keys = take_or(keys, indices, np.uint64(2**64 - 1))
     keys, indices = (part[..., :k] for part in lax.sort((keys, indices), num_keys=1))
-    if is_sorted:
-        return values_of_keys(keys, indices, rows.dtype, largest), indices
-    indices = lax.sort(indices.astype(jnp.uint32)).astype(jnp.int32)  # -1 goes last.
+    return values_of_keys(keys, indices, rows.dtype, largest), indices
+
+
+def by_index(rows: jax.Array, select: Select, largest: bool) -> tuple[jax.Array, jax.Array]:
+    """`select` must give its winners by index too. Nothing is sorted.
+
+    Two selections find the words of the last winner's key. The third only tells whether a key is
+    ahead of that one, equal to it or behind it.
+    """
+
+    def last_winner(words: jax.Array) -> jax.Array:
+        return select(words)[0].max(-1, keepdims=True)
+
+    def beside(last: jax.Array, words: jax.Array, if_equal: jax.typing.ArrayLike) -> jax.Array:
+        return jnp.where(
+            words == last, if_equal, jnp.where(words < last, np.uint32(0), _WORST_WORD)
+        )
+
+    keys = to_keys(rows, largest)
+    high, low = (keys >> 32).astype(jnp.uint32), keys.astype(jnp.uint32)
+    last_high = last_winner(high)
+    last_low = last_winner(beside(last_high, high, low))
+    indices = select(beside(last_high, high, beside(last_low, low, np.uint32(1))))[1]
     return take_exactly(rows, indices, largest), indices
