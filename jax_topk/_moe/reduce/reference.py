@@ -36,7 +36,7 @@ def _may_regroup(terms: Any) -> bool:
 
 def sum_splits(x: Any) -> jax.Array:
     values = mx_reference.decode(x) if isinstance(x, MXArray) else x.astype(jnp.float32)
-    if isinstance(splits := values.shape[0], int) and splits <= XLA_UNROLL:
+    if isinstance(splits := values.shape[0], int) and splits <= MAX_ORDERED_TERMS:
         return sum(values[1:], values[0]) if splits else values.sum(0)
     if _may_regroup(splits):
         return values.sum(0)
