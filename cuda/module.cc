@@ -30,8 +30,10 @@ NB_MODULE(_cuda, module) {
 #endif
                                           {"jax_topk_filter", jax_topk::kFilter},
                                           {"jax_topk_draw", jax_topk::kDraw},
-                                          {"jax_topk_filter_logits", jax_topk::kFilterLogits},
-                                          {"jax_topk_sample", jax_topk::kSample}}) {
+                                          {"jax_topk_divide", jax_topk::kDivide},
+                                          // Programs that release 0.1.0 saved call these two.
+                                          {"jax_topk_filter_logits", jax_topk::kFilter},
+                                          {"jax_topk_sample", jax_topk::kDraw}}) {
       handlers[target] = nanobind::capsule(reinterpret_cast<void*>(handler));
     }
     return handlers;

@@ -72,23 +72,48 @@ JAX_TOPK_DEVICE KeyIndex warp_best(KeyIndex item) {
   return make_item(key, warp_min(key_of(item) == key ? index_of(item) : ~0u));
 }
 
-using BestStorage = KeyIndex[32];
+using WarpResults = uint64_t[32];
+
+// Combines a lane's share of every warp's result, after a `sync`, into `value`.
+template <typename Combine>
+JAX_TOPK_DEVICE uint64_t gather_warps(Cluster cluster, const WarpResults& storage, uint64_t value,
+                                      Combine combine) {
+  for (uint32_t i = lane_id(); i < cluster.blocks * warp_count(); i += 32) {
+    const uint32_t warp = i >> (__ffs(cluster.blocks) - 1);
+    value = combine(value, cluster.read(storage + warp, i & (cluster.blocks - 1)));
+  }
+  return value;
+}
+
+JAX_TOPK_DEVICE KeyIndex best_of_warps(Cluster cluster, const WarpResults& storage) {
+  const auto better = [](KeyIndex a, KeyIndex b) { return min(a, b); };
+  return warp_best(gather_warps(cluster, storage, kWorstItem, better));
+}
+
+JAX_TOPK_DEVICE void share_with_cluster(Cluster cluster, uint64_t of_warp, WarpResults& storage) {
+  if (lane_id() == 0) storage[warp_id()] = of_warp;
+  cluster.sync();
+}
+
+// These two may use their storage again after the cluster's next barrier.
+JAX_TOPK_DEVICE KeyIndex cluster_best(Cluster cluster, KeyIndex own, WarpResults& storage) {
+  share_with_cluster(cluster, warp_best(own), storage);
+  return best_of_warps(cluster, storage);
+}
+
+JAX_TOPK_DEVICE uint64_t cluster_sum(Cluster cluster, uint64_t own, WarpResults& storage) {
+  share_with_cluster(cluster, warp_wide_sum(own), storage);
+  return warp_wide_sum(
+      gather_warps(cluster, storage, 0, [](uint64_t a, uint64_t b) { return a + b; }));
+}
 
 // The leader's first warp calls `use` with the best of all threads' items. Then the blocks may
 // exit.
 template <typename Use>
-JAX_TOPK_DEVICE void finish_with_best(Cluster cluster, KeyIndex best, BestStorage& storage,
+JAX_TOPK_DEVICE void finish_with_best(Cluster cluster, KeyIndex best, WarpResults& storage,
                                       Use use) {
-  best = warp_best(best);
-  if (lane_id() == 0) storage[warp_id()] = best;
-  cluster.sync();
-  if (cluster.is_leader() && warp_id() == 0) {
-    for (uint32_t i = lane_id(); i < cluster.blocks * warp_count(); i += 32) {
-      const uint32_t warp = i >> (__ffs(cluster.blocks) - 1);
-      best = min(best, cluster.read(storage + warp, i & (cluster.blocks - 1)));
-    }
-    use(warp_best(best));
-  }
+  share_with_cluster(cluster, warp_best(best), storage);
+  if (cluster.is_leader() && warp_id() == 0) use(best_of_warps(cluster, storage));
   cluster.start_leaving();
   cluster.finish_leaving();
 }

@@ -123,9 +123,15 @@ def _sample_in_xla(
     )
 
 
+def _only_divides(n: int, options: Options) -> bool:
+    """A long row is divided in pieces, which know too little for min_p."""
+    needs_whole_row = options.has_min_p and n > tuning.MAX_MIN_P_ROW_TO_DIVIDE
+    return options.max_k is None and not needs_whole_row
+
+
 def _filter_beats_xla(operands: Any, options: Options) -> bool:
-    """With nothing to rank, XLA spreads a row over the whole GPU."""
-    is_giant = operands[0].shape[-1] >= tuning.MIN_GIANT_UNRANKED_ROW
+    """With min_p alone, XLA spreads a row over the whole GPU."""
+    is_giant = options.has_min_p and operands[0].shape[-1] >= tuning.MIN_GIANT_UNRANKED_ROW
     return not (
         options.max_k is None and is_giant and has_rows_up_to(operands, tuning.MAX_FEW_ROWS)
     )
@@ -142,16 +148,20 @@ def _sample_beats_xla(operands: Any, options: Options) -> bool:
     return n >= tuning.MIN_UNFILTERED_ROW_FOR_KERNEL and not has_rows_up_to(operands, few)
 
 
+_call_filter = partitionable_call("jax_topk_filter")
+_call_divide = partitionable_call("jax_topk_divide")
+_call_draw = partitionable_call("jax_topk_draw")
+
+
 def _define(
     name: str,
-    target: str,
+    choose_call: Rule,
     result_type: Rule,
     in_xla: Rule,
     beats_xla: Rule,
     jvp: Rule | None = None,
 ) -> Operation:
     partitionable_call(name)  # The target of release 0.1.0, which saved programs call.
-    call = partitionable_call(target)
 
     def reference(operands: Any, options: Options, target: Target) -> jax.Array:
         (logits, *settings), (max_k, has_min_p, implementation) = jax.tree.leaves(operands), options
@@ -166,6 +176,7 @@ def _define(
         if key := words[4:6]:  # XLA sees that this is the key as it came.
             words[4:6] = [jnp.concatenate(key, -1)]
         types = [result_type(full_type(logits, *settings), options)]
+        call = choose_call(logits.shape[-1], options)
         return call([as_native_floats(logits), *words], types, logits.ndim - 1, in_words=True)
 
     kernel = native_kernel("cuda", in_cuda, why_too_wide, beats_xla)
@@ -189,12 +200,12 @@ def _filter_jvp(bind: Rule, operands: Any, tangents: Any, options: Options) -> A
 
 filter_logits_p = _define(
     "jax_topk_filter_logits",
-    "jax_topk_filter",
+    lambda n, options: _call_divide if _only_divides(n, options) else _call_filter,
     _filtered_type,
     _filter_in_xla,
     _filter_beats_xla,
     _filter_jvp,
 )
 sample_p = _define(
-    "jax_topk_sample", "jax_topk_draw", _token_type, _sample_in_xla, _sample_beats_xla
+    "jax_topk_sample", lambda *_: _call_draw, _token_type, _sample_in_xla, _sample_beats_xla
 )

@@ -17,15 +17,17 @@ MAX_FEW_ROWS = 8
 # From this length on, a mask of so few rows is quicker through top_k, if k is a small part of it.
 MIN_GIANT_ROW = 2**21
 MIN_GIANT_ROW_OVER_K = 16
-# From this one on, a sampler with neither top_k nor top_p is quicker in XLA.
+# From this one on, a sampler with min_p alone is quicker in XLA.
 MIN_GIANT_UNRANKED_ROW = 2**19
+# A block that only divides holds a row this long whole, as min_p needs.
+MAX_MIN_P_ROW_TO_DIVIDE = 2**14
 
 # With no filter, the sampler's kernel skips most of the noise's arithmetic. That outweighs its
 # fixed costs only with rows this long, and more entries than this.
 MIN_UNFILTERED_ROW_FOR_KERNEL = 2**14
 MAX_UNFILTERED_ENTRIES_FOR_XLA = 2**22
 # With min_p alone, it skips nearly all of that.
-MAX_MIN_P_ENTRIES_FOR_XLA = 2**19
+MAX_MIN_P_ENTRIES_FOR_XLA = 2**21
 
 # Past so many ranks, XLA's reduction is quicker unless the columns are both adjacent and many.
 MAX_RANKS_FOR_ANY_COLUMNS = 16

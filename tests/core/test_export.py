@@ -16,10 +16,12 @@ from tests.support.inputs import make_rows
 from tests.support.programs import (
     SELECTIONS_N,
     N,
+    check_divisions,
     check_merges,
     check_products,
     check_selections,
     check_uses,
+    divisions,
     merges,
     selections,
     uses,
@@ -45,11 +47,16 @@ def serialised_program(name, platforms):
     types = [jax.ShapeDtypeStruct((rows, n), "f4"), jax.ShapeDtypeStruct((rows,), "i4")]
     if name == "selections":
         return serialised(selections, *types, platforms=platforms)
-    program = uses if name == "uses" else merges
+    program = {"uses": uses, "merges": merges, "divisions": divisions}[name]
     return serialised(program, *types, jax.ShapeDtypeStruct((2,), "u4"), platforms=platforms)
 
 
-CHECKS = {"selections": check_selections, "uses": check_uses, "merges": check_merges}
+CHECKS = {
+    "selections": check_selections,
+    "uses": check_uses,
+    "merges": check_merges,
+    "divisions": check_divisions,
+}
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ needs_oldest_ptxas = pytest.mark.skipif(
 )
 
 IN_CUDA = {"top_k", "max_over_ranks", "top_k_mask", "merge", "filter", "draw", "route"}
-IN_CUDA |= {"dispatch", "group_slots"}
+IN_CUDA |= {"divide", "dispatch", "group_slots"}
 PRODUCTS = {"grouped_product", "grouped_outer"}
 IN_TRITON = {
     "reduce_grouped",

@@ -98,6 +98,8 @@ def test_masks_and_samplers(rows, n, dtype):
         test_mask.check(GPU, x, np.arange(rows) ** 5, starts=np.arange(rows) - 2, lengths=n - 3)
         test_sampling.check(GPU, x, **test_sampling.as_settings(test_sampling.REQUESTS))
         test_mask.check(GPU, x, n // 2)
+        test_sampling.check(GPU, x, temperature=np.arange(rows, dtype=F32))
+        test_sampling.check(GPU, x, top_p=0.2)
 
 
 @pytest.mark.gpu
@@ -149,6 +151,7 @@ EXPERT_CASES = [
     ),
     Matmul("f16", sizes=(9, 0, 150) * 12, depth=328, width=72, transposed=True, spare=150),
     Matmul("bf16", sizes=(3,) * 700, depth=8, width=8),  # The ring goes round.
+    Matmul("bf16", sizes=(2100, 3), depth=8, width=72),
     Matmul("bf16", "e4m3", depth=128, width=72, transposed=True),
     Matmul("f32", depth=33, width=17, bias="f16", activation="swiglu"),
     Layer("bf16", tokens=150, experts=2, width=256, hidden=72, is_pair=True, bias="bf16"),

@@ -131,6 +131,27 @@ def test_a_nucleus_of_ties_that_outgrows_the_candidates(implementation):
 
 
 @cuda_kernels
+@pytest.mark.parametrize("top_k", [0, 600])
+def test_draws_whose_luckiest_entries_are_outside_the_nucleus(implementation, top_k):
+    """From flat rows to steep ones, so that nuclei end after the candidates and among them."""
+    rng, rows = np.random.default_rng(1), 24
+    logits = (make_rows("normal", (rows, 9001)) * np.geomspace(0.1, 4, rows)[:, None]).astype(F32)
+    logits[::3] = logits[::3].round()
+    top_p = rng.choice(np.array([0.001, 0.05, 0.3, 0.6, 0.99], F32), rows)
+    check(implementation, logits, top_k=top_k, top_p=top_p)
+
+
+@cuda_kernels
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_a_long_row_whose_pieces_disagree(implementation, dtype):
+    logits = make_rows("normal", (7, 17001), dtype)
+    logits[0, 1000:9000], logits[1, :-1], logits[2], logits[3, 4096::1024] = -INF, NAN, -INF, NAN
+    logits[4, -1], logits[5, 9000], logits[6, 2000:] = INF, 3e38, -3e38
+    check(implementation, logits, temperature=0.5)
+    check(implementation, logits, temperature=np.array([0, 1] * 3 + [0], F32))
+
+
+@cuda_kernels
 def test_a_row_does_not_depend_on_its_batch(implementation):
     logits, keys = 3 * make_rows("normal", (12, 20011)), jax.random.split(KEY, 12)
     together = implementation.run("filter_logits", logits, top_p=0.9)
@@ -209,10 +230,10 @@ def test_many_short_rows(implementation, dtype, n):
         check(implementation, make_rows(kind, (300, n), dtype), **as_settings(requests))
 
 
-def test_a_flat_nucleus_takes_four_reads():
+def test_a_flat_nucleus_takes_three_reads():
     logits = make_rows("normal", (1, 151936))
     emulated_operations.sample(KEY, logits, device=emulator.A100, top_p=0.9)
-    assert 4 <= emulated_operations.bytes_read.value / logits.nbytes < 4.3
+    assert 3 <= emulated_operations.bytes_read.value / logits.nbytes < 3.3
 
 
 LOGITS = 2 * make_rows("normal", (2, 3, 50))

@@ -51,6 +51,7 @@ def everything(scores, counts, key, x, logits, up, down):
     return (
         selections(scores, counts),
         uses(scores, counts, key),
+        jax_topk.filter_logits(scores, temperature=0.5),
         jax_topk.merge_top_k(*(jax_topk.top_k(part, 9) for part in jnp.split(scores, 2, 1))),
         jax_topk.max_over_ranks(scores, axis=0),
         pull_back(y),

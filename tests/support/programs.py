@@ -103,6 +103,16 @@ def check_merges(function, rows, platform, seed=0):
     np.testing.assert_array_equal(tokens, jax.random.categorical(key, filtered))
 
 
+def divisions(x, counts, _):
+    return jax_topk.filter_logits(x, temperature=(counts // 70 - 1).astype("f4"))
+
+
+def check_divisions(function, rows, platform, seed=0):
+    x, counts, _ = operands = uses_operands(rows, seed)
+    filtered = function(*jax.device_put(operands, jax.devices(platform)[0]))
+    check_filtered(np.asarray(filtered), x, temperature=np.arange(len(counts), dtype="f4"))
+
+
 def reductions(x, indices):
     y, pull_back = jax.vjp(lambda x: jax_topk.reduce_grouped(x, indices), x)
     return y, pull_back(y)[0]

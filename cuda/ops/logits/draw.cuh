@@ -13,61 +13,81 @@ JAX_TOPK_DEVICE KeyIndex drawn(float score, uint32_t token) {
   return make_item(key_of_float(score), token);
 }
 
-// The best of a thread's survivors so far, as a key above a token. An entry needs no logarithms if
-// its tail shows that it cannot reach the warp's best score, and no noise at all if no tail would.
+// A little lower, to allow for all rounding.
+JAX_TOPK_DEVICE float with_margin(float score) { return score - (fabsf(score) + 32) * 0x1p-18f; }
+
+// An entry needs no logarithms if its tail shows that it cannot reach a score, and no noise at all
+// if no tail would.
 template <typename Bits, typename Noise>
-class Draw {
+class Scorer {
  public:
-  JAX_TOPK_DEVICE Draw(const Row<Bits>& row, const Survivors<Bits>& kept, const Noise& gumbel)
+  JAX_TOPK_DEVICE Scorer(const Row<Bits>& row, const Survivors<Bits>& kept, const Noise& gumbel)
       : row_(row), kept_(kept), gumbel_(gumbel), scale_(__fdiv_rn(1, kept.divisor)) {}
 
-  JAX_TOPK_DEVICE KeyIndex best() const { return best_; }
-
-  JAX_TOPK_DEVICE void offer(uint32_t bits, uint32_t position) {
+  // Calls `take(draw, item)` for a survivor. A draw is the key of its score above its token.
+  template <typename Take>
+  JAX_TOPK_DEVICE void if_it_may_beat(float score, uint32_t bits, uint32_t position,
+                                      Take take) const {
     const float logit = kept_.by_mass.logit_of_bits(bits);
-    const float longest_tail = quick_exp(fmaf(logit, scale_, -to_beat_));
+    const float longest_tail = quick_exp(fmaf(logit, scale_, -score));
     if (!(longest_tail >= Noise::kLeastTail)) return;
     if (kept_.min_log2_ratio > -INFINITY && !kept_.meets_min_p(row_.item(bits, position))) return;
     const uint32_t token = position + row_.index_of_origin;
     const float tail = gumbel_.tail(token);
     if (tail > longest_tail || !kept_.range.holds(row_.item(bits, position))) return;
-    best_ = min(best_, drawn(__fdiv_rn(logit, kept_.divisor) + gumbel_.noise(tail), token));
-  }
-
-  JAX_TOPK_DEVICE void share_with_warp() {
-    // A little lower, to allow for all rounding. With no score yet, it is NaN.
-    const float score = float_of_key(warp_min(key_of(best_)));
-    to_beat_ = fmaxf(to_beat_, score - (fabsf(score) + 32) * 0x1p-18f);
+    take(drawn(__fdiv_rn(logit, kept_.divisor) + gumbel_.noise(tail), token),
+         row_.item(bits, position));
   }
 
  private:
   const Row<Bits>& row_;
   const Survivors<Bits>& kept_;
   const Noise& gumbel_;
-  float scale_, to_beat_ = -INFINITY;
+  float scale_;
+};
+
+// The best draw of a thread so far, of those that could be its warp's.
+template <typename Bits, typename Noise>
+class Draw {
+ public:
+  JAX_TOPK_DEVICE Draw(const Row<Bits>& row, const Survivors<Bits>& kept, const Noise& gumbel)
+      : scorer_(row, kept, gumbel) {}
+
+  JAX_TOPK_DEVICE KeyIndex best() const { return best_; }
+
+  JAX_TOPK_DEVICE void offer(uint32_t bits, uint32_t position) {
+    scorer_.if_it_may_beat(to_beat_, bits, position,
+                           [&](KeyIndex draw, KeyIndex) { best_ = min(best_, draw); });
+  }
+
+  // With no score yet, the warp's is NaN.
+  JAX_TOPK_DEVICE void after_step() {
+    to_beat_ = fmaxf(to_beat_, with_margin(float_of_key(warp_min(key_of(best_)))));
+  }
+
+ private:
+  Scorer<Bits, Noise> scorer_;
+  float to_beat_ = -INFINITY;
   KeyIndex best_ = kNoDraw;
 };
 
-template <typename Bits, typename Noise>
-JAX_TOPK_DEVICE KeyIndex draw_from_list(const Row<Bits>& row, SharedList own,
-                                        const Survivors<Bits>& kept, const Noise& gumbel) {
-  Draw draw(row, kept, gumbel);
+// Both call `draw.offer` for each entry, and with the whole warp `draw.after_step` after every few.
+template <typename Bits, typename AnyDraw>
+JAX_TOPK_DEVICE void offer_list(const Row<Bits>& row, SharedList own, const Survivors<Bits>& kept,
+                                AnyDraw& draw) {
 #pragma unroll 1
   for (uint32_t i = threadIdx.x; i - lane_id() < own.count; i += blockDim.x) {
     if (i < own.count && kept.range.holds(own.items[i])) {
       const KeyIndex item = own.items[i];
       draw.offer(row.problem.codec.template bits<Bits>(key_of(item)), row.position(item));
     }
-    draw.share_with_warp();
+    draw.after_step();
   }
-  return draw.best();
 }
 
-template <typename Bits, typename Noise>
-JAX_TOPK_DEVICE KeyIndex draw_from_row(const Row<Bits>& row, Cluster cluster,
-                                       const Survivors<Bits>& kept, const Noise& gumbel) {
+template <typename Bits, typename AnyDraw>
+JAX_TOPK_DEVICE void offer_row(const Row<Bits>& row, Cluster cluster, AnyDraw& draw) {
   constexpr uint32_t kLength = Vector<Bits>::kLength;
-  Draw draw(row, kept, gumbel);
   if (cluster.is_leader())
     row.for_each_edge([&](uint32_t bits, uint32_t position) { draw.offer(bits, position); });
 
@@ -86,9 +106,8 @@ JAX_TOPK_DEVICE KeyIndex draw_from_row(const Row<Bits>& row, Cluster cluster,
       if (vector < row.vectors)
         draw.offer(entries[place], (row.first_vector + vector) * kLength + place);
     }
-    draw.share_with_warp();
+    draw.after_step();
   }
-  return draw.best();
 }
 
 template <typename Bits>

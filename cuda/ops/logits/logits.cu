@@ -1,5 +1,6 @@
 // filter_logits and sample: finds a row's survivors, then writes them out or draws one.
 #include "ops/logits/ranking.cuh"
+#include "ops/logits/rejection.cuh"
 #include "ops/logits/unranked.cuh"
 
 namespace jax_topk {
@@ -11,6 +12,7 @@ __global__ void __launch_bounds__(1024)
                    const __grid_constant__ LogitsPlan plan) {
   using Noise = Gumbel<kWords == kWideDrawWords>;
   const Cluster cluster = Cluster::of_block(plan.cluster_blocks);
+  if (kWords == kFilterWords && problem.piece_length && !has_marked_piece(problem, cluster)) return;
   Row<Bits> row(problem.input, cluster.row());
   const Request request = request_of(problem, row.number);
   row.winners = candidates_wanted(request, row.length(), plan);
@@ -27,12 +29,24 @@ __global__ void __launch_bounds__(1024)
   }
 
   Candidates<Bits, Mass> candidates(row, cluster, drawable_items<Bits>(problem.input.codec), plan);
-  const Survivors<Bits> kept = find_survivors(problem, row, cluster, request, candidates);
+  SurvivorSearch search(problem, row, cluster, request, candidates);
+  if constexpr (kWords != kFilterWords) {
+    if (search.needs_nucleus() && candidates.is_listed() &&
+        draw_by_rejection<Noise>(problem, request, row, cluster, candidates, search.so_far())) {
+      return;
+    }
+  }
+
+  const Survivors<Bits>& kept = search.finish();
   if constexpr (kWords != kFilterWords) {
     const Noise gumbel(problem, row.number);
-    finish_draw(problem, row, cluster,
-                candidates.is_listed() ? draw_from_list(row, candidates.own_list(), kept, gumbel)
-                                       : draw_from_row(row, cluster, kept, gumbel));
+    Draw draw(row, kept, gumbel);
+    if (candidates.is_listed()) {
+      offer_list(row, candidates.own_list(), kept, draw);
+    } else {
+      offer_row(row, cluster, draw);
+    }
+    finish_draw(problem, row, cluster, draw.best());
   } else {
     write_kept<float>(
         row, cluster, candidates, problem.filtered, -INFINITY,

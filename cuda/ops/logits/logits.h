@@ -14,6 +14,12 @@ namespace jax_topk {
 // kernel aims for this many eighths of the room at most.
 constexpr int kEntriesPerNucleusCandidate = 14, kNucleusEighths = 5;
 
+// A draw by rejection scores only the luckiest entries. With this many, it fails once in 10^5 rows.
+constexpr float kExpectedContenders = 12;
+// It guesses that an unlisted entry has this share of the last listed one's mass. A wrong guess
+// costs noise for the whole row if it is too high, and a read if it is too low.
+constexpr float kFlatTailShare = 1.f / 32;
+
 struct LogitsTuning : CandidatesTuning {
   // A row gets a block for each so many that it lists. Fewer leaves a misled sample more room.
   int nucleus_candidates_per_block = 5461;
@@ -25,6 +31,15 @@ struct LogitsTuning : CandidatesTuning {
   // Comparing all pairs costs each entry n steps, and a block's search about this many. With fewer
   // entries for each lane, more lanes repeat a row's fixed work.
   int short_max_n = 96, short_lane_entries = 10;
+
+  // With nothing to rank. A longer row is cut into pieces, unless there are so many rows for each
+  // multiprocessor that they fill it whole.
+  int max_whole_row_to_divide = 1 << 14, max_rows_to_cut = 4;
+  // A tile's entries, and its rows. More spread its barriers further, and fill the chip later.
+  int min_divide_tile = 1024, divide_tile = 4096, max_divide_rows = 512;
+  int divided_per_thread = 16, divided_per_idle_thread = 4;
+  // A shorter row that its pieces could not settle is done again by one block.
+  int min_n_to_redo_in_clusters = 1 << 20;
 };
 
 constexpr TuningRow<LogitsTuning> kLogitsTuning[] = {{90}};  // Measured on an H100.
@@ -53,11 +68,8 @@ struct LogitsProblem {
   Setting settings[kWideDrawWords];
   float* filtered;  // One of these two is null.
   int32_t* tokens;
-
-  // From `[rows, words]`.
-  void take_packed(const uint32_t* packed) {
-    for (int word = 0; word < words; ++word) settings[word] = {packed + word, uint32_t(words)};
-  }
+  // If not 0, `filtered` is right already, but in rows where a piece this long starts with a NaN.
+  uint32_t piece_length;
 
   JAX_TOPK_HOST_DEVICE uint32_t word(Word which, int64_t row) const {
     return settings[int(which)].first[row * settings[int(which)].stride];
@@ -78,5 +90,7 @@ void with_kernel_types(const LogitsProblem& problem, Function function) {
 
 void launch_short_logits(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
 void launch_logits(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
+// For a filter whose rows have neither top-k nor top-p.
+void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
 
 }  // namespace jax_topk

@@ -13,7 +13,7 @@ struct LogitsPlan : CandidatesPlan {
 
 struct RankedStorage {
   Mass of_warps[32];
-  BestStorage best;
+  WarpResults best;
 };
 static_assert(sizeof(RankedStorage) <= kMinSortBins * sizeof(uint32_t),
               "it reuses the sort's bins");

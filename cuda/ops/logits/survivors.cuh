@@ -14,7 +14,10 @@ struct LogitsStorage {
   CandidatesStorage<Mass> candidates;
   SummaryStorage masses[2];    // Of the candidates, and of the row.
   SummaryStorage unranked[2];  // Of the logits, and of the results.
-  BestStorage best;
+  WarpResults best;
+  struct {
+    WarpResults bids, total, ahead;
+  } rejection;
 };
 
 template <typename Bits>
@@ -131,24 +134,50 @@ JAX_TOPK_DEVICE KeyIndex end_of_nucleus(const Row<Bits>& row, Cluster cluster,
   return candidates.threshold(kept.by_mass, range, target);
 }
 
-// Leaves `candidates` holding every survivor.
+// A row's survivors, found in two steps.
 template <typename Bits>
-JAX_TOPK_DEVICE Survivors<Bits> find_survivors(const LogitsProblem& problem, const Row<Bits>& row,
-                                               Cluster cluster, const Request& request,
-                                               Candidates<Bits, Mass>& candidates) {
-  clear(&shared<LogitsStorage>().masses);
-  uint32_t most = max_survivors(request, problem.input.n);
-  const KeyRange all = candidates.fill(most < row.length() ? most : 1);
-  Survivors<Bits> kept =
-      survivors_from<Bits>(problem, request, all.inside ? all.best : kWorstItem, most);
-  if (all.inside == 0) return kept;
-  if (most <= all.inside) kept.range.last = candidates.last_winner(all, most);
-  if (most > 1 && request.top_p < 1) {
-    kept.range.last = end_of_nucleus(row, cluster, candidates, all.worst, kept, request.top_p);
+class SurvivorSearch {
+ public:
+  // Lists the candidates, and applies all but top-p.
+  JAX_TOPK_DEVICE SurvivorSearch(const LogitsProblem& problem, const Row<Bits>& row,
+                                 Cluster cluster, const Request& request,
+                                 Candidates<Bits, Mass>& candidates)
+      : row_(row),
+        cluster_(cluster),
+        candidates_(candidates),
+        top_p_(request.top_p),
+        most_(max_survivors(request, problem.input.n)),
+        all_(list(candidates, most_ < row.length() ? most_ : 1)),
+        kept_(survivors_from<Bits>(problem, request, all_.inside ? all_.best : kWorstItem, most_)) {
+    if (most_ <= all_.inside) kept_.range.last = candidates.last_winner(all_, most_);
   }
-  if (kept.range.last > candidates.cutoff() && kept.meets_min_p(candidates.cutoff()))
-    candidates.widen();
-  return kept;
-}
+
+  JAX_TOPK_DEVICE const Survivors<Bits>& so_far() const { return kept_; }
+  JAX_TOPK_DEVICE bool needs_nucleus() const { return most_ > 1 && top_p_ < 1; }
+
+  // Leaves the candidates holding every survivor.
+  JAX_TOPK_DEVICE const Survivors<Bits>& finish() {
+    if (all_.inside == 0) return kept_;
+    if (needs_nucleus())
+      kept_.range.last = end_of_nucleus(row_, cluster_, candidates_, all_.worst, kept_, top_p_);
+    if (kept_.range.last > candidates_.cutoff() && kept_.meets_min_p(candidates_.cutoff()))
+      candidates_.widen();
+    return kept_;
+  }
+
+ private:
+  JAX_TOPK_DEVICE static KeyRange list(Candidates<Bits, Mass>& candidates, uint32_t needed) {
+    clear(&shared<LogitsStorage>().masses);
+    return candidates.fill(needed);
+  }
+
+  const Row<Bits>& row_;
+  Cluster cluster_;
+  Candidates<Bits, Mass>& candidates_;
+  float top_p_;
+  uint32_t most_;
+  KeyRange all_;
+  Survivors<Bits> kept_;
+};
 
 }  // namespace jax_topk

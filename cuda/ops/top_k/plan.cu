@@ -142,7 +142,7 @@ class Planner : TopKShape, TopKTuning {
     if (row_bytes() / blocks > max_share_bytes && to_fill >= idle_ratio_for_grid * blocks) {
       if (auto plan = grid()) return plan;
     }
-    if (k == 1) return BestPlan{{block_threads(blocks), blocks, sizeof(BestStorage)}};
+    if (k == 1) return BestPlan{{block_threads(blocks), blocks, sizeof(WarpResults)}};
     for (int threads = block_threads(blocks); threads <= kMaxBlockThreads; threads *= 2) {
       if (auto plan = block(threads, blocks)) return plan;
     }

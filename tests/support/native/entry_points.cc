@@ -166,11 +166,12 @@ const char* emulate_top_k_mask(const TopKShape* shape, const DeviceLimits* devic
 
 const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, ElementType type,
                            const void* logits, const uint32_t* settings, int32_t words,
-                           float* filtered, int32_t* tokens, int64_t* bytes_read) {
+                           bool only_divides, float* filtered, int32_t* tokens,
+                           int64_t* bytes_read) {
   LogitsProblem problem{whole_rows(*shape, type, true, logits), type, words, {}, filtered, tokens};
-  problem.take_packed(settings);
+  for (int i = 0; i < words; ++i) problem.settings[i] = {settings + i, uint32_t(words)};
   Stream stream = stream_watching(problem.input, *device);
-  launch_logits(stream, problem, *device);
+  (only_divides ? launch_divide : launch_logits)(stream, problem, *device);
   *bytes_read = stream.bytes_read();
   return stream.error();
 }

@@ -31,7 +31,7 @@ template <typename Bits>
 __global__ void __launch_bounds__(1024) best_top_k(TopKProblem problem, BestPlan plan) {
   const Cluster cluster = Cluster::of_block(plan.cluster_blocks);
   const Row<Bits> row(problem, cluster.row());
-  finish_with_best(cluster, best_of_thread(row, cluster), shared<BestStorage>(),
+  finish_with_best(cluster, best_of_thread(row, cluster), shared<WarpResults>(),
                    [&](KeyIndex best) {
                      if (lane_id() == 0 && row.winners) row.write(0, best);
                      row.pad(lane_id(), 32);

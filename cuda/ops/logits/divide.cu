@@ -1,0 +1,160 @@
+// filter_logits with neither top-k nor top-p, which is little more than a division. A block takes a
+// tile of whole rows, or a piece of a long one.
+#include "collectives/lane_group.cuh"
+#include "ops/logits/survivors.cuh"
+
+namespace jax_topk {
+namespace {
+
+constexpr int kInFlight = 8;
+
+// What becomes of a row's entries.
+struct alignas(16) Verdict {
+  float best, steepness, min_log2_ratio, divisor;
+};
+
+struct DividePlan {
+  uint32_t rows, length;  // Of a tile.
+  uint32_t pieces;        // Of a row.
+  uint32_t row_threads;   // That look for its best entry.
+  SharedArray<Verdict> verdicts;
+  SharedArray<int32_t> only;    // For each row, the one column that it keeps, or -1.
+  SharedArray<KeyIndex> bests;  // For each row, and each warp that works on it.
+  SharedArray<unsigned char> logits;
+};
+
+template <typename Bits>
+JAX_TOPK_DEVICE void find_bests(const LogitsProblem& problem, const DividePlan& plan,
+                                const Bits* logits, uint32_t rows, uint32_t length) {
+  const ItemRange drawable = drawable_items<Bits>(problem.input.codec);
+  const uint32_t shift = __ffs(plan.row_threads) - 1, member = threadIdx.x & (plan.row_threads - 1);
+#pragma unroll 1
+  for (uint32_t first = 0; first < rows; first += blockDim.x >> shift) {
+    const uint32_t row = first + (threadIdx.x >> shift);
+    uint32_t best_key = key_of(drawable.last) + 1, best_column = ~0u;
+#pragma unroll 4
+    for (uint32_t column = row < rows ? member : length; column < length;
+         column += plan.row_threads) {
+      const uint32_t key = flip_float<Bits>(logits[row * length + column]);
+      if (key < best_key && key >= key_of(drawable.first)) best_key = key, best_column = column;
+    }
+    const KeyIndex best = LaneGroup(min(plan.row_threads, 32u))
+                              .reduce(make_item(best_key, best_column),
+                                      [](KeyIndex a, KeyIndex b) { return min(a, b); });
+    if (row < rows && member % 32 == 0)
+      plan.bests.data()[row * ceil_div(plan.row_threads, 32u) + member / 32] = best;
+  }
+}
+
+template <typename Bits>
+JAX_TOPK_DEVICE void give_verdict(const LogitsProblem& problem, const DividePlan& plan,
+                                  const Request& request, uint32_t row) {
+  const uint32_t warps = ceil_div(plan.row_threads, 32u);
+  KeyIndex best = kWorstItem;
+  for (uint32_t warp = 0; warp < warps; ++warp)
+    best = min(best, plan.bests.data()[row * warps + warp]);
+  uint32_t most = max_survivors(request, 2);
+  const Survivors<Bits> kept = survivors_from<Bits>(problem, request, best, most);
+  plan.verdicts.data()[row] = {kept.by_mass.logit(best), kept.by_mass.steepness(),
+                               kept.min_log2_ratio, kept.divisor};
+  plan.only.data()[row] = most == 1 ? static_cast<int32_t>(index_of(best)) : -1;
+}
+
+template <typename Bits>
+__global__ void __launch_bounds__(kMaxBlockThreads, 2)
+    divide_tiles(const __grid_constant__ LogitsProblem problem,
+                 const __grid_constant__ DividePlan plan) {
+  const TopKProblem& input = problem.input;
+  const int64_t first_row = int64_t{blockIdx.x / plan.pieces} * plan.rows;
+  const uint32_t begin = blockIdx.x % plan.pieces * plan.length;
+  const uint32_t rows = min<int64_t>(plan.rows, input.rows - first_row);
+  const uint32_t length = min(plan.length, input.n - begin), count = rows * length;
+  const int64_t start = first_row * input.n + begin;
+  auto* logits = reinterpret_cast<Bits*>(plan.logits.data());
+
+  const Request request = request_of(problem, first_row + min(threadIdx.x, rows - 1));
+  const Bits* source = static_cast<const Bits*>(input.operand) + start;
+#pragma unroll 1
+  for (uint32_t first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
+    Bits loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * blockDim.x < count) loaded[i] = __ldg(source + first + i * blockDim.x);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * blockDim.x < count) logits[first + i * blockDim.x] = loaded[i];
+    }
+  }
+  __syncthreads();
+  find_bests(problem, plan, logits, rows, length);
+  __syncthreads();
+  for (uint32_t row = threadIdx.x; row < rows; row += blockDim.x) {
+    give_verdict<Bits>(problem, plan,
+                       row == threadIdx.x ? request : request_of(problem, first_row + row), row);
+  }
+  __syncthreads();
+
+  float* results = problem.filtered + start;
+  if (plan.pieces > 1 && (plan.only.data()[0] >= 0 || request.min_p > 0)) {
+    if (threadIdx.x == 0) *results = NAN;  // It depends on the rest of the row.
+    return;
+  }
+  const uint32_t row_step = blockDim.x / length, column_step = blockDim.x % length;
+  uint32_t row = threadIdx.x / length, column = threadIdx.x % length;
+#pragma unroll 2
+  for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
+    const Verdict verdict = plan.verdicts.data()[row];
+    const int32_t only = plan.only.data()[row];
+    const float logit = to_float<Bits>(logits[i], problem.type);
+    const bool is_kept =
+        only >= 0 ? column == static_cast<uint32_t>(only)
+                  : logit > -INFINITY && !(log2_ratio(logit, 0.5f * verdict.best,
+                                                      verdict.steepness) < verdict.min_log2_ratio);
+    // A quotient of infinity or NaN would take the division's slow path.
+    const float divided = __fdiv_rn(is_kept ? logit : 1, verdict.divisor);
+    results[i] = is_kept ? divided : -INFINITY;
+    row += row_step, column += column_step;
+    if (column >= length) ++row, column -= length;
+  }
+}
+
+}  // namespace
+
+void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& device) {
+  const LogitsTuning tuning = tuning_for(device, kLogitsTuning);
+  const TopKProblem& input = problem.input;
+  const bool is_long = input.n > tuning.max_whole_row_to_divide;
+  const bool are_plenty = input.rows > tuning.max_rows_to_cut * device.multiprocessors;
+  if (input.shared_rows.rows || (is_long && are_plenty))
+    return launch_logits(stream, problem, device);
+
+  const int tile = power_of_two_within(input.rows * input.n / device.multiprocessors / 2,
+                                       tuning.min_divide_tile, tuning.divide_tile);
+  DividePlan plan{uint32_t(clamp(tile / input.n, 1, tuning.max_divide_rows)),
+                  uint32_t(is_long ? tile : input.n)};
+  plan.pieces = ceil_div<uint32_t>(input.n, plan.length);
+  const int64_t blocks = ceil_div<int64_t>(input.rows, plan.rows) * plan.pieces;
+  const int each = blocks > 2 * device.multiprocessors ? tuning.divided_per_thread
+                                                       : tuning.divided_per_idle_thread;
+  const int threads = power_of_two_within(plan.rows * plan.length / each, 128, kMaxBlockThreads);
+  plan.row_threads = floor_power_of_two(max(threads / plan.rows, 1u));
+  LaunchShape shape{static_cast<unsigned>(blocks), threads};
+  append(plan.verdicts, plan.rows, shape.shared_bytes);
+  append(plan.only, plan.rows, shape.shared_bytes);
+  append(plan.bests, plan.rows * ceil_div(plan.row_threads, 32u), shape.shared_bytes);
+  append(plan.logits, plan.rows * plan.length * input.element_bytes, shape.shared_bytes);
+  if (shape.shared_bytes > device.shared_bytes) return launch_logits(stream, problem, device);
+  with_element_bits(input.element_bytes, [&](auto bits) {
+    stream.launch(divide_tiles<decltype(bits)>, shape, problem, plan);
+  });
+  if (plan.pieces == 1) return;
+
+  // Few rows need this, and a cluster takes longer to launch.
+  DeviceLimits narrow = device;
+  if (input.n < tuning.min_n_to_redo_in_clusters) narrow.cluster_blocks = 1;
+  problem.piece_length = plan.length;
+  launch_logits(stream, problem, narrow);
+}
+
+}  // namespace jax_topk
