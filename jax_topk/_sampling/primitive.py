@@ -1,5 +1,6 @@
 """filter_logits and sample, as operations on logits, a Request and, to sample, a NoiseSource."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -123,12 +124,6 @@ def _sample_in_xla(
     )
 
 
-def _only_divides(n: int, options: Options) -> bool:
-    """A long row is divided in pieces, which know too little for min_p."""
-    needs_whole_row = options.has_min_p and n > tuning.MAX_MIN_P_ROW_TO_DIVIDE
-    return options.max_k is None and not needs_whole_row
-
-
 def _filter_beats_xla(operands: Any, options: Options) -> bool:
     """With min_p alone, XLA spreads a row over the whole GPU."""
     is_giant = options.has_min_p and operands[0].shape[-1] >= tuning.MIN_GIANT_UNRANKED_ROW
@@ -143,7 +138,8 @@ def _sample_beats_xla(operands: Any, options: Options) -> bool:
     n = operands[0].shape[-1]
     if options.has_min_p:
         is_small = has_rows_up_to(operands, tuning.MAX_MIN_P_ENTRIES_FOR_XLA // n)
-        return not is_small and _filter_beats_xla(operands, options)
+        is_long = n >= tuning.MIN_UNFILTERED_ROW_FOR_KERNEL
+        return is_long and not is_small and _filter_beats_xla(operands, options)
     few = max(tuning.MAX_FEW_ROWS, tuning.MAX_UNFILTERED_ENTRIES_FOR_XLA // n)
     return n >= tuning.MIN_UNFILTERED_ROW_FOR_KERNEL and not has_rows_up_to(operands, few)
 
@@ -151,6 +147,12 @@ def _sample_beats_xla(operands: Any, options: Options) -> bool:
 _call_filter = partitionable_call("jax_topk_filter")
 _call_divide = partitionable_call("jax_topk_divide")
 _call_draw = partitionable_call("jax_topk_draw")
+
+
+def _choose_filter_call(options: Options) -> Rule:
+    if options.max_k is None:
+        return functools.partial(_call_divide, has_min_p=options.has_min_p)
+    return _call_filter
 
 
 def _define(
@@ -176,7 +178,7 @@ def _define(
         if key := words[4:6]:  # XLA sees that this is the key as it came.
             words[4:6] = [jnp.concatenate(key, -1)]
         types = [result_type(full_type(logits, *settings), options)]
-        call = choose_call(logits.shape[-1], options)
+        call = choose_call(options)
         return call([as_native_floats(logits), *words], types, logits.ndim - 1, in_words=True)
 
     kernel = native_kernel("cuda", in_cuda, why_too_wide, beats_xla)
@@ -200,12 +202,12 @@ def _filter_jvp(bind: Rule, operands: Any, tangents: Any, options: Options) -> A
 
 filter_logits_p = _define(
     "jax_topk_filter_logits",
-    lambda n, options: _call_divide if _only_divides(n, options) else _call_filter,
+    _choose_filter_call,
     _filtered_type,
     _filter_in_xla,
     _filter_beats_xla,
     _filter_jvp,
 )
 sample_p = _define(
-    "jax_topk_sample", lambda *_: _call_draw, _token_type, _sample_in_xla, _sample_beats_xla
+    "jax_topk_sample", lambda _: _call_draw, _token_type, _sample_in_xla, _sample_beats_xla
 )

@@ -19,8 +19,6 @@ MIN_GIANT_ROW = 2**21
 MIN_GIANT_ROW_OVER_K = 16
 # From this one on, a sampler with min_p alone is quicker in XLA.
 MIN_GIANT_UNRANKED_ROW = 2**19
-# A block that only divides holds a row this long whole, as min_p needs.
-MAX_MIN_P_ROW_TO_DIVIDE = 2**14
 
 # With no filter, the sampler's kernel skips most of the noise's arithmetic. That outweighs its
 # fixed costs only with rows this long, and more entries than this.

@@ -2,6 +2,7 @@
 // tile of whole rows, or a piece of a long one.
 #include "collectives/lane_group.cuh"
 #include "ops/logits/survivors.cuh"
+#include "select/write_kept.cuh"
 
 namespace jax_topk {
 namespace {
@@ -16,12 +17,49 @@ struct alignas(16) Verdict {
 struct DividePlan {
   uint32_t rows, length;  // Of a tile.
   uint32_t pieces;        // Of a row.
+  bool has_one_request;   // For a whole tile.
   uint32_t row_threads;   // That look for its best entry.
   SharedArray<Verdict> verdicts;
   SharedArray<int32_t> only;    // For each row, the one column that it keeps, or -1.
   SharedArray<KeyIndex> bests;  // For each row, and each warp that works on it.
   SharedArray<unsigned char> logits;
 };
+
+// Calls `use(bits, i)` for each of the entries, which the block shares.
+template <typename Bits, typename Use>
+JAX_TOPK_DEVICE void load_each(const Bits* entries, uint32_t count, Use use) {
+#pragma unroll 1
+  for (uint32_t first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
+    Bits loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * blockDim.x < count) loaded[i] = __ldg(entries + first + i * blockDim.x);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * blockDim.x < count) use(loaded[i], first + i * blockDim.x);
+    }
+  }
+}
+
+// A dropped NaN or -inf would take the division's slow path.
+JAX_TOPK_DEVICE float divided_if(bool is_kept, float logit, float divisor) {
+  const float divided = __fdiv_rn(is_kept ? logit : 1, divisor);
+  return is_kept ? divided : -INFINITY;
+}
+
+// False if a quotient is infinite, in which case its row may have to keep only one entry.
+template <typename Bits>
+JAX_TOPK_DEVICE bool divide_all(const LogitsProblem& problem, const Bits* entries, uint32_t count,
+                                float temperature, float* results) {
+  bool overflows = false;
+  load_each(entries, count, [&](Bits bits, uint32_t i) {
+    const float logit = to_float<Bits>(bits, problem.type);
+    const float divided = results[i] = divided_if(logit > -INFINITY, logit, temperature);
+    overflows |= logit > -INFINITY && !(fabsf(divided) < INFINITY);
+  });
+  return !__syncthreads_or(overflows);
+}
 
 template <typename Bits>
 JAX_TOPK_DEVICE void find_bests(const LogitsProblem& problem, const DividePlan& plan,
@@ -74,18 +112,11 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 2)
 
   const Request request = request_of(problem, first_row + min(threadIdx.x, rows - 1));
   const Bits* source = static_cast<const Bits*>(input.operand) + start;
-#pragma unroll 1
-  for (uint32_t first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
-    Bits loaded[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * blockDim.x < count) loaded[i] = __ldg(source + first + i * blockDim.x);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * blockDim.x < count) logits[first + i * blockDim.x] = loaded[i];
-    }
-  }
+  float* results = problem.filtered + start;
+  const bool is_plain = plan.has_one_request && !is_greedy(request) && !(request.min_p > 0);
+  if (is_plain && divide_all(problem, source, count, request.temperature, results)) return;
+
+  load_each(source, count, [&](Bits bits, uint32_t i) { logits[i] = bits; });
   __syncthreads();
   find_bests(problem, plan, logits, rows, length);
   __syncthreads();
@@ -95,9 +126,8 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 2)
   }
   __syncthreads();
 
-  float* results = problem.filtered + start;
-  if (plan.pieces > 1 && (plan.only.data()[0] >= 0 || request.min_p > 0)) {
-    if (threadIdx.x == 0) *results = NAN;  // It depends on the rest of the row.
+  if (plan.pieces > 1 && plan.only.data()[0] >= 0) {
+    if (threadIdx.x == 0) *results = NAN;  // A mark: it depends on the rest of the row.
     return;
   }
   const uint32_t row_step = blockDim.x / length, column_step = blockDim.x % length;
@@ -111,22 +141,70 @@ __global__ void __launch_bounds__(kMaxBlockThreads, 2)
         only >= 0 ? column == static_cast<uint32_t>(only)
                   : logit > -INFINITY && !(log2_ratio(logit, 0.5f * verdict.best,
                                                       verdict.steepness) < verdict.min_log2_ratio);
-    // A quotient of infinity or NaN would take the division's slow path.
-    const float divided = __fdiv_rn(is_kept ? logit : 1, verdict.divisor);
-    results[i] = is_kept ? divided : -INFINITY;
+    results[i] = divided_if(is_kept, logit, verdict.divisor);
     row += row_step, column += column_step;
     if (column >= length) ++row, column -= length;
   }
 }
 
+// Does a row again if any of its pieces has a mark.
+template <typename Bits>
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    settle_rows(const __grid_constant__ LogitsProblem problem, uint32_t piece_length,
+                uint32_t cluster_blocks) {
+  const Cluster cluster = Cluster::of_block(cluster_blocks);
+  const uint32_t n = problem.input.n;
+  const float* results = problem.filtered + int64_t{cluster.row()} * n;
+  bool is_marked = false;
+#pragma unroll 4
+  for (uint32_t i = threadIdx.x * piece_length; i < n; i += blockDim.x * piece_length)
+    is_marked |= results[i] != results[i];
+  if (!__syncthreads_or(is_marked)) return;
+
+  const Row<Bits> row(problem.input, cluster.row());
+  const ItemRange drawable = drawable_items<Bits>(problem.input.codec);
+  KeyIndex best = kWorstItem;
+  for_each_entry(row, cluster, [&](uint32_t bits, uint32_t position) {
+    if (const KeyIndex item = row.item(bits, position); drawable.holds(item))
+      best = min(best, item);
+  });
+  // After its barrier, every block has seen the marks.
+  best = cluster_best(cluster, best, shared<WarpResults>());
+  cluster.start_leaving();
+  const Request request = request_of(problem, row.number);
+  uint32_t most = max_survivors(request, 2);
+  const float divisor = survivors_from<Bits>(problem, request, best, most).divisor;
+  rewrite(row, cluster, problem.filtered, [&](uint32_t bits, uint32_t position) {
+    const float logit = to_float<Bits>(bits, problem.type);
+    const bool is_kept = logit > -INFINITY && (most > 1 || position == row.position(best));
+    return divided_if(is_kept, logit, divisor);
+  });
+  cluster.finish_leaving();
+}
+
+void launch_settling(Stream& stream, const LogitsProblem& problem, uint32_t piece_length,
+                     const DeviceLimits& device) {
+  const LogitsTuning tuning = tuning_for(device, kLogitsTuning);
+  const TopKProblem& input = problem.input;
+  const ClusterPlan plan{
+      power_of_two_within(input.n / tuning.settled_per_thread, 256, kMaxBlockThreads),
+      power_of_two_within(input.n / tuning.settled_per_block, 1,
+                          floor_power_of_two(device.cluster_blocks)),
+      sizeof(WarpResults)};
+  with_element_bits(input.element_bytes, [&](auto bits) {
+    stream.launch(settle_rows<decltype(bits)>, plan.launch(input.rows), problem, piece_length,
+                  uint32_t(plan.cluster_blocks));
+  });
+}
+
 }  // namespace
 
-void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& device) {
+void launch_divide(Stream& stream, const LogitsProblem& problem, bool has_min_p,
+                   const DeviceLimits& device) {
   const LogitsTuning tuning = tuning_for(device, kLogitsTuning);
   const TopKProblem& input = problem.input;
   const bool is_long = input.n > tuning.max_whole_row_to_divide;
-  const bool are_plenty = input.rows > tuning.max_rows_to_cut * device.multiprocessors;
-  if (input.shared_rows.rows || (is_long && are_plenty))
+  if (input.shared_rows.rows || (is_long && has_min_p))
     return launch_logits(stream, problem, device);
 
   const int tile = power_of_two_within(input.rows * input.n / device.multiprocessors / 2,
@@ -134,6 +212,8 @@ void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& de
   DividePlan plan{uint32_t(clamp(tile / input.n, 1, tuning.max_divide_rows)),
                   uint32_t(is_long ? tile : input.n)};
   plan.pieces = ceil_div<uint32_t>(input.n, plan.length);
+  const auto varies = [&](Word word) { return problem.settings[int(word)].stride != 0; };
+  plan.has_one_request = plan.rows == 1 || !(varies(Word::kTemperature) || varies(Word::kMinP));
   const int64_t blocks = ceil_div<int64_t>(input.rows, plan.rows) * plan.pieces;
   const int each = blocks > 2 * device.multiprocessors ? tuning.divided_per_thread
                                                        : tuning.divided_per_idle_thread;
@@ -148,13 +228,7 @@ void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& de
   with_element_bits(input.element_bytes, [&](auto bits) {
     stream.launch(divide_tiles<decltype(bits)>, shape, problem, plan);
   });
-  if (plan.pieces == 1) return;
-
-  // Few rows need this, and a cluster takes longer to launch.
-  DeviceLimits narrow = device;
-  if (input.n < tuning.min_n_to_redo_in_clusters) narrow.cluster_blocks = 1;
-  problem.piece_length = plan.length;
-  launch_logits(stream, problem, narrow);
+  if (plan.pieces > 1) launch_settling(stream, problem, plan.length, device);
 }
 
 }  // namespace jax_topk

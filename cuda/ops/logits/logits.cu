@@ -12,7 +12,6 @@ __global__ void __launch_bounds__(1024)
                    const __grid_constant__ LogitsPlan plan) {
   using Noise = Gumbel<kWords == kWideDrawWords>;
   const Cluster cluster = Cluster::of_block(plan.cluster_blocks);
-  if (kWords == kFilterWords && problem.piece_length && !has_marked_piece(problem, cluster)) return;
   Row<Bits> row(problem.input, cluster.row());
   const Request request = request_of(problem, row.number);
   row.winners = candidates_wanted(request, row.length(), plan);
@@ -29,16 +28,11 @@ __global__ void __launch_bounds__(1024)
   }
 
   Candidates<Bits, Mass> candidates(row, cluster, drawable_items<Bits>(problem.input.codec), plan);
-  SurvivorSearch search(problem, row, cluster, request, candidates);
+  const Survivors<Bits> kept =
+      find_survivors<kWords != kFilterWords>(problem, row, cluster, request, candidates);
   if constexpr (kWords != kFilterWords) {
-    if (search.needs_nucleus() && candidates.is_listed() &&
-        draw_by_rejection<Noise>(problem, request, row, cluster, candidates, search.so_far())) {
-      return;
-    }
-  }
-
-  const Survivors<Bits>& kept = search.finish();
-  if constexpr (kWords != kFilterWords) {
+    if (const Mass listed = kept.listed_if_unfinished)
+      return draw_by_rejection<Noise, Bits>(problem, cluster, kept.range.first, listed);
     const Noise gumbel(problem, row.number);
     Draw draw(row, kept, gumbel);
     if (candidates.is_listed()) {

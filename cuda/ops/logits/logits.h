@@ -14,7 +14,8 @@ namespace jax_topk {
 // kernel aims for this many eighths of the room at most.
 constexpr int kEntriesPerNucleusCandidate = 14, kNucleusEighths = 5;
 
-// A draw by rejection scores only the luckiest entries. With this many, it fails once in 10^5 rows.
+// A draw by rejection scores only the luckiest entries. With this many, one row in 10^5 needs a
+// second round.
 constexpr float kExpectedContenders = 12;
 // It guesses that an unlisted entry has this share of the last listed one's mass. A wrong guess
 // costs noise for the whole row if it is too high, and a read if it is too low.
@@ -32,14 +33,13 @@ struct LogitsTuning : CandidatesTuning {
   // entries for each lane, more lanes repeat a row's fixed work.
   int short_max_n = 96, short_lane_entries = 10;
 
-  // With nothing to rank. A longer row is cut into pieces, unless there are so many rows for each
-  // multiprocessor that they fill it whole.
-  int max_whole_row_to_divide = 1 << 14, max_rows_to_cut = 4;
+  // With nothing to rank, a longer row is cut into pieces.
+  int max_whole_row_to_divide = 1 << 14;
   // A tile's entries, and its rows. More spread its barriers further, and fill the chip later.
   int min_divide_tile = 1024, divide_tile = 4096, max_divide_rows = 512;
-  int divided_per_thread = 16, divided_per_idle_thread = 4;
-  // A shorter row that its pieces could not settle is done again by one block.
-  int min_n_to_redo_in_clusters = 1 << 20;
+  int divided_per_thread = 8, divided_per_idle_thread = 4;
+  // Of a row that its pieces could not settle. Few need that, and a cluster takes longer to launch.
+  int settled_per_block = 1 << 19, settled_per_thread = 256;
 };
 
 constexpr TuningRow<LogitsTuning> kLogitsTuning[] = {{90}};  // Measured on an H100.
@@ -68,8 +68,6 @@ struct LogitsProblem {
   Setting settings[kWideDrawWords];
   float* filtered;  // One of these two is null.
   int32_t* tokens;
-  // If not 0, `filtered` is right already, but in rows where a piece this long starts with a NaN.
-  uint32_t piece_length;
 
   JAX_TOPK_HOST_DEVICE uint32_t word(Word which, int64_t row) const {
     return settings[int(which)].first[row * settings[int(which)].stride];
@@ -91,6 +89,7 @@ void with_kernel_types(const LogitsProblem& problem, Function function) {
 void launch_short_logits(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
 void launch_logits(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
 // For a filter whose rows have neither top-k nor top-p.
-void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
+void launch_divide(Stream& stream, const LogitsProblem& problem, bool has_min_p,
+                   const DeviceLimits& device);
 
 }  // namespace jax_topk

@@ -26,6 +26,7 @@ struct Survivors {
   ByMass<Bits> by_mass;
   float divisor;
   float min_log2_ratio;
+  Mass listed_if_unfinished = 0;  // The candidates' mass, where top-p has yet to be applied.
 
   JAX_TOPK_DEVICE bool meets_min_p(KeyIndex item) const {
     return key_of(item) == key_of(range.first) ||
@@ -116,68 +117,55 @@ JAX_TOPK_DEVICE Mass mass_of_row(const Row<Bits>& row, Cluster cluster,
   return summarize(cluster, own, shared<LogitsStorage>().masses[1]).weight;
 }
 
-// The last item of the shortest prefix that holds `top_p` of the mass in `kept.range`.
+// Whether the entries after the list seem to hold so much that the nucleus goes on among them.
 template <typename Bits>
-JAX_TOPK_DEVICE KeyIndex end_of_nucleus(const Row<Bits>& row, Cluster cluster,
-                                        Candidates<Bits, Mass>& candidates,
-                                        KeyIndex worst_candidate, const Survivors<Bits>& kept,
-                                        float top_p) {
+JAX_TOPK_DEVICE bool seems_flat(const Row<Bits>& row, const ByMass<Bits>& by_mass, KeyIndex cutoff,
+                                Mass listed, float top_p) {
+  const float unlisted = kFlatTailShare * row.length() * static_cast<float>(by_mass.weight(cutoff));
+  return unlisted * top_p > listed * (1 - top_p);
+}
+
+// Ends `kept.range` at the shortest prefix that holds `top_p` of its mass. With `kGivesUpIfFlat`,
+// it does not look for that after the candidates.
+template <bool kGivesUpIfFlat, typename Bits>
+JAX_TOPK_DEVICE void cut_to_nucleus(const Row<Bits>& row, Cluster cluster,
+                                    Candidates<Bits, Mass>& candidates, KeyIndex worst_candidate,
+                                    Survivors<Bits>& kept, float top_p) {
   const Mass listed = mass_of_candidates(candidates, kept);
-  const Mass total =
-      kept.range.last <= candidates.cutoff() ? listed : mass_of_row(row, cluster, kept.by_mass);
+  const auto give_up = [&] { kept.listed_if_unfinished = listed; };
+  Mass total = listed;
+  if (kept.range.last > candidates.cutoff()) {
+    if (kGivesUpIfFlat && seems_flat(row, kept.by_mass, candidates.cutoff(), listed, top_p))
+      return give_up();
+    total = mass_of_row(row, cluster, kept.by_mass);
+  }
   const Mass target = nucleus(top_p, total);
   WeightedRange<Mass> range{kept.range.first, min(kept.range.last, worst_candidate), 0, listed};
   if (listed < target) {
+    if (kGivesUpIfFlat) return give_up();
     range = {candidates.cutoff() + 1, kept.range.last, listed, total - listed};
     candidates.widen();
   }
-  return candidates.threshold(kept.by_mass, range, target);
+  kept.range.last = candidates.threshold(kept.by_mass, range, target);
 }
 
-// A row's survivors, found in two steps.
-template <typename Bits>
-class SurvivorSearch {
- public:
-  // Lists the candidates, and applies all but top-p.
-  JAX_TOPK_DEVICE SurvivorSearch(const LogitsProblem& problem, const Row<Bits>& row,
-                                 Cluster cluster, const Request& request,
-                                 Candidates<Bits, Mass>& candidates)
-      : row_(row),
-        cluster_(cluster),
-        candidates_(candidates),
-        top_p_(request.top_p),
-        most_(max_survivors(request, problem.input.n)),
-        all_(list(candidates, most_ < row.length() ? most_ : 1)),
-        kept_(survivors_from<Bits>(problem, request, all_.inside ? all_.best : kWorstItem, most_)) {
-    if (most_ <= all_.inside) kept_.range.last = candidates.last_winner(all_, most_);
-  }
-
-  JAX_TOPK_DEVICE const Survivors<Bits>& so_far() const { return kept_; }
-  JAX_TOPK_DEVICE bool needs_nucleus() const { return most_ > 1 && top_p_ < 1; }
-
-  // Leaves the candidates holding every survivor.
-  JAX_TOPK_DEVICE const Survivors<Bits>& finish() {
-    if (all_.inside == 0) return kept_;
-    if (needs_nucleus())
-      kept_.range.last = end_of_nucleus(row_, cluster_, candidates_, all_.worst, kept_, top_p_);
-    if (kept_.range.last > candidates_.cutoff() && kept_.meets_min_p(candidates_.cutoff()))
-      candidates_.widen();
-    return kept_;
-  }
-
- private:
-  JAX_TOPK_DEVICE static KeyRange list(Candidates<Bits, Mass>& candidates, uint32_t needed) {
-    clear(&shared<LogitsStorage>().masses);
-    return candidates.fill(needed);
-  }
-
-  const Row<Bits>& row_;
-  Cluster cluster_;
-  Candidates<Bits, Mass>& candidates_;
-  float top_p_;
-  uint32_t most_;
-  KeyRange all_;
-  Survivors<Bits> kept_;
-};
+// Leaves `candidates` holding every survivor.
+template <bool kGivesUpIfFlat, typename Bits>
+JAX_TOPK_DEVICE Survivors<Bits> find_survivors(const LogitsProblem& problem, const Row<Bits>& row,
+                                               Cluster cluster, const Request& request,
+                                               Candidates<Bits, Mass>& candidates) {
+  clear(&shared<LogitsStorage>().masses);
+  uint32_t most = max_survivors(request, problem.input.n);
+  const KeyRange all = candidates.fill(most < row.length() ? most : 1);
+  Survivors<Bits> kept =
+      survivors_from<Bits>(problem, request, all.inside ? all.best : kWorstItem, most);
+  if (all.inside == 0) return kept;
+  if (most <= all.inside) kept.range.last = candidates.last_winner(all, most);
+  if (most > 1 && request.top_p < 1)
+    cut_to_nucleus<kGivesUpIfFlat>(row, cluster, candidates, all.worst, kept, request.top_p);
+  if (kept.range.last > candidates.cutoff() && kept.meets_min_p(candidates.cutoff()))
+    candidates.widen();
+  return kept;
+}
 
 }  // namespace jax_topk

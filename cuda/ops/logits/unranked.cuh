@@ -37,19 +37,6 @@ JAX_TOPK_DEVICE uint32_t write_divided(const LogitsProblem& problem, const Row<B
   return key_of_float(best);
 }
 
-// Whether divide.cu left any piece of the row to be done again.
-JAX_TOPK_DEVICE bool has_marked_piece(const LogitsProblem& problem, Cluster cluster) {
-  const float* results = problem.filtered + int64_t{cluster.row()} * problem.input.n;
-  bool is_marked = false;
-  for (uint32_t i = threadIdx.x; i < ceil_div<uint32_t>(problem.input.n, problem.piece_length);
-       i += blockDim.x) {
-    const float first = results[i * problem.piece_length];
-    is_marked |= first != first;
-  }
-  if (!__syncthreads_or(is_marked)) return false;
-  return cluster.sync(), true;  // Every block has seen the marks before any writes over them.
-}
-
 // One read does, or two with min-p. False if they were in vain, since the best entry came out
 // infinite.
 template <typename Bits, int kWords>
