@@ -99,7 +99,7 @@ JAX_TOPK_DEVICE void give_verdict(const LogitsProblem& problem, const DividePlan
 }
 
 template <typename Bits>
-__global__ void __launch_bounds__(kMaxBlockThreads, 2)
+__global__ void __launch_bounds__(kMaxBlockThreads)
     divide_tiles(const __grid_constant__ LogitsProblem problem,
                  const __grid_constant__ DividePlan plan) {
   const TopKProblem& input = problem.input;
