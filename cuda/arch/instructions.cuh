@@ -15,6 +15,13 @@
 // 64-bit word. Older architectures go without it too, since a driver may assemble their PTX.
 #define JAX_TOPK_HAS_REDUX (__CUDA_ARCH__ >= 800 && JAX_TOPK_NVCC >= 1205)
 
+// How many blocks of kMaxBlockThreads a multiprocessor can hold. ptxas warns of a larger bound.
+#if __CUDA_ARCH__ == 800 || __CUDA_ARCH__ == 900 || __CUDA_ARCH__ == 1000
+#define JAX_TOPK_RESIDENT_FULL_BLOCKS 2
+#else
+#define JAX_TOPK_RESIDENT_FULL_BLOCKS 1
+#endif
+
 namespace jax_topk {
 
 JAX_TOPK_DEVICE unsigned char* shared_memory() {

@@ -60,6 +60,15 @@ def is_quicker_to_sort(count: int, rows: int) -> bool:
     return isinstance(count, int) and count * rows > tuned.max_slots_times_rows
 
 
+def _starts_of_runs(named: jax.Array, rows: int) -> jax.Array:
+    """For 0 to `rows`, how many of the ascending `named` are below it."""
+    places = lax.iota(jnp.int32, len(named))
+    # Only a run's last slot writes, so no number of repeats makes the writes contend.
+    is_last = named != jnp.append(named, rows)[1:]
+    ends = jnp.zeros(rows + 1, jnp.int32).at[jnp.where(is_last, named, rows) + 1]
+    return lax.cummax(ends.set(places + 1, mode="drop"))
+
+
 def group_slots(indices: jax.Array, rows: int, *, on_gpu: bool) -> tuple[jax.Array, jax.Array]:
     """For int32 `indices [B, S]`, returns `starts [B, rows + 1]` and `slots [B, S]`.
 
@@ -72,9 +81,4 @@ def group_slots(indices: jax.Array, rows: int, *, on_gpu: bool) -> tuple[jax.Arr
         return starts, slots
     numbers = lax.broadcasted_iota(jnp.int32, indices.shape, 1)
     named, slots = lax.sort((filled_or_last(indices, rows), numbers), num_keys=1)
-    if jax.export.is_symbolic_dim(count):  # A search needs a fixed length.
-        sizes = jax.vmap(lambda row: jnp.bincount(row + 1, length=rows + 1))(named)
-        return sizes.cumsum(-1, dtype=jnp.int32), slots
-    wanted = jnp.arange(rows + 1, dtype=jnp.int32)
-    # Not unrolled: XLA can then take minutes to compile it.
-    return jax.vmap(lambda row: count_below(row, wanted))(named), slots
+    return jax.vmap(lambda own: _starts_of_runs(own, rows))(named), slots

@@ -1,6 +1,5 @@
 """filter_logits and sample, as operations on logits, a Request and, to sample, a NoiseSource."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -124,12 +123,9 @@ def _sample_in_xla(
     )
 
 
-def _filter_beats_xla(operands: Any, options: Options) -> bool:
-    """With min_p alone, XLA spreads a row over the whole GPU."""
-    is_giant = options.has_min_p and operands[0].shape[-1] >= tuning.MIN_GIANT_UNRANKED_ROW
-    return not (
-        options.max_k is None and is_giant and has_rows_up_to(operands, tuning.MAX_FEW_ROWS)
-    )
+def _filter_beats_xla(_: Any, options: Options) -> bool:
+    """With min_p alone, XLA's two passes are quicker than listing candidates."""
+    return options.max_k is not None or not options.has_min_p
 
 
 def _sample_beats_xla(operands: Any, options: Options) -> bool:
@@ -139,7 +135,9 @@ def _sample_beats_xla(operands: Any, options: Options) -> bool:
     if options.has_min_p:
         is_small = has_rows_up_to(operands, tuning.MAX_MIN_P_ENTRIES_FOR_XLA // n)
         is_long = n >= tuning.MIN_UNFILTERED_ROW_FOR_KERNEL
-        return is_long and not is_small and _filter_beats_xla(operands, options)
+        is_giant = n >= tuning.MIN_GIANT_UNRANKED_ROW
+        are_few = has_rows_up_to(operands, tuning.MAX_FEW_ROWS)
+        return is_long and not is_small and not (is_giant and are_few)
     few = max(tuning.MAX_FEW_ROWS, tuning.MAX_UNFILTERED_ENTRIES_FOR_XLA // n)
     return n >= tuning.MIN_UNFILTERED_ROW_FOR_KERNEL and not has_rows_up_to(operands, few)
 
@@ -150,9 +148,7 @@ _call_draw = partitionable_call("jax_topk_draw")
 
 
 def _choose_filter_call(options: Options) -> Rule:
-    if options.max_k is None:
-        return functools.partial(_call_divide, has_min_p=options.has_min_p)
-    return _call_filter
+    return _call_divide if options.max_k is None and not options.has_min_p else _call_filter
 
 
 def _define(

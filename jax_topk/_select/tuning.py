@@ -17,7 +17,7 @@ MAX_FEW_ROWS = 8
 # From this length on, a mask of so few rows is quicker through top_k, if k is a small part of it.
 MIN_GIANT_ROW = 2**21
 MIN_GIANT_ROW_OVER_K = 16
-# From this one on, a sampler with min_p alone is quicker in XLA.
+# From this one on, a draw with min_p alone is quicker in XLA.
 MIN_GIANT_UNRANKED_ROW = 2**19
 
 # With no filter, the sampler's kernel skips most of the noise's arithmetic. That outweighs its

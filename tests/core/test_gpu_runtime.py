@@ -37,6 +37,10 @@ def our_launches(work, folder):
     ]
 
 
+def products_in_cuda(rows, sizes):
+    return programs.products(rows, sizes, "cuda")
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("program", "check", "kernels"),
@@ -54,14 +58,15 @@ def our_launches(work, folder):
         ),
         (programs.reductions, programs.check_reductions, ["jax_topk_reduce_grouped", "backward"]),
         (programs.products, programs.check_products, ["grouped_product", "grouped_outer"]),
+        (products_in_cuda, programs.check_products, ["grouped_product", "grouped_outer"]),
     ],
-    ids=["selections", "merges", "uses", "reductions", "products"],
+    ids=["selections", "merges", "uses", "reductions", "products", "products in CUDA"],
 )
 def test_kernels_are_captured_in_command_buffers_and_replayed(program, check, kernels, tmp_path):
     if program in (programs.reductions, programs.products) and jax.__version_info__ < (0, 11):
         pytest.skip("Triton kernels are captured from jax 0.11 on")
-    if program is programs.products:
-        skip_unless_it_multiplies(None)
+    if check is programs.check_products:
+        skip_unless_it_multiplies(None if program is programs.products else "cuda")
     compiled = jax.jit(program, compiler_options=GRAPHS)
     check(compiled, 3, "gpu")
     ours = our_launches(lambda: [check(compiled, 3, "gpu", seed) for seed in (1, 2, 3)], tmp_path)

@@ -13,10 +13,12 @@ from jax_topk import grouped_matmul, mx
 from jax_topk._core import capability
 from jax_topk._core import triton as runtime
 from jax_topk._core.native import LIBRARIES
+from jax_topk._moe.matmul import primitive
 from tests.support import float_oracle
 from tests.support.expert_cases import LAYERS, MATMULS, Layer, Matmul, wide
 from tests.support.inputs import BF16
 from tests.support.lowered import SHARED_KIB, triton_kernels
+from tests.support.oracle import assert_same_bits
 from tests.support.triton_backends import skip_unless_it_multiplies
 
 needs_compilers = pytest.mark.skipif(
@@ -34,6 +36,11 @@ def lower_for(monkeypatch):
 
     yield lower
     jax.clear_caches()
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(primitive, "is_small", lambda *_: False)
 
 
 def products_in(text):
@@ -62,11 +69,34 @@ def training(case, implementation=None, **options):
     ],
     ids=str,
 )
-def test_every_product_is_in_a_kernel(lower_for, architecture, case, cuda):
+def test_every_product_is_in_a_kernel(lower_for, as_if_large, architecture, case, cuda):
     assert products_in(lower_for(architecture, training(case)).as_text()) == {
         "cuda": cuda,
         "xla": 0,
     }
+
+
+@needs_compilers
+@pytest.mark.parametrize(
+    ("rows", "groups", "has_triton", "cuda"),
+    [(64, 2, True, 0), (64, 2, False, 1), (2**14, 2, True, 1), (64, 512, True, 1)],
+)
+def test_small_products_go_to_triton(lower_for, monkeypatch, rows, groups, has_triton, cuda):
+    if not has_triton:
+        monkeypatch.setattr(runtime, "why_missing", lambda: "it is not installed")
+    operands = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(rows, 256), (groups, 256, 256)])
+    text = lower_for(90, grouped_matmul, *operands, np.ones(groups, "i4")).as_text()
+    assert products_in(text) == {"cuda": cuda, "xla": 0}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("kind", ["bf16", "f16"])
+@pytest.mark.parametrize("sizes", [(1, 2), (40, 70), (700, 300)])
+def test_plain_products_have_the_same_bits_in_both_kernels(sizes, kind, transposed):
+    skip_unless_it_multiplies("cuda")
+    case = Matmul(kind, sizes=sizes, depth=1032, width=264, transposed=transposed)
+    assert_same_bits(case.run("triton", precision=None), case.run("cuda", precision=None))
 
 
 @needs_compilers
@@ -84,7 +114,7 @@ def test_what_no_kernel_takes(lower_for):
 
 
 @needs_compilers
-def test_vmap_makes_one_call_and_copies_no_weights(lower_for):
+def test_vmap_makes_one_call_and_copies_no_weights(lower_for, as_if_large):
     mapped = jax.vmap(jax.vmap(grouped_matmul, (0, None, 0)), (0, None, None))
     operands = jnp.ones((2, 3, 9, 16), BF16), jnp.ones((5, 16, 24), BF16), jnp.ones((3, 5), int)
     text = lower_for(90, mapped, *operands).as_text()
@@ -196,7 +226,7 @@ def test_arrays_past_32_bit_offsets(name):
 @needs_compilers
 @pytest.mark.parametrize("architecture", [80, 90])
 @pytest.mark.parametrize("axis_name", [None, "a"])
-def test_on_a_mesh_each_device_runs_the_kernels(lower_for, architecture, axis_name):
+def test_on_a_mesh_each_device_runs_the_kernels(lower_for, as_if_large, architecture, axis_name):
     case = Layer("bf16", tokens=44, is_pair=True, bias="f32", capacity=axis_name and 5, devices=4)
 
     def layer(operands):

@@ -32,7 +32,7 @@ gpu_device_info {{
   device_memory_size: 16000000000 memory_bandwidth: 1000000000000 l2_cache_size: 4194304
 }}
 """
-TOKENS, EXPERTS, WIDTH = 2048, 8, 512
+TOKENS, EXPERTS, WIDTH = 4096, 8, 512
 
 
 def layer(x, logits, up, down):

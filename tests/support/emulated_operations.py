@@ -56,8 +56,7 @@ def _filter_or_draw(x, noise, device, temperature=1.0, top_k=0, top_p=1.0, min_p
         pointer(x),
         pointer(settings),
         len(columns),
-        not noise and np.ndim(top_k) == np.ndim(top_p) == 0 and (top_k, top_p) == (0, 1),
-        bool(np.any(min_p)),
+        not noise and all(map(np.array_equal, (top_k, top_p, min_p), (0, 1, 0))),
         *map(pointer, results),
         ctypes.byref(bytes_read),
     )

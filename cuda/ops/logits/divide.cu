@@ -1,4 +1,4 @@
-// filter_logits with neither top-k nor top-p, which is little more than a division. A block takes a
+// filter_logits with only a temperature, which is little more than a division. A block takes a
 // tile of whole rows, or a piece of a long one.
 #include "collectives/lane_group.cuh"
 #include "ops/logits/survivors.cuh"
@@ -10,17 +10,17 @@ namespace {
 constexpr int kInFlight = 8;
 
 // What becomes of a row's entries.
-struct alignas(16) Verdict {
-  float best, steepness, min_log2_ratio, divisor;
+struct alignas(8) Verdict {
+  float divisor;
+  int32_t only;  // The one column that it keeps, or -1.
 };
 
 struct DividePlan {
-  uint32_t rows, length;  // Of a tile.
-  uint32_t pieces;        // Of a row.
-  bool has_one_request;   // For a whole tile.
-  uint32_t row_threads;   // That look for its best entry.
+  uint32_t rows, length;     // Of a tile.
+  uint32_t pieces;           // Of a row.
+  bool has_one_temperature;  // For a whole tile.
+  uint32_t row_threads;      // That look for its best entry.
   SharedArray<Verdict> verdicts;
-  SharedArray<int32_t> only;    // For each row, the one column that it keeps, or -1.
   SharedArray<KeyIndex> bests;  // For each row, and each warp that works on it.
   SharedArray<unsigned char> logits;
 };
@@ -92,14 +92,12 @@ JAX_TOPK_DEVICE void give_verdict(const LogitsProblem& problem, const DividePlan
   for (uint32_t warp = 0; warp < warps; ++warp)
     best = min(best, plan.bests.data()[row * warps + warp]);
   uint32_t most = max_survivors(request, 2);
-  const Survivors<Bits> kept = survivors_from<Bits>(problem, request, best, most);
-  plan.verdicts.data()[row] = {kept.by_mass.logit(best), kept.by_mass.steepness(),
-                               kept.min_log2_ratio, kept.divisor};
-  plan.only.data()[row] = most == 1 ? static_cast<int32_t>(index_of(best)) : -1;
+  const float divisor = survivors_from<Bits>(problem, request, best, most).divisor;
+  plan.verdicts.data()[row] = {divisor, most == 1 ? static_cast<int32_t>(index_of(best)) : -1};
 }
 
 template <typename Bits>
-__global__ void __launch_bounds__(kMaxBlockThreads)
+__global__ void __launch_bounds__(kMaxBlockThreads, JAX_TOPK_RESIDENT_FULL_BLOCKS)
     divide_tiles(const __grid_constant__ LogitsProblem problem,
                  const __grid_constant__ DividePlan plan) {
   const TopKProblem& input = problem.input;
@@ -113,7 +111,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   const Request request = request_of(problem, first_row + min(threadIdx.x, rows - 1));
   const Bits* source = static_cast<const Bits*>(input.operand) + start;
   float* results = problem.filtered + start;
-  const bool is_plain = plan.has_one_request && !is_greedy(request) && !(request.min_p > 0);
+  const bool is_plain = plan.has_one_temperature && !is_greedy(request);
   if (is_plain && divide_all(problem, source, count, request.temperature, results)) return;
 
   load_each(source, count, [&](Bits bits, uint32_t i) { logits[i] = bits; });
@@ -126,7 +124,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   }
   __syncthreads();
 
-  if (plan.pieces > 1 && plan.only.data()[0] >= 0) {
+  if (plan.pieces > 1 && plan.verdicts.data()[0].only >= 0) {
     if (threadIdx.x == 0) *results = NAN;  // A mark: it depends on the rest of the row.
     return;
   }
@@ -135,12 +133,9 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 #pragma unroll 2
   for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
     const Verdict verdict = plan.verdicts.data()[row];
-    const int32_t only = plan.only.data()[row];
     const float logit = to_float<Bits>(logits[i], problem.type);
     const bool is_kept =
-        only >= 0 ? column == static_cast<uint32_t>(only)
-                  : logit > -INFINITY && !(log2_ratio(logit, 0.5f * verdict.best,
-                                                      verdict.steepness) < verdict.min_log2_ratio);
+        verdict.only >= 0 ? column == static_cast<uint32_t>(verdict.only) : logit > -INFINITY;
     results[i] = divided_if(is_kept, logit, verdict.divisor);
     row += row_step, column += column_step;
     if (column >= length) ++row, column -= length;
@@ -199,21 +194,18 @@ void launch_settling(Stream& stream, const LogitsProblem& problem, uint32_t piec
 
 }  // namespace
 
-void launch_divide(Stream& stream, const LogitsProblem& problem, bool has_min_p,
-                   const DeviceLimits& device) {
+void launch_divide(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device) {
   const LogitsTuning tuning = tuning_for(device, kLogitsTuning);
   const TopKProblem& input = problem.input;
   const bool is_long = input.n > tuning.max_whole_row_to_divide;
-  if (input.shared_rows.rows || (is_long && has_min_p))
-    return launch_logits(stream, problem, device);
+  if (input.shared_rows.rows) return launch_logits(stream, problem, device);
 
   const int tile = power_of_two_within(input.rows * input.n / device.multiprocessors / 2,
                                        tuning.min_divide_tile, tuning.divide_tile);
   DividePlan plan{uint32_t(clamp(tile / input.n, 1, tuning.max_divide_rows)),
                   uint32_t(is_long ? tile : input.n)};
   plan.pieces = ceil_div<uint32_t>(input.n, plan.length);
-  const auto varies = [&](Word word) { return problem.settings[int(word)].stride != 0; };
-  plan.has_one_request = plan.rows == 1 || !(varies(Word::kTemperature) || varies(Word::kMinP));
+  plan.has_one_temperature = plan.rows == 1 || !problem.settings[int(Word::kTemperature)].stride;
   const int64_t blocks = ceil_div<int64_t>(input.rows, plan.rows) * plan.pieces;
   const int each = blocks > 2 * device.multiprocessors ? tuning.divided_per_thread
                                                        : tuning.divided_per_idle_thread;
@@ -221,7 +213,6 @@ void launch_divide(Stream& stream, const LogitsProblem& problem, bool has_min_p,
   plan.row_threads = floor_power_of_two(max(threads / plan.rows, 1u));
   LaunchShape shape{static_cast<unsigned>(blocks), threads};
   append(plan.verdicts, plan.rows, shape.shared_bytes);
-  append(plan.only, plan.rows, shape.shared_bytes);
   append(plan.bests, plan.rows * ceil_div(plan.row_threads, 32u), shape.shared_bytes);
   append(plan.logits, plan.rows * plan.length * input.element_bytes, shape.shared_bytes);
   if (shape.shared_bytes > device.shared_bytes) return launch_logits(stream, problem, device);

@@ -27,9 +27,9 @@ inline bool take_settings(ffi::RemainingArgs settings, LogitsProblem& problem) {
 }
 
 // The result is float32 [*batch, n], or for a draw int32 [*batch, 1].
-template <bool kDraws, typename Launch>
-ffi::Error with_logits_problem(ffi::AnyBuffer logits, ffi::RemainingArgs settings,
-                               LogitsResult<kDraws> result, Launch launch) {
+template <bool kDraws, auto kLaunch = launch_logits>
+ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::RemainingArgs settings,
+                      LogitsResult<kDraws> result) {
   if (logits.element_count() == 0 || result->element_count() == 0) return ffi::Error::Success();
   const auto refusal = [] { return mismatch(kDraws ? "sample" : "filter_logits"); };
   const auto type = float_type_of(logits);
@@ -45,27 +45,11 @@ ffi::Error with_logits_problem(ffi::AnyBuffer logits, ffi::RemainingArgs setting
     if (problem.words != kFilterWords) return refusal();
     problem.filtered = result->typed_data();
   }
-  return launch(problem);
-}
-
-template <bool kDraws>
-ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::RemainingArgs settings,
-                      LogitsResult<kDraws> result) {
-  return with_logits_problem<kDraws>(logits, settings, result, [&](const LogitsProblem& problem) {
-    return on_device(handle, launch_logits, problem);
-  });
-}
-
-inline ffi::Error run_divide(cudaStream_t handle, ffi::AnyBuffer logits,
-                             ffi::RemainingArgs settings, LogitsResult<false> result,
-                             bool has_min_p) {
-  return with_logits_problem<false>(logits, settings, result, [&](const LogitsProblem& problem) {
-    return on_device(handle, launch_divide, problem, has_min_p);
-  });
+  return on_device(handle, kLaunch, problem);
 }
 
 JAX_TOPK_HANDLER(kFilter, run_logits<false>);
-JAX_TOPK_HANDLER(kDivide, run_divide, "has_min_p");
+JAX_TOPK_HANDLER(kDivide, (run_logits<false, launch_divide>));
 JAX_TOPK_HANDLER(kDraw, run_logits<true>);
 
 }  // namespace jax_topk

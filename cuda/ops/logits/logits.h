@@ -33,7 +33,7 @@ struct LogitsTuning : CandidatesTuning {
   // entries for each lane, more lanes repeat a row's fixed work.
   int short_max_n = 96, short_lane_entries = 10;
 
-  // With nothing to rank, a longer row is cut into pieces.
+  // With only a temperature, a longer row is cut into pieces.
   int max_whole_row_to_divide = 1 << 14;
   // A tile's entries, and its rows. More spread its barriers further, and fill the chip later.
   int min_divide_tile = 1024, divide_tile = 4096, max_divide_rows = 512;
@@ -88,8 +88,7 @@ void with_kernel_types(const LogitsProblem& problem, Function function) {
 
 void launch_short_logits(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
 void launch_logits(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
-// For a filter whose rows have neither top-k nor top-p.
-void launch_divide(Stream& stream, const LogitsProblem& problem, bool has_min_p,
-                   const DeviceLimits& device);
+// For a filter whose rows have only a temperature.
+void launch_divide(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
 
 }  // namespace jax_topk

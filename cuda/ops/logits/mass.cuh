@@ -11,11 +11,6 @@ namespace jax_topk {
 
 using Mass = uint64_t;  // In fixed point, so that a sum's order cannot matter.
 
-// Of a logit's probability to the best one's. Halves cannot overflow when they are subtracted.
-JAX_TOPK_DEVICE float log2_ratio(float logit, float half_best, float steepness) {
-  return fmaf(logit, 0.5f, -half_best) * steepness;
-}
-
 // Weighs items by their probability, relative to the best one's.
 template <typename Bits>
 class ByMass {
@@ -37,9 +32,9 @@ class ByMass {
     return logit_of_bits(problem_.input.codec.template bits<Bits>(key_of(item)));
   }
 
-  JAX_TOPK_DEVICE float steepness() const { return steepness_; }
+  // Halves cannot overflow when they are subtracted.
   JAX_TOPK_DEVICE float log2_ratio(float logit) const {
-    return jax_topk::log2_ratio(logit, half_best_, steepness_);
+    return fmaf(logit, 0.5f, -half_best_) * steepness_;
   }
   // A mass as a multiple of the best entry's.
   JAX_TOPK_DEVICE float in_bests(Mass mass) const { return static_cast<float>(mass) / unit_; }

@@ -17,7 +17,7 @@ from jax_topk._moe.matmul import hopper, reference
 from jax_topk._moe.matmul.activation import activate
 from jax_topk._moe.matmul.problem import MIN_CAPABILITY, Factors, Options, OuterFactors, Product
 from jax_topk._moe.matmul.tiles import group_bounds
-from jax_topk._moe.matmul.tuning import outer_splits
+from jax_topk._moe.matmul.tuning import is_small, outer_splits
 from jax_topk._moe.reduce.fused import is_swiglu, why_no_kernel
 from jax_topk.mx._array import MXArray
 
@@ -70,13 +70,22 @@ def _is_built_in(options: Options) -> bool:
 
 def _prefers_hopper(factors: Factors, options: Options) -> bool:
     """Only Triton can fuse a user's activation, but it is slow to decode MX weights."""
-    is_mx = isinstance(factors.weights[0], MXArray)
-    return is_mx or _is_built_in(options) or bool(why_no_kernel("activation", options.activation))
+    if isinstance(factors.weights[0], MXArray) or runtime.why_missing():
+        return True
+    if options.activation:
+        return _is_built_in(options) or bool(why_no_kernel("activation", options.activation))
+    # The size of the batch may choose only where both kernels give the same bits.
+    matrices = factors.weights[0].shape[-3:]
+    is_plain = len(factors.weights) == 1 and not factors.bias
+    return not (is_plain and is_small(stack_size(factors), factors.row_count(), *matrices))
 
 
-def _hopper_needs_no_split(factors: OuterFactors, _: Options) -> bool:
+def _outer_prefers_hopper(factors: OuterFactors, _: Options) -> bool:
     """Only Triton splits a sum. Without it, whole sums are still far quicker than XLA's."""
-    return outer_splits(factors) == 1 or bool(runtime.why_missing())
+    left, right, sizes = factors
+    shape = stack_size(factors), left.shape[1], sizes.shape[1], left.shape[2], right.shape[2]
+    suits_triton = outer_splits(factors) > 1 or is_small(*shape)
+    return not suits_triton or bool(runtime.why_missing())
 
 
 def _product_on_hopper(factors: Factors, options: Options) -> Product:
@@ -115,6 +124,6 @@ product_p = Operation(
 outer_p = Operation(
     "jax_topk_grouped_outer",
     stacked(reference.outer, lowered=_in_xla),
-    _hopper_kernel(hopper.outer, hopper.why_no_outer, is_default=_hopper_needs_no_split),
+    _hopper_kernel(hopper.outer, hopper.why_no_outer, is_default=_outer_prefers_hopper),
     runtime.triton_kernel(_outer_in_triton, _why_not_triton),
 )

@@ -17,6 +17,10 @@ class Tuning(NamedTuple):
     # meets this many columns, copying the rows first costs less.
     min_group_rows_to_copy: int = 256
     min_columns_to_copy: int = 4096
+    # Hopper's kernel takes 3 microseconds longer to start than Triton's. It makes that up only with
+    # more multiplications than this, or more entries in its matrices.
+    max_small_multiplications: int = 2**29
+    max_small_entries: int = 2**24
 
     # The rest are the Triton kernels'. Larger tiles read each operand less often, and take more
     # registers and shared memory. The widest needs operands that are not converted.
@@ -56,6 +60,15 @@ _TABLE = {90: Tuning()}  # Measured on an H100.
 
 def tuning() -> Tuning:
     return tuning_for(_TABLE)
+
+
+def is_small(stack: int, rows: int, groups: int, height: int, width: int) -> bool:
+    multiplications, entries = (stack * count * height * width for count in (rows, groups))
+    return (
+        isinstance(multiplications * entries, int)
+        and multiplications <= tuning().max_small_multiplications
+        and entries <= tuning().max_small_entries
+    )
 
 
 def outer_splits(factors: OuterFactors) -> int:

@@ -166,7 +166,7 @@ const char* emulate_top_k_mask(const TopKShape* shape, const DeviceLimits* devic
 
 const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, ElementType type,
                            const void* logits, const uint32_t* settings, int32_t words,
-                           bool only_divides, bool has_min_p, float* filtered, int32_t* tokens,
+                           bool only_divides, float* filtered, int32_t* tokens,
                            int64_t* bytes_read) {
   LogitsProblem problem{whole_rows(*shape, type, true, logits), type, words, {}, filtered, tokens};
   for (int i = 0; i < words; ++i) {
@@ -176,11 +176,7 @@ const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, E
     problem.settings[i] = {settings + i, uint32_t(varies * words)};
   }
   Stream stream = stream_watching(problem.input, *device);
-  if (only_divides) {
-    launch_divide(stream, problem, has_min_p, *device);
-  } else {
-    launch_logits(stream, problem, *device);
-  }
+  (only_divides ? launch_divide : launch_logits)(stream, problem, *device);
   *bytes_read = stream.bytes_read();
   return stream.error();
 }
