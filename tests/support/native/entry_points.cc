@@ -176,7 +176,11 @@ const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, E
     problem.settings[i] = {settings + i, uint32_t(varies * words)};
   }
   Stream stream = stream_watching(problem.input, *device);
-  (only_divides ? launch_divide : launch_logits)(stream, problem, *device);
+  if (only_divides) {
+    launch_divide(stream, problem, *device);
+  } else {
+    launch_logits(stream, problem, *device);
+  }
   *bytes_read = stream.bytes_read();
   return stream.error();
 }
