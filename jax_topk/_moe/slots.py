@@ -62,7 +62,7 @@ def is_quicker_to_sort(count: int, rows: int) -> bool:
 
 def _starts_of_runs(named: jax.Array, rows: int) -> jax.Array:
     """For 0 to `rows`, how many of the ascending `named` are below it."""
-    places = lax.iota(jnp.int32, len(named))
+    places = lax.iota(jnp.int32, named.size)
     # Only a run's last slot writes, so no number of repeats makes the writes contend.
     is_last = named != jnp.append(named, rows)[1:]
     ends = jnp.zeros(rows + 1, jnp.int32).at[jnp.where(is_last, named, rows) + 1]
