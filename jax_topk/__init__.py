@@ -1,6 +1,7 @@
 """Exact top-k for JAX at the speed of memory, with routers, samplers and masks built on it."""
 
 from jax_topk import mx
+from jax_topk._accelerate.api import accelerate
 from jax_topk._core.export import export_checks
 from jax_topk._moe.dispatch.api import dispatch
 from jax_topk._moe.dispatch.reference import Dispatch
@@ -21,6 +22,7 @@ __all__ = [
     "FlexArray",
     "Flexpoint",
     "Fused",
+    "accelerate",
     "dispatch",
     "expert_mlp",
     "export_checks",

@@ -59,13 +59,18 @@ def from_host(settings: Any, dtype: Any = None) -> Any:
         return None if settings is None else jnp.asarray(settings, dtype)
 
 
+def has_bits(dtype: Any) -> bool:
+    """Whether XLA has integers of the same width."""
+    return not dtype.name.startswith("float6_")
+
+
 def real_array(name: str, value: Any) -> jax.Array:
     if not isinstance(value, jax.Array | np.ndarray | np.generic | bool | int | float):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
     dtype = value.dtype if hasattr(value, "dtype") else np.result_type(value)
     if not any(jnp.issubdtype(dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
         raise TypeError(f"{name} must have a real type, got {dtype}")
-    if dtype.name.startswith("float6_"):  # XLA has no integers of that width to hold their bits.
+    if not has_bits(dtype):
         raise TypeError(f"{name} has type {dtype}, which is not supported; convert it to float8")
     return jnp.asarray(value) if isinstance(value, jax.Array | np.ndarray) else from_host(value)
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_topk._core.primitive import define_primitive, may_be_split
+from jax_topk._core.primitive import define_primitive, split_count
 
 TARGETS: list[str] = []
 
@@ -67,7 +67,7 @@ def _lower(
 ) -> Any:
     # XLA splits every operand of a call, so what rows share is repeated for each. Where nothing can
     # be split, the call declares no batch axes instead.
-    batch, is_split = results[0].shape[:batch_rank], may_be_split(ctx)
+    batch, is_split = results[0].shape[:batch_rank], split_count(ctx) > 1
     types: Any = ctx.avals_in
     own = len(operands) - shared
     shapes = [(*batch, *x.shape[batch_rank:]) for x in types[:own]]

@@ -11,7 +11,7 @@ import jax
 from jax.interpreters import ad, mlir
 
 from jax_topk._core.choice import Kernel, choose_kernel
-from jax_topk._core.primitive import Rule, define_primitive, may_be_split
+from jax_topk._core.primitive import Rule, define_primitive, split_count
 
 
 class Target(NamedTuple):
@@ -81,7 +81,7 @@ class Operation:
 
     def _lower(self, platform: str | None, ctx: Any, *values: Any, tree: Any, options: Any) -> Any:
         def run(*arrays: jax.Array) -> list[jax.Array]:
-            operands, target = tree.unflatten(arrays), Target(platform, may_be_split(ctx))
+            operands, target = tree.unflatten(arrays), Target(platform, split_count(ctx) > 1)
             if kernel := choose_kernel(self._kernels, operands, options, platform):
                 return jax.tree.leaves(kernel.run(operands, options))
             return jax.tree.leaves(self._rules.reference(operands, options, target))

@@ -1,6 +1,7 @@
 """The one place that makes a JAX primitive, and helpers for writing its rules."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -47,15 +48,13 @@ def define_primitive(
     return primitive
 
 
-def may_be_split(ctx: mlir.LoweringRuleContext) -> bool:
-    """Whether XLA's partitioner may yet spread the operands over devices."""
-    devices = ctx.module_context.axis_context
+def split_count(ctx: mlir.LoweringRuleContext) -> int:
+    """Over how many devices XLA's partitioner may yet spread the operands."""
+    devices: Any = ctx.module_context.axis_context
     if isinstance(devices, mlir.SPMDAxisContext):
-        return any(
-            size > 1 and name not in devices.manual_axes
-            for name, size in devices.mesh.shape.items()
-        )
-    return not isinstance(devices, mlir.ShardingContext) or devices.num_devices > 1
+        sizes = devices.mesh.shape
+        return math.prod(sizes[name] for name in sizes if name not in devices.manual_axes)
+    return devices.num_devices
 
 
 def mapped_first(operands: Sequence[jax.Array], axes: Sequence[int | None]) -> list[jax.Array]:

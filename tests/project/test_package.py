@@ -3,7 +3,6 @@
 import doctest
 import os
 import re
-import runpy
 import subprocess
 import sys
 
@@ -65,7 +64,7 @@ PUBLIC = {
     name: getattr(module, name)
     for module in (jax_topk, jax_topk.mx)
     for name in module.__all__
-    if name != "mx"
+    if name not in ("mx", "accelerate")  # That one's example needs a process of its own.
 }
 
 
@@ -93,7 +92,12 @@ def test_examples_in_the_docs(page, tmp_path):
     if "import triton" in code:
         pytest.importorskip("triton")
     (tmp_path / "examples.py").write_text(code)  # Triton reads a kernel's source from its file.
-    runpy.run_path(str(tmp_path / "examples.py"))
+    python(
+        *("-W", "error", str(tmp_path / "examples.py")),
+        JAX_NUM_CPU_DEVICES="8",
+        JAX_NUMPY_RANK_PROMOTION="raise",
+        PYTHONPATH=os.pathsep.join(sys.path),
+    )
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ import pytest
 from jax_topk._core import assembler, capability, choice
 from jax_topk._core import triton as runtime
 from jax_topk._moe import slots
+from jax_topk._moe.matmul import primitive as matmul_primitive
 from jax_topk._moe.reduce import tuning as reduce_tuning
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -147,10 +148,11 @@ def skip_unless_it_multiplies(implementation):
         pytest.skip("the grouped products' kernels need sm_80 or later")
 
 
-# On Hopper the default is the CUDA kernel wherever that fits, which test_expert_kernels.py checks.
 @pytest.fixture(params=[*BACKENDS, pytest.param((None, "gpu"), id="gpu", marks=pytest.mark.gpu)])
-def expert_backend(request):
+def expert_backend(request, monkeypatch):
     if request.param[1] == "gpu":
         skip_unless_it_multiplies(request.param[0])
+    # So that on Hopper the default is the CUDA kernel wherever that fits.
+    monkeypatch.setattr(matmul_primitive, "is_small", lambda *_: False)
     with running_on(*request.param) as chosen:
         yield chosen

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -88,10 +87,7 @@ def _checked_sizes(value: Any, groups: int) -> jax.Array:
         raise ValueError(
             f"group_sizes must have one entry for each of the {groups} matrices, got {sizes.shape}"
         )
-    if jnp.iinfo(sizes.dtype).max >= arguments.AXIS_LIMIT:  # Narrowing must not wrap them round.
-        xp = np if isinstance(sizes, np.ndarray) else jnp
-        sizes = xp.clip(sizes, 0, arguments.AXIS_LIMIT - 1)
-    return jnp.asarray(sizes.astype(jnp.int32))
+    return checks.narrowed_sizes(sizes)
 
 
 def _forward(factors: Factors, options: Options, keeps: bool) -> Product:

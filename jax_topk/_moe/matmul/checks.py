@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from jax_topk._core import arguments
@@ -53,19 +54,32 @@ def checked_bias(
     return () if bias is None else (bias,)
 
 
+def narrowed_sizes(sizes: Any) -> jax.Array:
+    """As int32, without wrapping round."""
+    if jnp.iinfo(sizes.dtype).max >= arguments.AXIS_LIMIT:
+        xp = np if isinstance(sizes, np.ndarray) else jnp
+        sizes = xp.clip(sizes, 0, arguments.AXIS_LIMIT - 1)
+    return jnp.asarray(sizes.astype(jnp.int32))
+
+
+def plain_precision(parameter: Any) -> Any:
+    """From that of a dot's primitive, to a `lax.Precision` or else an algorithm."""
+    if isinstance(parameter, tuple):
+        return max(parameter, key=_PRECISIONS.index)
+    return _SAME_PRECISION.get(parameter, parameter or lax.Precision.DEFAULT)
+
+
 @functools.lru_cache(maxsize=64)
 def _precision_of_dot(precision: Any, default: Any) -> Any:
     del default  # It is read below, and is here for the cache.
     matrix = jax.ShapeDtypeStruct((1, 1), jnp.float32)
     program = jax.make_jaxpr(functools.partial(lax.dot, precision=precision))(matrix, matrix)
-    found = program.eqns[-1].params["precision"] or lax.Precision.DEFAULT
-    return max(found, key=_PRECISIONS.index) if isinstance(found, tuple) else found
+    return plain_precision(program.eqns[-1].params["precision"])
 
 
 def checked_precision(precision: Any) -> Any:
     """What `jnp.dot` would use here: a `lax.Precision`, or an algorithm."""
     try:
-        found = _precision_of_dot(precision, jax.config.jax_default_matmul_precision)
+        return _precision_of_dot(precision, jax.config.jax_default_matmul_precision)
     except (TypeError, ValueError) as error:
         raise ValueError(f"precision must be one that jnp.dot takes, got {precision!r}") from error
-    return _SAME_PRECISION.get(found, found)

@@ -1,0 +1,1 @@
+"""Runs JAX's own operations on our kernels."""
