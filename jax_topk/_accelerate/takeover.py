@@ -34,7 +34,7 @@ def take_over(primitive: Primitive, platform: str, replacer: Replacer) -> None:
     plain_context = jax.make_jaxpr(jax.lax.neg)(0.0).eqns[0].ctx
 
     def lower(ctx: mlir.LoweringRuleContext, *values: Any, **params: Any) -> Any:
-        is_on_host = ctx.jaxpr_eqn_ctx and ctx.jaxpr_eqn_ctx.compute_type == "device_host"
+        is_on_host = platform not in ctx.module_context.platforms  # By `compute_on`.
         if not is_on_host and not ctx.module_context.lowering_parameters.for_export:
             call = Call(ctx.avals_in, ctx.avals_out, params, platform, split_count(ctx))
             if replacement := replacer(call):

@@ -186,14 +186,16 @@ def test_approximations_are_exact(platform, mode, axis, aggregates):
     assert_selects(got, x, got[0].shape[axis], axis=axis, mode=mode)
 
 
-def test_work_for_the_host_is_left_to_jax(platform):
+def test_work_for_the_host_is_left_to_jax(monkeypatch):
     has_function = "f" in inspect.signature(compute_on.compute_on).parameters
     on_host = (compute_on.compute_on if has_function else compute_on.compute_on2)(
         lambda x: tuple(lax.top_k(x, 3)),
         compute_type="device_host",
         out_memory_spaces=jax.memory.Space.Device,
     )
-    assert "jax_topk" not in jax.jit(on_host).lower(ROWS).as_text()
+    assert "jax_topk" not in text_for_hopper(monkeypatch, on_host, ROWS)
+    saved = jax.export.export(jax.jit(on_host), platforms=["cpu"])(ROWS)
+    assert "jax_topk" not in operations_in(saved.mlir_module())
 
 
 def mesh_of(kind, devices=4):
