@@ -12,6 +12,7 @@ from jax_topk._moe.reduce.flexpoint import FlexArray, Flexpoint
 from jax_topk._moe.reduce.fused import Fused, swiglu_interleaved
 from jax_topk._moe.route.api import route
 from jax_topk._sampling.api import filter_logits, sample
+from jax_topk._search.api import top_k_dot
 from jax_topk._select.mask.api import top_k_mask
 from jax_topk._select.merge.api import merge_top_k
 from jax_topk._select.ranks.api import max_over_ranks
@@ -36,5 +37,6 @@ __all__ = [
     "sample",
     "swiglu_interleaved",
     "top_k",
+    "top_k_dot",
     "top_k_mask",
 ]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_topk._core.arguments import check_broadcasts, integers
+from jax_topk._core.placement import align_rows
 
 _INT32 = np.iinfo(np.int32)
 
@@ -86,3 +87,11 @@ def window_ends(
     if lengths is None:
         return begin, jnp.full_like(begin, n)
     return begin, begin + jnp.clip(jnp.maximum(lengths, 0) + jnp.minimum(starts, 0), 0, n - begin)
+
+
+def offset_by(offsets: jax.Array | None, indices: jax.Array) -> jax.Array:
+    """Padding stays -1."""
+    if offsets is None:
+        return indices
+    indices, offsets = align_rows(indices, offsets.astype(jnp.int32))
+    return jnp.where(indices < 0, -1, indices + offsets[..., None])

@@ -7,7 +7,7 @@ import pytest
 
 from tests import ROOT
 
-PYTHON_LAYERS = ["_core", "mx", "_select", "_moe", "_sampling", "_accelerate"]
+PYTHON_LAYERS = ["_core", "mx", "_select", "_moe", "_search", "_sampling", "_accelerate"]
 CUDA_LAYERS = ["arch", "collectives", "select", "ops"]
 SOURCES = [
     path.relative_to(ROOT).as_posix()

@@ -29,7 +29,7 @@ def _why_not_precision(options: Options) -> str | None:
     return None if is_plain else f"no kernel takes precision={options.precision}"
 
 
-def _why_not_triton(_: Any, options: Options) -> str | None:
+def why_no_tensor_cores(_: Any, options: Any) -> str | None:
     # With no GPU here, the default must suit any. One that is named is taken to suit the user's.
     least = MIN_CAPABILITY if options.implementation else capability.OLDEST
     if capability.compute_capability(least) < MIN_CAPABILITY:
@@ -119,11 +119,11 @@ product_p = Operation(
     "jax_topk_grouped_product",
     stacked(reference.product, lowered=_in_xla),
     _hopper_kernel(_product_on_hopper, hopper.why_no_product, is_default=_prefers_hopper),
-    runtime.triton_kernel(_product_in_triton, _why_not_triton),
+    runtime.triton_kernel(_product_in_triton, why_no_tensor_cores),
 )
 outer_p = Operation(
     "jax_topk_grouped_outer",
     stacked(reference.outer, lowered=_in_xla),
     _hopper_kernel(hopper.outer, hopper.why_no_outer, is_default=_outer_prefers_hopper),
-    runtime.triton_kernel(_outer_in_triton, _why_not_triton),
+    runtime.triton_kernel(_outer_in_triton, why_no_tensor_cores),
 )

@@ -8,31 +8,9 @@ import dataclasses
 import triton
 import triton.language as tl
 
+from jax_topk._moe.matmul.triton_blocks import Matrix, Tiling, add_product, load, place, type_named
 from jax_topk._moe.matmul.triton_tiles import Listing, find_group, find_tile
 from jax_topk._moe.reduce.triton_rows import Function, apply
-from jax_topk.mx._codec import apply_scales, load_elements
-from jax_topk.mx._storage import Storage
-
-
-@dataclasses.dataclass(frozen=True)
-class Matrix:
-    """One operand. `rows` counts those of an entry of the stack, over all groups."""
-
-    storage: Storage
-    rows: int
-    stride: int  # `stride_of` the operand.
-
-
-@dataclasses.dataclass(frozen=True)
-class Tiling:
-    height: int
-    width: int
-    depth: int
-    down: int  # Tiles for each entry of the stack; in an outer product, for each group.
-    across: int
-    band: int  # Tiles one above the other that run at once, and share columns in the L2 cache.
-    dtype: str
-    precision: str
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,46 +47,6 @@ class OuterSpec:
     listing: Listing
 
 
-@triton.constexpr_function
-def _type_named(name: str) -> tl.dtype:
-    return getattr(tl, name)
-
-
-@triton.jit
-def _place(tiling: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Which result this program's tile is of, and how far down and across it lies."""
-    tiles: tl.constexpr = tiling.down * tiling.across
-    result, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles
-    top = tile // (tiling.band * tiling.across) * tiling.band
-    height = tl.minimum(tiling.down - top, tiling.band)
-    tile -= top * tiling.across
-    return result.to(tl.int64), top + tile % height, tile // height
-
-
-@triton.jit
-def _load(
-    elements: tl.tensor,
-    scales: tl.tensor,
-    stack: tl.tensor,
-    rows: tl.tensor,
-    live: tl.tensor,
-    first: tl.tensor,
-    width: tl.constexpr,
-    matrix: tl.constexpr,
-) -> tl.tensor:
-    """What is not read is zero."""
-    stored: tl.constexpr = matrix.storage
-    rows = (stack * (matrix.stride * matrix.rows) + rows)[:, None]
-    if stored.has_scales:
-        values = load_elements(elements, rows, live[:, None], first, width, stored)
-        values = apply_scales(values, scales, rows, live[:, None], first, stored)
-    else:  # Not through float32, which would keep the loop from loading ahead.
-        columns = tl.multiple_of(first, width) + tl.arange(0, width)[None, :]
-        mask = live[:, None] & ((columns < stored.columns) | (stored.columns % width == 0))
-        values = tl.load(elements + rows * stored.columns + columns, mask, other=0)
-    return values
-
-
 @triton.jit
 def _store(
     out: tl.tensor,
@@ -121,14 +59,6 @@ def _store(
     columns = across * values.shape[1] + tl.arange(0, values.shape[1])[None, :]
     mask = live[:, None] & (columns < count)
     tl.store(out + rows[:, None] * count + columns, values.to(out.dtype.element_ty), mask)
-
-
-@triton.jit
-def _add_product(
-    left: tl.tensor, right: tl.tensor, sums: tl.tensor, tiling: tl.constexpr
-) -> tl.tensor:
-    dtype: tl.constexpr = _type_named(tiling.dtype)
-    return tl.dot(left.to(dtype), right.to(dtype), sums, input_precision=tiling.precision)
 
 
 @triton.jit
@@ -150,10 +80,10 @@ def _load_weights(
     live = (rows < count) | (count % height == 0)
     rows = group * count + rows
     if spec.transposed:
-        weights = _load(elements, scales, stack, rows, live, depth, tiling.depth, matrix)
-        weights = weights.to(_type_named(tiling.dtype)).T
+        weights = load(elements, scales, stack, rows, live, depth, tiling.depth, matrix)
+        weights = weights.to(type_named(tiling.dtype)).T
     else:
-        weights = _load(elements, scales, stack, rows, live, column, tiling.width, matrix)
+        weights = load(elements, scales, stack, rows, live, column, tiling.width, matrix)
     return weights
 
 
@@ -168,9 +98,7 @@ def _add_bias(
 ) -> tl.tensor:
     if matrix is not None:
         row = group + tl.arange(0, 1)
-        sums += _load(bias, bias, stack, row, row >= 0, column, sums.shape[1], matrix).to(
-            tl.float32
-        )
+        sums += load(bias, bias, stack, row, row >= 0, column, sums.shape[1], matrix).to(tl.float32)
     return sums
 
 
@@ -192,7 +120,7 @@ def jax_topk_grouped_product(
     spec: tl.constexpr,
 ) -> None:
     tiling: tl.constexpr = spec.tiling
-    stack, down, across = _place(tiling)
+    stack, down, across = place(tiling)
     group, first, count = find_tile(tiles, stack, down, tiling.height, spec.listing)
     is_spare = group == spec.groups
     if (count == 0) | (is_spare & (not spec.clears_spare_rows)):
@@ -208,27 +136,27 @@ def jax_topk_grouped_product(
     second_sums = tl.zeros((tiling.height, tiling.width), tl.float32)
     end = tl.where(is_spare, 0, spec.left.storage.columns)
     for depth in range(0, end, tiling.depth):
-        a = _load(left, left, stack, rows, live, depth, tiling.depth, spec.left)
+        a = load(left, left, stack, rows, live, depth, tiling.depth, spec.left)
         b = _load_weights(right, scales, stack, group, depth, column, spec.right, spec)
-        sums = _add_product(a, b, sums, tiling)
+        sums = add_product(a, b, sums, tiling)
         if spec.is_paired:
             b = _load_weights(
                 second_right, second_scales, stack, group, depth, column, spec.second_right, spec
             )
-            second_sums = _add_product(a, b, second_sums, tiling)
+            second_sums = add_product(a, b, second_sums, tiling)
     if spec.second_left is not None:
         for depth in range(0, end, tiling.depth):
-            a = _load(second_left, left, stack, rows, live, depth, tiling.depth, spec.second_left)
+            a = load(second_left, left, stack, rows, live, depth, tiling.depth, spec.second_left)
             b = _load_weights(
                 second_right, second_scales, stack, group, depth, column, spec.second_right, spec
             )
-            sums = _add_product(a, b, sums, tiling)
+            sums = add_product(a, b, sums, tiling)
 
     places += stack * spec.rows
     group = tl.minimum(group, spec.groups - 1)
     sums = _add_bias(sums, bias, stack, group, column, spec.bias)
     if spec.activation is not None:
-        sums = sums.to(_type_named(spec.sums_dtype))
+        sums = sums.to(type_named(spec.sums_dtype))
         if spec.keeps_sums:
             _store(kept, places, live, across, tl.where(is_spare, 0, sums), spec.columns)
         if spec.is_paired:
@@ -255,7 +183,7 @@ def jax_topk_grouped_outer(
     bounds: tl.tensor, left: tl.tensor, right: tl.tensor, out: tl.tensor, spec: tl.constexpr
 ) -> None:
     tiling: tl.constexpr = spec.tiling
-    result, down, across = _place(tiling)
+    result, down, across = place(tiling)
     matrix, top = result // spec.splits, down * tiling.height
     stack = matrix // spec.groups
     first, count = find_group(bounds, stack, matrix % spec.groups, spec.listing)
@@ -267,9 +195,9 @@ def jax_topk_grouped_outer(
     for step in range(0, tl.cdiv(count, tiling.depth)):
         offsets = step * tiling.depth + tl.arange(0, tiling.depth)
         rows, live = first.to(tl.int64) + offsets, offsets < count
-        a = _load(left, left, stack, rows, live, top, tiling.height, spec.left)
-        b = _load(right, right, stack, rows, live, across * tiling.width, tiling.width, spec.right)
-        sums = _add_product(a.T, b, sums, tiling)
+        a = load(left, left, stack, rows, live, top, tiling.height, spec.left)
+        b = load(right, right, stack, rows, live, across * tiling.width, tiling.width, spec.right)
+        sums = add_product(a.T, b, sums, tiling)
     height: tl.constexpr = spec.left.storage.columns
     rows = top + tl.arange(0, tiling.height)
     _store(out, result * height + rows, rows < height, across, sums, spec.right.storage.columns)

@@ -15,13 +15,14 @@ from jax_topk._core.stacked import over_stack, stack_size
 from jax_topk._moe.matmul import triton_kernels as kernels
 from jax_topk._moe.matmul.problem import MIN_CAPABILITY, Factors, Options, OuterFactors, Product
 from jax_topk._moe.matmul.tiles import group_bounds, list_tiles, max_tiles
+from jax_topk._moe.matmul.triton_blocks import Matrix, Tiling
 from jax_topk._moe.matmul.triton_tiles import Listing
 from jax_topk._moe.matmul.tuning import outer_splits, tuning
 from jax_topk._moe.reduce.triton_rows import function_of, stride_of
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._storage import storage_of, to_buffers
 
-_MIN_SIDE, _MIN_WIDTH = 16, 32  # Of a product on the tensor cores, and of an MX block.
+MIN_SIDE, _MIN_WIDTH = 16, 32  # Of a product on the tensor cores, and of an MX block.
 
 
 class Shape(NamedTuple):
@@ -32,8 +33,8 @@ class Shape(NamedTuple):
     stages: int
 
 
-def _uses_tensor_cores(dtype: Any, options: Options) -> bool:
-    return dtype != jnp.float32 or options.precision != lax.Precision.HIGHEST
+def _uses_tensor_cores(dtype: Any, precision: Any) -> bool:
+    return dtype != jnp.float32 or precision != lax.Precision.HIGHEST
 
 
 def choose_shape(
@@ -41,7 +42,7 @@ def choose_shape(
     columns: int,
     results: int,
     dtype: Any,
-    options: Options,
+    precision: Any,
     *,
     converts: bool,
     min_width: int = _MIN_WIDTH,
@@ -50,8 +51,8 @@ def choose_shape(
 
     An operand that the kernel `converts` passes through registers, and needs more room.
     """
-    size, is_fast, tuned = jnp.dtype(dtype).itemsize, _uses_tensor_cores(dtype, options), tuning()
-    height = min(max(ceil_power_of_two(rows), _MIN_SIDE), tuned.max_height)
+    size, is_fast, tuned = jnp.dtype(dtype).itemsize, _uses_tensor_cores(dtype, precision), tuning()
+    height = min(max(ceil_power_of_two(rows), MIN_SIDE), tuned.max_height)
     is_roomy = shared_bytes() > MIN_SHARED_BYTES_FROM_SM_80 and size == 2 and not converts
     width = tuned.roomy_width if is_roomy and height == tuned.max_height else tuned.width
     width = min(width, ceil_power_of_two(columns))
@@ -68,18 +69,14 @@ def choose_shape(
     return Shape(height, width, depth, warps, max(1, min(stages, tuned.max_stages)))
 
 
-def _tiling(shape: Shape, down: int, columns: int, dtype: Any, options: Options) -> kernels.Tiling:
-    precision = "tf32" if _uses_tensor_cores(dtype, options) else "ieee"
+def tiling_of(shape: Shape, down: int, columns: int, dtype: Any, precision: Any) -> Tiling:
+    arithmetic = "tf32" if _uses_tensor_cores(dtype, precision) else "ieee"
     across = -(-columns // shape.width)
-    return kernels.Tiling(
-        *shape[:3], down, across, tuning().band_tiles, jnp.dtype(dtype).name, precision
-    )
+    return Tiling(*shape[:3], down, across, tuning().band_tiles, jnp.dtype(dtype).name, arithmetic)
 
 
-def _matrix(x: Any) -> Any:
-    return (
-        None if x is None else kernels.Matrix(storage_of(x), math.prod(x.shape[1:-1]), stride_of(x))
-    )
+def matrix_of(x: Any) -> Any:
+    return None if x is None else Matrix(storage_of(x), math.prod(x.shape[1:-1]), stride_of(x))
 
 
 def _two(arrays: Sequence[Any]) -> list[Any]:
@@ -112,12 +109,14 @@ def product(factors: Factors, options: Options) -> Product:
         count * columns,
         stack * used,
         dtype,
-        options,
+        options.precision,
         converts=converts,
         min_width=max(count * _MIN_WIDTH, reduction),
     )
     shape = shape._replace(width=shape.width // count)
-    tiling = _tiling(shape, max_tiles(groups, rows, shape.height), columns, dtype, options)
+    tiling = tiling_of(
+        shape, max_tiles(groups, rows, shape.height), columns, dtype, options.precision
+    )
     programs = stack * tiling.down * tiling.across
     tiles, listing = _listed(
         factors.sizes, rows, programs, lambda one: jnp.stack(list_tiles(one, rows, shape.height), 1)
@@ -125,12 +124,12 @@ def product(factors: Factors, options: Options) -> Product:
     lefts, rights, biases = _two(factors.rows), _two(factors.weights), _two(factors.bias)
     spec = kernels.ProductSpec(
         tiling,
-        left=_matrix(lefts[0]),
-        second_left=_matrix(lefts[1]),
-        right=_matrix(rights[0]),
-        second_right=_matrix(rights[1]),
-        bias=_matrix(biases[0]),
-        second_bias=_matrix(biases[1]),
+        left=matrix_of(lefts[0]),
+        second_left=matrix_of(lefts[1]),
+        right=matrix_of(rights[0]),
+        second_right=matrix_of(rights[1]),
+        bias=matrix_of(biases[0]),
+        second_bias=matrix_of(biases[1]),
         groups=groups,
         rows=rows,
         columns=columns,
@@ -169,8 +168,10 @@ def outer(factors: OuterFactors, options: Options) -> jax.Array:
     stack, groups, dtype = stack_size(factors), sizes.shape[1], factors.product_type()
     height, width = left.shape[2], right.shape[2]
     converts, splits = left.dtype != right.dtype, outer_splits(factors)
-    shape = choose_shape(height, width, stack * groups * splits, dtype, options, converts=converts)
-    tiling = _tiling(shape, -(-height // shape.height), width, dtype, options)
+    shape = choose_shape(
+        height, width, stack * groups * splits, dtype, options.precision, converts=converts
+    )
+    tiling = tiling_of(shape, -(-height // shape.height), width, dtype, options.precision)
     programs, rows = stack * groups * splits * tiling.down * tiling.across, left.shape[1]
     bounds, listing = _listed(sizes, rows, programs, lambda one: group_bounds(one, rows))
     parts_type = options.out_type if splits == 1 else jnp.float32
@@ -182,6 +183,6 @@ def outer(factors: OuterFactors, options: Options) -> jax.Array:
         warps=shape.warps,
         stages=shape.stages,
         min_capability=MIN_CAPABILITY,
-        spec=kernels.OuterSpec(tiling, _matrix(left), _matrix(right), groups, splits, listing),
+        spec=kernels.OuterSpec(tiling, matrix_of(left), matrix_of(right), groups, splits, listing),
     )
     return parts[:, :, 0] if splits == 1 else parts.sum(2).astype(options.out_type)

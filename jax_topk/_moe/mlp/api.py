@@ -170,7 +170,7 @@ def _checked_up_bias(bias: Any, ups: Sequence[Weights], transposed: bool) -> tup
 @functools.partial(jax.jit, static_argnums=2)
 def _expert_mlp(tokens: Tokens, experts: Experts, settings: Settings) -> jax.Array:
     if settings.capacity is None and settings.axis_name is None:
-        return pooled(_run_layer, tokens, experts, settings)
+        return pooled(_run_layer, tokens, experts, settings)[0]
     return _run_layer(tokens, experts, settings)
 
 

@@ -6,16 +6,13 @@ from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
-from jax_topk._core.mesh_axis import device_count
-from jax_topk._core.placement import align_rows
 from jax_topk._select.keys import is_largest
 from jax_topk._select.top_k.primitive import IMPLEMENTATIONS, select_rows
-from jax_topk._select.top_k.split import select_split_rows
-from jax_topk._select.windows import checked_window, per_row_integers
+from jax_topk._select.top_k.split import checked_placing, select_split_rows
+from jax_topk._select.windows import offset_by
 
 
 def top_k(
@@ -65,32 +62,12 @@ def top_k(
     operand = arguments.real_array("operand", operand)
     position = arguments.axis_of("operand", operand, axis)
     k = arguments.static_k(k)
-    n = operand.shape[position] * (1 if axis_name is None else device_count(axis_name))
-    if n >= arguments.AXIS_LIMIT:
-        raise ValueError(
-            f"the row has {n} entries over axis_name={axis_name!r}; the limit is 2**31 - 1"
-        )
-    if k > n and lengths is None and starts is None:
-        raise ValueError(
-            f"k={k} exceeds the {n} entries of axis {axis}; pass lengths= to pad instead"
-        )
     arguments.static_bool("is_stable", is_stable)
     arguments.one_of("implementation", implementation, IMPLEMENTATIONS)
-    rows = operand.shape[:position] + operand.shape[position + 1 :]
-    window = checked_window(starts, lengths, rows)
-    offset = per_row_integers("index_offset", index_offset, rows)
-    if (
-        isinstance(offset, np.ndarray)
-        and offset.size
-        and not (
-            int(offset.min()) >= -arguments.AXIS_LIMIT
-            and int(offset.max()) + n <= arguments.AXIS_LIMIT
-        )
-    ):
-        raise ValueError(f"index_offset={index_offset} takes indices outside int32")
+    n, rows = operand.shape[position], operand.shape[:position] + operand.shape[position + 1 :]
     return _top_k(
         operand,
-        *map(arguments.from_host, (*window, offset)),
+        *checked_placing(k, n, f"axis {axis}", rows, starts, lengths, index_offset, axis_name),
         k=k,
         axis=position,
         axis_name=axis_name,
@@ -120,7 +97,5 @@ def _top_k(
         else functools.partial(select_split_rows, axis_name=axis_name)
     )
     values, indices = select(rows, starts=starts, lengths=lengths, **selection)
-    if index_offset is not None:
-        indices, offsets = align_rows(indices, index_offset.astype(jnp.int32))
-        indices = jnp.where(indices < 0, -1, indices + offsets[..., None])
+    indices = offset_by(index_offset, indices)
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)

@@ -1,20 +1,55 @@
 """top_k of rows that are split over a mesh axis: a local top_k, an all-gather and a merge."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
+from jax_topk._core import arguments
 from jax_topk._core.mesh_axis import device_count, gather_exactly
 from jax_topk._select.numbered import select_numbered
 from jax_topk._select.top_k.primitive import select_rows
-from jax_topk._select.windows import window_ends
+from jax_topk._select.windows import checked_window, per_row_integers, window_ends
 
 
-def select_split_rows(
-    rows: jax.Array,
+def checked_placing(
+    k: int,
+    own_length: int,
+    source: str,
+    rows: tuple[int, ...],
+    starts: Any,
+    lengths: Any,
+    index_offset: Any,
+    axis_name: Hashable | None,
+) -> list[Any]:
+    """`starts`, `lengths` and `index_offset`. They and k refer to the row over all devices."""
+    n = own_length * (1 if axis_name is None else device_count(axis_name))
+    if n >= arguments.AXIS_LIMIT:
+        raise ValueError(
+            f"the row has {n} entries over axis_name={axis_name!r}; the limit is 2**31 - 1"
+        )
+    if k > n and lengths is None and starts is None:
+        raise ValueError(f"k={k} exceeds the {n} entries of {source}; pass lengths= to pad instead")
+    window = checked_window(starts, lengths, rows)
+    offset = per_row_integers("index_offset", index_offset, rows)
+    if (
+        isinstance(offset, np.ndarray)
+        and offset.size
+        and not -arguments.AXIS_LIMIT
+        <= int(offset.min())
+        <= int(offset.max())
+        <= arguments.AXIS_LIMIT - n
+    ):
+        raise ValueError(f"index_offset={index_offset} takes indices outside int32")
+    return [arguments.from_host(each) for each in (*window, offset)]
+
+
+def select_split(
+    select: Callable[[int, bool, Any, Any], tuple[jax.Array, jax.Array]],
+    shape: tuple[int, ...],
     k: int,
     *,
     axis_name: Hashable,
@@ -23,18 +58,15 @@ def select_split_rows(
     is_sorted: bool,
     **options: Any,
 ) -> tuple[jax.Array, jax.Array]:
-    n, devices = rows.shape[-1], device_count(axis_name)
+    """`select(k, is_sorted, starts, lengths)` works on this device's part, of that `shape`."""
+    n, devices = shape[-1], device_count(axis_name)
     first = lax.axis_index(axis_name) * n
     is_dense = starts is None and lengths is None
     if not is_dense:
-        bounds = (
-            None if x is None else jnp.broadcast_to(x, rows.shape[:-1]) for x in (starts, lengths)
-        )
+        bounds = (None if x is None else jnp.broadcast_to(x, shape[:-1]) for x in (starts, lengths))
         begin, end = window_ends(n * devices, *bounds)
         starts, lengths = begin - first, end - begin
-    values, indices = select_rows(
-        rows, min(k, n), starts=starts, lengths=lengths, is_sorted=False, **options
-    )
+    values, indices = select(min(k, n), False, starts, lengths)
 
     def side_by_side(part: jax.Array) -> jax.Array:
         parts = jnp.moveaxis(gather_exactly(part, axis_name), 0, -2)
@@ -44,3 +76,12 @@ def select_split_rows(
     return select_numbered(
         side_by_side(values), indices, k, is_sorted=is_sorted, are_rising=is_dense, **options
     )
+
+
+def select_split_rows(rows: jax.Array, k: int, **options: Any) -> tuple[jax.Array, jax.Array]:
+    shared = {name: options[name] for name in ("largest", "implementation")}
+
+    def select(k: int, is_sorted: bool, starts: Any, lengths: Any) -> tuple[jax.Array, jax.Array]:
+        return select_rows(rows, k, is_sorted=is_sorted, starts=starts, lengths=lengths, **shared)
+
+    return select_split(select, rows.shape, k, **options)

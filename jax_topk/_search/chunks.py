@@ -1,0 +1,131 @@
+"""Cuts a search into chunks of queries and of keys, so that its scratch has a bound.
+
+The operands are stacked. Every chunk has the whole stack, which could not be sliced for free.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_topk._core.choice import inner_implementation
+from jax_topk._core.placement import vary_together
+from jax_topk._core.stacked import stack_size
+from jax_topk._search import tuning
+from jax_topk._search.problem import Options, Queries, Search, Selection
+from jax_topk._select.merge import primitive as merge
+from jax_topk._select.numbered import select_numbered
+
+# (search, the chunk's first key or None, how many it has, options) -> its best. The windows and the
+# indices count from that first key.
+SelectChunk = Callable[[Search, jax.Array | None, int, Options], Selection]
+
+
+class Chunk(NamedTuple):
+    queries: Any
+    keys: int
+
+
+def choose_chunk(
+    search: Search, k: int, size: Callable[[int, Chunk], int], *, is_cpu: bool = False
+) -> Chunk:
+    """`size(stack, chunk)` is its scratch in bytes."""
+    stack, count = stack_size(search), search.queries.vectors.shape[1]
+    stack = stack if isinstance(stack, int) else tuning.SYMBOLIC_STACK
+    queries = count if isinstance(count, int) else tuning.SYMBOLIC_QUERIES
+    keys, room = (
+        search.keys.vectors.shape[1],
+        tuning.CPU_ROOM_BYTES if is_cpu else tuning.ROOM_BYTES,
+    )
+    while size(stack, Chunk(queries, keys)) > room and max(queries, keys) > 1:
+        are_keys_few = keys < 2 * tuning.MIN_KEYS_PER_WINNER * k
+        if queries > tuning.QUERIES_TO_SHARE_KEYS or (queries > 1 and are_keys_few):
+            queries = -(-queries // 2)
+        else:
+            keys = -(-keys // 2)
+    return Chunk(jax.core.min_dim(queries, count), keys)
+
+
+def slice_chunk(x: jax.Array, first: Any, count: Any) -> jax.Array:
+    """As bits and behind a barrier, or else a CPU converts the whole array ahead of the loop."""
+    x, first = lax.optimization_barrier((x, first))
+    bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
+    return lax.bitcast_convert_type(lax.dynamic_slice_in_dim(bits, first, count, 1), x.dtype)
+
+
+def _no_winners(search: Search, k: int) -> Selection:
+    shape = stack_size(search), search.queries.vectors.shape[1], k
+    empty = jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32)
+    scores, indices, _ = vary_together(*empty, search.keys.vectors)
+    return scores, indices
+
+
+def _over_keys(
+    search: Search, options: Options, count: int, select: SelectChunk, skips: bool
+) -> Selection:
+    n, queries = search.keys.vectors.shape[1], search.queries
+    if count == n:
+        return select(search, None, n, options)
+    begin, end = queries.begin, queries.end
+    if begin is None or end is None:
+        begin = vary_together(jnp.zeros(queries.vectors.shape[:2], jnp.int32), queries.vectors)[0]
+        end, skips = begin + n, False
+    inner = inner_implementation(options.implementation)
+
+    def add_chunk(number: jax.Array, best: Selection) -> Selection:
+        # The last chunk starts early, and its window leaves out what was seen.
+        fresh = number.astype(jnp.int32) * count
+        first = jnp.minimum(fresh, n - count)
+        own = queries._replace(
+            begin=jnp.clip(begin - first, fresh - first, count),
+            end=jnp.clip(end - first, fresh - first, count),
+        )
+        scores, indices = select(
+            search._replace(queries=own), first, count, options._replace(is_sorted=False)
+        )
+        both = [*best, scores, jnp.where(indices < 0, -1, indices + first)]
+        return merge.merge_p(both, merge.Options(options.k, True, inner))
+
+    low = jnp.where(begin < end, begin, n).min() // count if skips else 0
+    high = ((jnp.where(begin < end, end, 0).max() if skips else n) - 1) // count + 1
+    scores, indices = lax.fori_loop(low, high, add_chunk, _no_winners(search, options.k))
+    if options.is_sorted:
+        return scores, indices
+    return select_numbered(
+        scores, indices, options.k, largest=True, is_sorted=False, implementation=inner
+    )
+
+
+def in_chunks(
+    search: Search, options: Options, chunk: Chunk, select: SelectChunk, *, skips: bool = False
+) -> Selection:
+    """`skips` leaves out chunks that no window reaches, for which a GPU would wait for the host."""
+    count = search.queries.vectors.shape[1]
+    if chunk.queries == count:
+        return _over_keys(search, options, chunk.keys, select, skips)
+
+    def add_chunk(number: jax.Array, found: Selection) -> Any:
+        first = number * chunk.queries  # The last chunk is moved back, and repeats some queries.
+        own = jax.tree.map(lambda x: slice_chunk(x, first, chunk.queries), search.queries)
+        best = _over_keys(search._replace(queries=own), options, chunk.keys, select, skips)
+        return tuple(
+            lax.dynamic_update_slice_in_dim(*both, first, 1)
+            for both in zip(found, best, strict=True)
+        )
+
+    return lax.fori_loop(0, -(-count // chunk.queries), add_chunk, _no_winners(search, options.k))
+
+
+def with_shared_keys_pooled(run: Callable[[Search], Selection], search: Search) -> Selection:
+    """`run` gets queries that have the whole stack, and a stack of one if the keys are shared."""
+    stack, count = stack_size(search), search.queries.vectors.shape[1]
+    lead = (1, stack * count) if stack_size(search.keys) == 1 else (stack, count)
+    queries: Queries = jax.tree.map(
+        lambda x: jnp.broadcast_to(x, (stack, *x.shape[1:])).reshape(*lead, *x.shape[2:]),
+        search.queries,
+    )
+    scores, indices = run(search._replace(queries=queries))
+    shape = stack, count, scores.shape[-1]
+    return scores.reshape(shape), indices.reshape(shape)

@@ -1,0 +1,133 @@
+"""The derivatives of the winners' scores, at a cost that follows k."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_derivatives import SymbolicZero
+
+from jax_topk._core.primitive import jvp_in
+from jax_topk._core.pullback import tangent
+from jax_topk._moe.dispatch.reference import take_or_zero
+from jax_topk._moe.reduce import problem as reduction
+from jax_topk._moe.reduce.primitive import BackwardOptions, backward_p, float_sum_p
+from jax_topk._search import tuning
+from jax_topk._search.primitive import search_p
+from jax_topk._search.problem import Keys, Options, Queries, Search, Selection
+from jax_topk._search.reference import scores_of
+
+
+def _scores_of_own_keys(queries: Queries, own: Keys, is_filled: jax.Array, precision: Any) -> Any:
+    """Each query has its k keys."""
+
+    def one(query: Queries, keys: Keys) -> jax.Array:
+        return scores_of(Search(jax.tree.map(lambda x: x[None], query), keys), precision)[0]
+
+    return jnp.where(is_filled, jax.vmap(one)(queries, own), 0)
+
+
+def _winners(keys: Keys, indices: jax.Array) -> Keys:
+    return jax.tree.map(lambda x: take_or_zero(x, indices), keys)
+
+
+def _add_to_keys(
+    like: jax.Array, indices: jax.Array, weights: Any, rows: jax.Array, options: Options
+) -> jax.Array:
+    """Adds each weighted row to the keys that it names, as reduce_grouped's gradient does."""
+    forward = reduction.Options(None, None, rows.dtype, options.implementation)
+    backward = BackwardOptions(forward, reduction.Gradients(True, False, False))
+    return backward_p((reduction.Operands(like[None], indices, weights), rows), backward).x[0]
+
+
+def _pull_back_plain(search: Search, indices: jax.Array, dy: jax.Array, options: Options) -> Any:
+    queries, keys = search.queries.vectors[:, 0], search.keys.vectors
+    summing = reduction.Options(None, None, queries.dtype, options.implementation)
+    dqueries = float_sum_p(reduction.Operands(keys[None], indices, dy), summing)
+    return Queries(dqueries[:, None]), _add_to_keys(keys, indices, dy, queries, options)
+
+
+def _pull_back_heads(search: Search, indices: jax.Array, dy: jax.Array, options: Options) -> Any:
+    """The winners' products are made again, for a chunk of queries at a time."""
+    queries, keys = Queries(*search.queries[:2]), search.keys.vectors
+    (count, heads, depth), k = queries.vectors.shape, options.k
+    fitting = max(tuning.ROOM_BYTES // (4 * k * (3 * depth + 3 * heads + 8)), 1)
+    chunk = jax.core.min_dim(count, fitting)
+
+    def pull_back(queries: Queries, indices: jax.Array, dy: jax.Array, like: jax.Array) -> Any:
+        def scores(queries: Queries, own: jax.Array) -> jax.Array:
+            return _scores_of_own_keys(queries, Keys(own), indices >= 0, options.precision)
+
+        dqueries, drows = jax.vjp(scores, queries, take_or_zero(keys, indices))[1](dy)
+        rows = drows.reshape(chunk * k, depth)
+        return dqueries, _add_to_keys(like, indices.reshape(chunk * k, 1), None, rows, options)
+
+    if chunk == count:
+        return pull_back(queries, indices, dy, keys)
+
+    def add_chunk(totals: Any, number: jax.Array) -> Any:
+        first = jnp.minimum(number * chunk, count - chunk)
+        own, own_indices, own_dy = jax.tree.map(
+            lambda x: lax.dynamic_slice_in_dim(x, first, chunk), (queries, indices, dy)
+        )
+        is_fresh = first + lax.iota(jnp.int32, chunk) >= number * chunk
+        own_indices = jnp.where(is_fresh[:, None], own_indices, -1)
+        dqueries, dkeys = pull_back(own, own_indices, own_dy, totals[1])
+        put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=first, axis=0)
+        return (jax.tree.map(put, totals[0], dqueries), totals[1] + dkeys), None
+
+    # From the end, so that what the last chunk repeats is overwritten.
+    zeros = jax.tree.map(jnp.zeros_like, (queries, keys.astype(jnp.float32)))
+    numbers = lax.iota(jnp.int32, -(-count // chunk))
+    dqueries, dkeys = lax.scan(add_chunk, zeros, numbers, reverse=True)[0]
+    return dqueries, dkeys.astype(keys.dtype)
+
+
+def _pull_back(search: Search, indices: jax.Array, dy: jax.Array, options: Options) -> Search:
+    has_heads = search.queries.head_weights is not None
+    pull_back = _pull_back_heads if has_heads else _pull_back_plain
+    dqueries, dkeys = pull_back(search, indices, dy, options)
+    if (dbias := search.keys.bias) is not None:
+        dbias = _add_to_keys(dbias[:, None], indices, dy, jnp.ones_like(dy[:, :1]), options)[:, 0]
+    return Search(dqueries, Keys(dkeys, dbias))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def find_best(search: Search, options: Options) -> Selection:
+    return search_p(search, options)
+
+
+def _find_best_jvp(options: Options, primals: tuple[Search], tangents: tuple[Search]) -> Any:
+    scores, indices = find_best(primals[0], options)
+    arrays, moved = jax.tree.leaves(primals[0]), jax.tree.leaves(tangents[0])
+    tree: Any = jax.tree.structure(primals[0])
+    moving = [
+        place
+        for place, leaf in enumerate(moved)
+        if not isinstance(leaf, SymbolicZero) and leaf.dtype != jax.dtypes.float0
+    ]
+
+    def push(constants: Sequence[Any], moved: Sequence[Any]) -> jax.Array:
+        *arrays, indices = constants
+
+        def again(*arrays: jax.Array) -> jax.Array:
+            queries, keys = tree.unflatten(arrays)
+            own = _winners(keys, indices)
+            return _scores_of_own_keys(queries, own, indices >= 0, options.precision)
+
+        return jvp_in(again, arrays, dict(zip(moving, moved, strict=True)))[1]
+
+    def pull(constants: Sequence[Any], dy: jax.Array) -> list[jax.Array]:
+        *arrays, indices = constants
+        gradients = tree.flatten_up_to(_pull_back(tree.unflatten(arrays), indices, dy, options))
+        return [gradients[place] for place in moving]
+
+    by_scores = tangent(
+        scores, [*arrays, indices], [moved[place] for place in moving], push=push, pull=pull
+    )
+    return (scores, indices), (by_scores, SymbolicZero(jax.typeof(indices).to_tangent_aval()))
+
+
+find_best.defjvp(_find_best_jvp, symbolic_zeros=True)

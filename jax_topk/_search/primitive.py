@@ -1,0 +1,46 @@
+"""top_k_dot of at least one query, key and winner, as an operation."""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_topk._core.operation import Operation
+from jax_topk._core.stacked import stacked
+from jax_topk._core.triton import triton_kernel
+from jax_topk._moe.matmul.primitive import why_no_tensor_cores
+from jax_topk._search.problem import Options, Search, Selection
+from jax_topk._search.reference import search_in_xla
+
+MAX_KERNEL_HEADS = 128
+_VECTOR_BYTES = 16
+
+
+def _shapes(search: Search, options: Options) -> Selection:
+    shape = search.queries.vectors.shape[0], options.k
+    return jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)
+
+
+def _in_triton(search: Search, options: Options) -> Selection:
+    from jax_topk._search.triton_launch import search_in_triton
+
+    return search_in_triton(search, options)
+
+
+def _why_not_triton(search: Search, options: Options) -> str | None:
+    if (heads := search.queries.vectors.shape[2]) > MAX_KERNEL_HEADS:
+        return f"it takes up to {MAX_KERNEL_HEADS} heads, got {heads}"
+    return why_no_tensor_cores(search, options)
+
+
+def _beats_xla(search: Search, options: Options) -> bool:
+    """Triton is slow without the tensor cores, and where it cannot load whole vectors."""
+    keys: jax.Array = search.keys.vectors
+    is_exact = search.product_type() == jnp.float32 and options.precision == lax.Precision.HIGHEST
+    return not is_exact and keys.shape[-1] * keys.dtype.itemsize % _VECTOR_BYTES == 0
+
+
+search_p = Operation(
+    "jax_topk_search",
+    stacked(_shapes, lowered=search_in_xla),
+    triton_kernel(_in_triton, _why_not_triton, is_default=_beats_xla),
+)

@@ -1,0 +1,55 @@
+"""The numbers that tune top_k_dot."""
+
+from typing import NamedTuple
+
+from jax_topk._core.capability import tuning_for
+
+# For one chunk. The rest of the promised GiB is for top_k's workspace and what XLA keeps beside it.
+ROOM_BYTES = 640 << 20
+# On a CPU, chunks that stay in the cache save more than merging them costs.
+CPU_ROOM_BYTES = 64 << 20
+# With this many queries in a chunk, reading the keys again for the next one costs little.
+QUERIES_TO_SHARE_KEYS = 1024
+# Shorter chunks of keys would spend their time in merging.
+MIN_KEYS_PER_WINNER = 16
+# What a symbolic number of queries is cut to, and a symbolic batch of keys is taken to be.
+SYMBOLIC_QUERIES = 256
+SYMBOLIC_STACK = 16
+
+
+class Held(NamedTuple):
+    """A tile for vectors so short that a program keeps its queries, while keys pass through."""
+
+    queries: int  # Times their heads.
+    keys: int
+    warps: int
+    stages: int
+
+
+class Tuning(NamedTuple):
+    max_held_bytes: int = 256  # Of a vector.
+    held: Held = Held(queries=128, keys=128, warps=4, stages=2)
+    held_heads: Held = Held(queries=256, keys=64, warps=4, stages=3)
+    # With fewer rows of queries than this, the limit is reading the keys.
+    min_busy_rows: int = 128
+    held_few: Held = Held(queries=64, keys=128, warps=4, stages=3)
+    # A program takes so many tiles of keys that there are about this many, up to `max_span`.
+    programs: int = 2048
+    max_span: int = 32
+    # Of the queries that run at once, and so share keys in the L2 cache.
+    band_bytes: int = 8 << 20
+
+    # Groups take three more launches, which pay only for this many scores.
+    min_scores_for_groups: int = 2**23
+    # And only if the best groups hold at most this part of the keys.
+    min_keys_per_member: int = 4
+    min_group: int = 8
+    members: int = 64  # That a program scores again.
+    member_stages: int = 3
+
+
+_TABLE = {90: Tuning()}  # Measured on an H100.
+
+
+def tuning() -> Tuning:
+    return tuning_for(_TABLE)

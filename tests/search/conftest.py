@@ -1,0 +1,26 @@
+import jax
+import pytest
+
+from jax_topk._search import tuning
+from tests.support.triton_backends import skip_unless_it_multiplies
+
+
+@pytest.fixture
+def search_backend(backend, monkeypatch):
+    """Small searches take the ways of large ones."""
+    if backend.platform == "gpu":
+        skip_unless_it_multiplies(backend.name)
+    monkeypatch.setitem(tuning._TABLE, 90, tuning.Tuning(min_scores_for_groups=0, programs=2))
+    return backend
+
+
+@pytest.fixture
+def set_room(monkeypatch):
+    def set_to(size):
+        monkeypatch.setattr(tuning, "ROOM_BYTES", size)
+        monkeypatch.setattr(tuning, "CPU_ROOM_BYTES", size)
+        monkeypatch.setattr(tuning, "QUERIES_TO_SHARE_KEYS", 3)
+        jax.clear_caches()
+
+    yield set_to
+    jax.clear_caches()

@@ -1,0 +1,168 @@
+"""top_k_dot's memory, its kernels' plans, and its place on a mesh."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from jax_topk import export_checks, top_k_dot
+from jax_topk._core import capability
+from jax_topk._core import triton as runtime
+from tests.support import search_oracle
+from tests.support.inputs import BF16
+from tests.support.lowered import SHARED_KIB, triton_kernels
+from tests.support.oracle import assert_same_bits
+from tests.support.search_oracle import make_search
+from tests.support.triton_backends import skip_unless_it_multiplies
+
+# Queries, keys, depth, heads and k.
+LARGE = [
+    (4096, 2**20, 128, None, 10),
+    (16, 2**25, 384, None, 10),
+    (2**20, 4096, 64, None, 8),
+    (4096, 65536, 2304, None, 64),
+    (8192, 131072, 128, 64, 2048),
+]
+
+
+def types_of(count, n, depth, heads, dtype=BF16):
+    lead = (count, heads) if heads else (count,)
+    shapes = {"queries": (*lead, depth), "keys": (n, depth)} | (
+        {"head_weights": lead} if heads else {}
+    )
+    return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", LARGE, ids=str)
+@pytest.mark.parametrize("name", [None, "xla"])
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_scratch_has_a_bound(case, name, platform):
+    search = jax.jit(functools.partial(top_k_dot, k=case[-1], implementation=name))
+    with jax.default_device(jax.devices(platform)[0]):
+        memory = search.lower(**types_of(*case[:-1])).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2**30 + 4 * memory.output_size_in_bytes
+
+
+def test_vmap_over_queries_shares_one_gradient_of_the_keys():
+    def loss(keys, queries):
+        return jax.vmap(lambda own: top_k_dot(own, keys, 2)[0])(queries).sum()
+
+    keys, queries = np.ones((1000, 16), "f4"), np.ones((50, 3, 16), "f4")
+    assert "50x1000x16" not in jax.jit(jax.grad(loss)).lower(keys, queries).as_text()
+
+
+@pytest.mark.sweep
+@pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
+@pytest.mark.parametrize("architecture", [80, 89, 90])
+@pytest.mark.parametrize(
+    ("case", "dtype", "kernels"),
+    [
+        (LARGE[0], BF16, ["keys", "members"]),
+        (LARGE[1], BF16, ["keys", "members"]),
+        (LARGE[3], "f4", ["keys", "members"]),
+        (LARGE[4], BF16, ["heads"]),
+        ((1, 9000, 512, 128, 64), "f4", ["heads"]),
+        ((256, 9000, 64, None, 64), "f4", ["keys"]),
+    ],
+    ids=str,
+)
+def test_tiles_fit(monkeypatch, architecture, case, dtype, kernels):
+    monkeypatch.setattr(capability, "visible", lambda: {architecture})
+    jax.clear_caches()
+    search = jax.jit(functools.partial(top_k_dot, k=case[-1]))
+    found = triton_kernels(
+        search.trace(**types_of(*case[:-1], dtype)).lower(lowering_platforms=("cuda",))
+    )
+    jax.clear_caches()
+    assert [each.name for each in found] == [f"jax_topk_score_{name}" for name in kernels]
+    assert max(each.shared_bytes for each in found) <= SHARED_KIB[architecture] << 10
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("count", "n", "depth", "heads", "k"),
+    [
+        (300, 100003, 128, None, 100),
+        (17, 2**20, 40, None, 10),
+        (513, 20000, 776, None, 32),
+        (130, 300000, 264, None, 5),
+        (37, 9001, 128, 64, 2048),
+    ],
+)
+def test_many_tiles(count, n, depth, heads, k):
+    skip_unless_it_multiplies(None)
+    operands = make_search(count, n, depth, heads, has_bias=True, dtype=BF16, most=1)
+    some = np.arange(count)[:: -(count // 5)]
+    own = {name: x if name in ("keys", "bias") else x[some] for name, x in operands.items()}
+    for lengths in None, np.linspace(0, n, count).astype(int):
+        got = top_k_dot(k=k, lengths=lengths, **operands)
+        want = search_oracle.top_k_dot(
+            k=k, lengths=None if lengths is None else lengths[some], **own
+        )
+        jax.tree.map(lambda x, y: assert_same_bits(x[some], y), got, want)
+
+
+@pytest.fixture
+def mesh():
+    with jax.set_mesh(jax.make_mesh((4,), ("a",), devices=jax.devices("cpu")[:4])):
+        yield
+
+
+def with_gradients(search, operands):
+    scores, pull_back, indices = jax.vjp(search, operands, has_aux=True)
+    return (scores, indices), pull_back(jax.numpy.ones_like(scores))[0]
+
+
+def assert_right(got, operands, k, **options):
+    want = search_oracle.top_k_dot(k=k, **operands, **options)
+    jax.tree.map(assert_same_bits, got[0], want)
+    gradients = search_oracle.gradients(want[1], np.ones(want[1].shape), **operands)
+    jax.tree.map(np.testing.assert_array_equal, got[1], gradients)
+
+
+def specs(operands, *sharded):
+    return {name: P("a") if name in sharded else P() for name in operands}
+
+
+@pytest.mark.parametrize("heads", [None, 2])
+@pytest.mark.parametrize(
+    "options", [{}, {"lengths": np.arange(8) * 7, "starts": 3, "sorted": False}]
+)
+def test_keys_split_over_devices(mesh, heads, options):
+    operands = make_search(8, 48, 4, heads, has_bias=True)
+    placed = specs(operands, "keys", "bias")
+
+    @jax.shard_map(in_specs=(placed,), out_specs=P())
+    def search(own):
+        return top_k_dot(k=15, axis_name="a", **own, **options)
+
+    assert_right(
+        jax.jit(with_gradients, static_argnums=0)(search, jax.device_put(operands, placed)),
+        operands,
+        15,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("heads", [None, 2])
+def test_queries_stay_where_they_are(mesh, heads):
+    operands, lengths = make_search(8, 48, 4, heads, has_bias=True), np.arange(8) * 7
+    placed = jax.device_put(operands, specs(operands, "queries", "head_weights"))
+    search = jax.jit(lambda own: top_k_dot(k=5, lengths=lengths, **own))
+    text = search.lower(placed).compile().as_text()
+    assert not any(name in text for name in ("all-gather", "all-reduce", "all-to-all"))
+    got = jax.jit(with_gradients, static_argnums=0)(search, placed)
+    assert [jax.typeof(x).sharding.spec for x in got[0]] == [P("a", None)] * 2
+    assert_right(got, operands, 5, lengths=lengths)
+
+
+@pytest.mark.parametrize("count", [1, 300])
+def test_export_with_a_symbolic_batch(count):
+    operands = make_search(count, 50, 4, 2)
+    types = types_of(jax.export.symbolic_shape("b")[0], 50, 4, 2, "f4")
+    function = jax.jit(functools.partial(with_gradients, lambda own: top_k_dot(k=3, **own)))
+    saved = jax.export.export(function, disabled_checks=export_checks())(types)
+    assert_right(saved.call(operands), operands, 3)
