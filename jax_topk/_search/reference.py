@@ -31,7 +31,8 @@ def scores_of(search: Search, precision: Any) -> jax.Array:
     if head_weights is None:
         scores = products[:, 0]
     else:
-        scores = (jax.nn.relu(products) * head_weights[..., None]).sum(1)
+        # Not a maximum, which on a CPU can lose a NaN.
+        scores = (jnp.where(products <= 0, 0, products) * head_weights[..., None]).sum(1)
     return scores if bias is None else scores + bias[None]
 
 
