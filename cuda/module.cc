@@ -31,6 +31,7 @@ NB_MODULE(_cuda, module) {
                                           {"jax_topk_filter", jax_topk::kFilter},
                                           {"jax_topk_draw", jax_topk::kDraw},
                                           {"jax_topk_divide", jax_topk::kDivide},
+                                          {"jax_topk_log_probs", jax_topk::kLogProbs},
                                           // Programs that release 0.1.0 saved call these two.
                                           {"jax_topk_filter_logits", jax_topk::kFilter},
                                           {"jax_topk_sample", jax_topk::kDraw}}) {

@@ -12,6 +12,7 @@ from jax_topk._moe.reduce.flexpoint import FlexArray, Flexpoint
 from jax_topk._moe.reduce.fused import Fused, swiglu_interleaved
 from jax_topk._moe.route.api import route
 from jax_topk._sampling.api import filter_logits, sample
+from jax_topk._sampling.log_probs.api import LogProbs, log_probs
 from jax_topk._search.api import top_k_dot
 from jax_topk._select.mask.api import top_k_mask
 from jax_topk._select.merge.api import merge_top_k
@@ -23,12 +24,14 @@ __all__ = [
     "FlexArray",
     "Flexpoint",
     "Fused",
+    "LogProbs",
     "accelerate",
     "dispatch",
     "expert_mlp",
     "export_checks",
     "filter_logits",
     "grouped_matmul",
+    "log_probs",
     "max_over_ranks",
     "merge_top_k",
     "mx",

@@ -1,1 +1,1 @@
-"""filter_logits and sample."""
+"""filter_logits, sample and log_probs."""

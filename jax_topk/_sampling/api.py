@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import jax
@@ -10,13 +11,11 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from jax_topk._core import arguments
-from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
+from jax_topk._sampling.checks import checked_request
 from jax_topk._sampling.noise import is_reproducible, noise_source
 from jax_topk._sampling.primitive import Options, filter_logits_p, sample_p
 from jax_topk._sampling.reference import Request
-from jax_topk._select.tiers import static_bound
-from jax_topk._select.windows import as_int32_counts
+from jax_topk._sampling.split import needs_whole_rows, sample_split
 
 
 def filter_logits(
@@ -49,8 +48,8 @@ def filter_logits(
     Returns:
         The divided logits as float32, with -inf for those that were dropped.
     """
-    logits, request, max_k = _checked(logits, temperature, top_k, top_p, min_p, implementation)
-    return _filter_logits(logits, request, Options(max_k, min_p is not None, implementation))
+    checked = checked_request(logits, temperature, top_k, top_p, min_p, None, implementation)
+    return _filter_logits(*checked[:3])
 
 
 def sample(
@@ -61,6 +60,7 @@ def sample(
     top_k: ArrayLike | None = None,
     top_p: ArrayLike | None = None,
     min_p: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
     implementation: str | None = None,
 ) -> jax.Array:
     """Draws the token that `jax.random.categorical(key, filter_logits(logits, ...))` would.
@@ -77,67 +77,34 @@ def sample(
         top_k: 0 or below means all.
         top_p: 1 or above means all.
         min_p: 0 or below means all.
+        axis_name: Inside `shard_map`, the mesh axis that the last axis is split over. Every device
+            gets the token of the whole row.
         implementation: "xla" or "cuda". None picks the fastest.
 
     Returns:
         int32 tokens, shaped like `logits` without the last axis.
     """
-    logits, request, max_k = _checked(logits, temperature, top_k, top_p, min_p, implementation)
+    logits, request, options, vocabulary = checked_request(
+        logits, temperature, top_k, top_p, min_p, axis_name, implementation
+    )
     if logits.shape[-1] == 0:
         raise ValueError(f"logits has shape {logits.shape}, with no token to draw")
     keys = _checked_keys(key, logits.shape[:-1])
     logits, request = lax.stop_gradient((logits, request))
-    options = Options(max_k, min_p is not None, implementation)
     count = math.prod(logits.shape[:-1])
     fits = not isinstance(count, int) or count < 2**32
-    if implementation != "xla" and fits and is_reproducible(keys):
+    is_addressed = fits and is_reproducible(keys)
+    if axis_name is not None:
+        if not needs_whole_rows(vocabulary, options):
+            return sample_split(keys, logits, request, vocabulary, options, is_addressed)
+        logits = vocabulary.whole(logits)
+    if implementation != "xla" and is_addressed:
         return _sample(keys, logits, request, options)
     draw: Any = jax.random.categorical
     for _ in range(keys.ndim):
         draw = jax.vmap(draw)
     filtered = _filter_logits(logits, request, options)
     return draw(keys, filtered).astype(jnp.int32)
-
-
-def _checked(
-    logits: Any, temperature: Any, top_k: Any, top_p: Any, min_p: Any, implementation: str | None
-) -> tuple[jax.Array, Request, int | None]:
-    """Also returns the most entries that a row can keep, or None if no row needs ranking."""
-    logits = arguments.float_array("logits", logits)
-    if logits.ndim == 0:
-        raise ValueError("logits must be [..., n], got a scalar")
-    n, rows = logits.shape[arguments.axis_of("logits", logits, -1)], logits.shape[:-1]
-    arguments.one_of("implementation", implementation, CUDA_IMPLEMENTATIONS)
-
-    def per_row(name: str, array: Any) -> Any:
-        if array.ndim == logits.ndim and array.shape[-1] == 1:
-            array = array[..., 0]
-        arguments.check_broadcasts(name, array.shape, rows)
-        return array
-
-    def floats(name: str, value: Any) -> jax.Array:
-        value = float(value) if isinstance(value, int) else value  # It may not fit int32.
-        if isinstance(value, list | tuple):
-            try:
-                value = arguments.from_host(value, jnp.float32)
-            except (TypeError, ValueError) as error:
-                raise TypeError(f"{name} must be an array of numbers, got {value!r}") from error
-        return per_row(name, arguments.real_array(name, value).astype(jnp.float32))
-
-    counts = per_row("top_k", arguments.counts("top_k", 0 if top_k is None else top_k))
-    request = Request(
-        floats("temperature", temperature),
-        arguments.from_host(as_int32_counts(counts)),
-        floats("top_p", 1.0 if top_p is None else top_p),
-        floats("min_p", 0.0 if min_p is None else min_p),
-    )
-    if isinstance(temperature, int | float) and temperature <= 0:
-        return logits, request, 1
-    if not isinstance(counts, np.ndarray) or counts.size == 0:
-        return logits, request, n
-    if counts.max() <= 0 and (top_p is None or (isinstance(top_p, int | float) and top_p >= 1)):
-        return logits, request, None
-    return logits, request, static_bound(counts, logits, n) if counts.min() > 0 else n
 
 
 def _checked_keys(key: Any, rows: tuple[int, ...]) -> jax.Array:

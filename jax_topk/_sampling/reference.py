@@ -47,27 +47,27 @@ def is_greedy(best: jax.Array, temperature: jax.Array) -> jax.Array:
     return ~(is_positive & jnp.isfinite(divide(best, temperature)))
 
 
-def _log_ratios(logits: jax.Array, best: jax.Array, temperature: jax.Array) -> jax.Array:
+def log_ratios(logits: jax.Array, best: jax.Array, temperature: jax.Array) -> jax.Array:
     """Of each probability to the best one. Halves cannot overflow when they are subtracted."""
     halves = logits.astype(jnp.float32) / 2 - best.astype(jnp.float32) / 2
     return divide(halves, temperature) * 2
 
 
 def _meets_min_p(logits: jax.Array, best: jax.Array, request: Request) -> jax.Array:
-    log_ratios = _log_ratios(logits, best, request.temperature[..., None])
-    return ~(log_ratios < jnp.log(request.min_p)[..., None])
+    ratios = log_ratios(logits, best, request.temperature[..., None])
+    return ~(ratios < jnp.log(request.min_p)[..., None])
 
 
 def _prefix_length(ranked: jax.Array, request: Request) -> jax.Array:
     """How many of the best-first logits survive, if the row is not greedy."""
     temperature, top_k, top_p, min_p = (setting[..., None] for setting in request)
     is_kept = ((columns_of(ranked) < top_k) | (top_k <= 0)) & (ranked > -jnp.inf)
-    log_ratios = _log_ratios(ranked, ranked[..., :1], temperature)
-    masses = jnp.where(is_kept, jnp.exp(log_ratios), 0)
+    ratios = log_ratios(ranked, ranked[..., :1], temperature)
+    masses = jnp.where(is_kept, jnp.exp(ratios), 0)
     # Summing from the worst entry up keeps a long tail from being rounded away.
     from_here = lax.cumsum(masses, masses.ndim - 1, reverse=True)
     is_kept &= ~(top_p < 1) | (from_here[..., :1] - from_here < top_p * from_here[..., :1])
-    is_kept &= ~(log_ratios < jnp.log(min_p))
+    is_kept &= ~(ratios < jnp.log(min_p))
     return is_kept.sum(-1, dtype=jnp.int32)
 
 

@@ -5,7 +5,7 @@ import ctypes
 import jax
 import numpy as np
 
-from jax_topk import Dispatch
+from jax_topk import Dispatch, LogProbs
 from jax_topk._moe.dispatch.expert_capacity import spread_out
 from jax_topk._moe.dispatch.primitive import max_chunks
 from jax_topk._moe.route.reference import SCORES
@@ -39,15 +39,38 @@ def top_k_mask(x, k, *, device, mode="largest", starts=None, lengths=None):
     return mask.array.view(bool)
 
 
-def _filter_or_draw(x, noise, device, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+def _settings(x, more, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
+    """A row of words for each row, and whether any has a filter."""
     floats = per_row(len(x), temperature, top_p, min_p, dtype=np.float32)
     columns = [
         floats[0],
         *per_row(len(x), top_k),
         *floats[1:],
-        *per_row(len(x), *noise, dtype="u4"),
+        *per_row(len(x), *more, dtype="u4"),
     ]
-    settings = np.stack([column.view(np.uint32) for column in columns], -1)
+    has_filter = not all(map(np.array_equal, (top_k, top_p, min_p), (0, 1, 0)))
+    return np.stack([column.view(np.uint32) for column in columns], -1), has_filter
+
+
+def log_probs(x, tokens, *, device, num_top, **request):
+    settings, has_filter = _settings(x, [np.asarray(tokens, "i4").view("u4")], **request)
+    shapes = len(x), (len(x), num_top)
+    results = [Guarded(shape, dtype) for shape in shapes for dtype in (np.float32, np.int32)]
+    x = np.ascontiguousarray(x)
+    error = library().emulate_log_probs(
+        *_rows(x, device),
+        pointer(x),
+        pointer(settings),
+        has_filter,
+        num_top,
+        *(pointer(result.array) for result in results),
+        ctypes.byref(bytes_read),
+    )
+    return LogProbs(*finished(error, results))
+
+
+def _filter_or_draw(x, noise, device, **request):
+    settings, has_filter = _settings(x, noise, **request)
     result = Guarded(len(x), np.int32) if noise else Guarded(x.shape, np.float32)
     results = (None, result.array) if noise else (result.array, None)
     x = np.ascontiguousarray(x)
@@ -55,8 +78,8 @@ def _filter_or_draw(x, noise, device, temperature=1.0, top_k=0, top_p=1.0, min_p
         *_rows(x, device),
         pointer(x),
         pointer(settings),
-        len(columns),
-        not noise and all(map(np.array_equal, (top_k, top_p, min_p), (0, 1, 0))),
+        settings.shape[1],
+        not noise and not has_filter,
         *map(pointer, results),
         ctypes.byref(bytes_read),
     )

@@ -44,3 +44,29 @@ def check_filtered(got, logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
         np.testing.assert_allclose(
             got[row][ranking[:count]], divided[:count], rtol=5e-7, atol=2e-38
         )
+
+
+@np.errstate(all="ignore")
+def check_log_probs(got, logits, tokens, is_kept, temperature):
+    """`is_kept` comes from filtered logits that have been checked."""
+    rows, n, num_top = logits.shape[:-1], logits.shape[-1], got.top.shape[-1]
+    assert [x.dtype for x in (got.chosen, got.rank, got.top, got.top_tokens)] == ["f4", "i4"] * 2
+    for row in np.ndindex(*rows):
+        values = logits[row].astype(np.float64)
+        values[np.isnan(values)] = -np.inf
+        ranking, p = best_indices(values, n, "largest"), np.full(n + num_top + 1, -np.inf)
+        kept = np.flatnonzero(is_kept[row])
+        if len(kept) > 1:
+            t = float(np.broadcast_to(np.float32(temperature), rows)[row])
+            ratios = (values[kept] - values[kept].max()) / t
+            p[kept] = (ratios - np.log(np.exp(ratios).sum())).astype(np.float32)
+        else:
+            p[ranking[:1]] = 0
+        token = tokens[row] if 0 <= tokens[row] < n else -1
+        assert got.rank[row] == (-1 if token < 0 else ranking.tolist().index(token)), row
+        top_tokens = np.append(ranking, [-1] * num_top)[:num_top].astype(int)
+        top_tokens[p[top_tokens] == -np.inf] = -1
+        np.testing.assert_array_equal(got.top_tokens[row], top_tokens)
+        np.testing.assert_allclose(
+            [got.chosen[row], *got.top[row]], p[[token, *top_tokens]], 2e-6, 2e-6
+        )

@@ -1,4 +1,4 @@
-// The FFI handlers of filter_logits and sample.
+// The FFI handlers of filter_logits, sample and log_probs.
 #pragma once
 
 #include "arch/ffi.h"
@@ -48,6 +48,30 @@ ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::Remaining
   return on_device(handle, kLaunch, problem);
 }
 
+// `chosen` and `rank` are [*batch, 1], and the other two [*batch, num_top].
+inline ffi::Error run_log_probs(cudaStream_t handle, ffi::AnyBuffer logits,
+                                ffi::RemainingArgs settings, ffi::ResultBuffer<ffi::F32> chosen,
+                                ffi::ResultBuffer<ffi::S32> rank, ffi::ResultBuffer<ffi::F32> top,
+                                ffi::ResultBuffer<ffi::S32> top_tokens, bool has_filter) {
+  if (top->element_count() == 0) return ffi::Error::Success();
+  const auto type = float_type_of(logits);
+  const auto input = rows_of(logits, *top, type, true);
+  const int64_t num_top = last_dimension(*top);
+  if (!input || input->rows > INT32_MAX || input->n > kMaxLogProbsRow ||
+      num_top > min<int64_t>(kMaxTop, input->n) ||
+      top_tokens->element_count() != top->element_count() ||
+      chosen->element_count() != size_t(input->rows) ||
+      rank->element_count() != size_t(input->rows)) {
+    return mismatch("log_probs");
+  }
+  LogProbsProblem problem{{*input, *type},    uint32_t(num_top), chosen->typed_data(),
+                          rank->typed_data(), top->typed_data(), top_tokens->typed_data()};
+  if (!take_settings(settings, problem) || problem.words != kLogProbsWords)
+    return mismatch("log_probs");
+  return on_device(handle, launch_log_probs, problem, has_filter);
+}
+
+JAX_TOPK_HANDLER(kLogProbs, run_log_probs, "has_filter");
 JAX_TOPK_HANDLER(kFilter, run_logits<false>);
 JAX_TOPK_HANDLER(kDivide, (run_logits<false, launch_divide>));
 JAX_TOPK_HANDLER(kDraw, run_logits<true>);

@@ -1,4 +1,4 @@
-// The host side of filter_logits and sample, and their tuned numbers.
+// The host side of filter_logits, sample and log_probs, and their tuned numbers.
 #pragma once
 
 #include <type_traits>
@@ -52,9 +52,20 @@ struct Request {
 
 // A row's settings are words. A draw has a key too, and the row's number among those that share it.
 // How many do is given only to ask for jax_high_dynamic_range_gumbel's noise.
-enum class Word { kTemperature, kTopK, kTopP, kMinP, kKeyHigh, kKeyLow, kRow, kRows };
+// log_probs has a token instead.
+enum class Word {
+  kTemperature,
+  kTopK,
+  kTopP,
+  kMinP,
+  kKeyHigh,
+  kKeyLow,
+  kRow,
+  kRows,
+  kToken = kKeyHigh
+};
 constexpr int kFilterWords = int(Word::kKeyHigh), kDrawWords = int(Word::kRows),
-              kWideDrawWords = kDrawWords + 1;
+              kWideDrawWords = kDrawWords + 1, kLogProbsWords = int(Word::kToken) + 1;
 
 struct Setting {
   const uint32_t* first;
@@ -74,6 +85,19 @@ struct LogitsProblem {
   }
 };
 
+// Shared memory holds the best entries, and a word for each piece of a row.
+constexpr uint32_t kMaxTop = 128;
+constexpr int32_t kMaxLogProbsRow = 1 << 21;
+
+// `filtered` and `tokens` are both null.
+struct LogProbsProblem : LogitsProblem {
+  uint32_t num_top;  // From 1 to n.
+  float* chosen;
+  int32_t* rank;
+  float* top;
+  int32_t* top_tokens;
+};
+
 // Calls `function` with an unsigned integer as wide as a logit, and the words as a constant.
 template <typename Function>
 void with_kernel_types(const LogitsProblem& problem, Function function) {
@@ -90,5 +114,8 @@ void launch_short_logits(Stream& stream, const LogitsProblem& problem, const Dev
 void launch_logits(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
 // For a filter whose rows have only a temperature.
 void launch_divide(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
+void launch_log_probs(Stream& stream, const LogProbsProblem& problem, bool has_filter,
+                      const DeviceLimits& device);
+void launch_renormalising(Stream& stream, LogProbsProblem problem, const DeviceLimits& device);
 
 }  // namespace jax_topk

@@ -39,8 +39,10 @@ class ByMass {
   // A mass as a multiple of the best entry's.
   JAX_TOPK_DEVICE float in_bests(Mass mass) const { return static_cast<float>(mass) / unit_; }
 
-  JAX_TOPK_DEVICE Mass mass(float logit) const {
-    return __float2ull_rn(fmaxf(quick_exp2(log2_ratio(logit)) * unit_, 0));  // 0 for a NaN.
+  // Both are 0 for a NaN.
+  JAX_TOPK_DEVICE float ratio(float logit) const { return fmaxf(quick_exp2(log2_ratio(logit)), 0); }
+  JAX_TOPK_DEVICE Mass mass(float logit, float times = 1) const {
+    return __float2ull_rn(ratio(logit) * times * unit_);
   }
 
   JAX_TOPK_DEVICE Mass weight_of_bits(uint32_t bits) const { return mass(logit_of_bits(bits)); }

@@ -20,6 +20,13 @@ struct LogitsStorage {
   } rejection;
 };
 
+inline CandidatesPlan plan_survivors(const TopKShape& shape, const DeviceLimits& device) {
+  const LogitsTuning tuning = tuning_for(device, kLogitsTuning);
+  const int for_nucleus =
+      ceil_div(shape.n / kEntriesPerNucleusCandidate, tuning.nucleus_candidates_per_block);
+  return plan_candidates<LogitsStorage>(shape, device, tuning, for_nucleus);
+}
+
 template <typename Bits>
 struct Survivors {
   ItemRange range;

@@ -10,8 +10,8 @@ from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
 from jax_topk._select.keys import is_largest
-from jax_topk._select.top_k.primitive import IMPLEMENTATIONS, select_rows
-from jax_topk._select.top_k.split import checked_placing, select_split_rows
+from jax_topk._select.top_k.primitive import IMPLEMENTATIONS
+from jax_topk._select.top_k.split import checked_placing, select_sharded_rows, select_split_rows
 from jax_topk._select.windows import offset_by
 
 
@@ -92,7 +92,7 @@ def _top_k(
 ) -> tuple[jax.Array, jax.Array]:
     rows = jnp.moveaxis(operand, axis, -1)
     select: Any = (
-        select_rows
+        select_sharded_rows
         if axis_name is None
         else functools.partial(select_split_rows, axis_name=axis_name)
     )

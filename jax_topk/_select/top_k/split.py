@@ -7,12 +7,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import PartitionSpec
 
 from jax_topk._core import arguments
 from jax_topk._core.mesh_axis import device_count, gather_exactly
+from jax_topk._core.placement import spec_of, vary_together, varying_axes
+from jax_topk._core.tokens import axes_in, mesh_of, shard_count
 from jax_topk._select.numbered import select_numbered
 from jax_topk._select.top_k.primitive import select_rows
 from jax_topk._select.windows import checked_window, per_row_integers, window_ends
+
+
+def whole_length(own_length: int, axis_name: Hashable | None) -> int:
+    n = own_length * (1 if axis_name is None else device_count(axis_name))
+    if n >= arguments.AXIS_LIMIT:
+        raise ValueError(
+            f"the row has {n} entries over axis_name={axis_name!r}; the limit is 2**31 - 1"
+        )
+    return n
 
 
 def checked_placing(
@@ -26,11 +38,7 @@ def checked_placing(
     axis_name: Hashable | None,
 ) -> list[Any]:
     """`starts`, `lengths` and `index_offset`. They and k refer to the row over all devices."""
-    n = own_length * (1 if axis_name is None else device_count(axis_name))
-    if n >= arguments.AXIS_LIMIT:
-        raise ValueError(
-            f"the row has {n} entries over axis_name={axis_name!r}; the limit is 2**31 - 1"
-        )
+    n = whole_length(own_length, axis_name)
     if k > n and lengths is None and starts is None:
         raise ValueError(f"k={k} exceeds the {n} entries of {source}; pass lengths= to pad instead")
     window = checked_window(starts, lengths, rows)
@@ -85,3 +93,32 @@ def select_split_rows(rows: jax.Array, k: int, **options: Any) -> tuple[jax.Arra
         return select_rows(rows, k, is_sorted=is_sorted, starts=starts, lengths=lengths, **shared)
 
     return select_split(select, rows.shape, k, **options)
+
+
+def select_sharded_rows(
+    rows: jax.Array, k: int, *, starts: jax.Array | None, lengths: jax.Array | None, **options: Any
+) -> tuple[jax.Array, jax.Array]:
+    """Where an explicit mesh axis shards the rows themselves, it moves only their winners."""
+    (*batch, entry), mesh = spec_of(rows), mesh_of(rows)
+    if entry is None or rows.size == 0 or not 0 < k < rows.shape[-1] // shard_count(mesh, entry):
+        return select_rows(rows, k, starts=starts, lengths=lengths, **options)
+
+    def select(part: jax.Array, starts: Any, lengths: Any) -> tuple[jax.Array, jax.Array]:
+        return select_split_rows(
+            part, k, axis_name=entry, starts=starts, lengths=lengths, **options
+        )
+
+    def placed(bound: jax.Array) -> jax.Array:
+        sharding = jax.typeof(rows).sharding.update(spec=PartitionSpec(*batch))
+        return jax.sharding.reshard(jnp.broadcast_to(bound, rows.shape[:-1]), sharding)
+
+    arrays, tree = jax.tree.flatten((rows, *jax.tree.map(placed, (starts, lengths))))
+    arrays = vary_together(*arrays)
+    mapped = jax.shard_map(
+        jax.checkpoint(select) if varying_axes(arrays[0]) else select,  # As in `on_own_tokens`.
+        mesh=mesh,
+        in_specs=(PartitionSpec(*[None] * len(batch), entry), PartitionSpec(), PartitionSpec()),
+        out_specs=PartitionSpec(),
+        axis_names=frozenset(axes_in([entry])),
+    )
+    return mapped(*jax.tree.unflatten(tree, arrays))

@@ -185,6 +185,23 @@ const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, E
   return stream.error();
 }
 
+const char* emulate_log_probs(const TopKShape* shape, const DeviceLimits* device, ElementType type,
+                              const void* logits, const uint32_t* settings, bool has_filter,
+                              uint32_t num_top, float* chosen, int32_t* rank, float* top,
+                              int32_t* top_tokens, int64_t* bytes_read) {
+  LogProbsProblem problem{{whole_rows(*shape, type, true, logits), type, kLogProbsWords},
+                          num_top,
+                          chosen,
+                          rank,
+                          top,
+                          top_tokens};
+  for (int i = 0; i < kLogProbsWords; ++i) problem.settings[i] = {settings + i, kLogProbsWords};
+  Stream stream = stream_watching(problem.input, *device);
+  launch_log_probs(stream, problem, has_filter, *device);
+  *bytes_read = stream.bytes_read();
+  return stream.error();
+}
+
 const char* emulate_route(const RouteSettings* settings, const DeviceLimits* device, int32_t rows,
                           ElementType type, const void* logits, const float* bias, float* weights,
                           int32_t* chosen) {

@@ -1,0 +1,66 @@
+"""Draws from a vocabulary that is split over devices, with no gather of its rows."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_topk._core.mesh_axis import gather_exactly
+from jax_topk._sampling.noise import gumbel, noise_source
+from jax_topk._sampling.primitive import Options, filter_logits_p
+from jax_topk._sampling.reference import Request, divide, is_greedy, without_nans
+from jax_topk._sampling.vocabulary import Vocabulary
+from jax_topk._select.gather import take_or
+
+
+def needs_whole_rows(vocabulary: Vocabulary, options: Options) -> bool:
+    return options.has_min_p if options.max_k is None else options.max_k == vocabulary.size
+
+
+def _noise(keys: jax.Array, rows: Any, n: int, is_addressed: bool) -> Callable[..., jax.Array]:
+    """From tokens to their noise."""
+    if is_addressed:
+        return functools.partial(gumbel, noise_source(keys, rows), n)
+    make: Any = functools.partial(
+        jax.random.gumbel, shape=(*rows[keys.ndim :], n), dtype=jnp.float32
+    )
+    for _ in range(keys.ndim):
+        make = jax.vmap(make)
+    return lambda tokens: take_or(
+        make(keys), jnp.broadcast_to(tokens, (*rows, tokens.shape[-1])), 0
+    )
+
+
+def _luckiest(scores: jax.Array, tokens: jax.Array, n: int) -> jax.Array:
+    return jnp.where(scores == scores.max(-1, keepdims=True), tokens, n).min(-1)
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5))
+def sample_split(
+    keys: jax.Array,
+    part: jax.Array,
+    request: Request,
+    vocabulary: Vocabulary,
+    options: Options,
+    is_addressed: bool,
+) -> jax.Array:
+    """`is_addressed` tells whether `gumbel` gives these keys' noise."""
+    part, n = without_nans(part), vocabulary.size
+    noise_of = _noise(keys, part.shape[:-1], n, is_addressed)
+    best, tokens = vocabulary.best(part, options.max_k or 1, options.implementation)
+    if options.max_k is not None:
+        return _luckiest(filter_logits_p((best, request), options) + noise_of(tokens), tokens, n)
+
+    own = vocabulary.own_tokens(part)
+    temperature = jnp.broadcast_to(request.temperature, part.shape[:-1])
+    scores = jnp.where(part > -jnp.inf, divide(part, temperature[..., None]), -jnp.inf) + noise_of(
+        own
+    )
+    bids = scores.max(-1), lax.argmax(scores, scores.ndim - 1, jnp.int32) + own[..., 0]
+    scores, bidders = (jnp.moveaxis(gather_exactly(x, vocabulary.axis_name), 0, -1) for x in bids)
+    return jnp.where(
+        is_greedy(best[..., 0], temperature), tokens[..., 0], _luckiest(scores, bidders, n)
+    )

@@ -1,0 +1,226 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jax_topk
+from tests.sampling.test_sampling import INF, KEY, NAN, REQUESTS, as_settings
+from tests.support import emulated_operations, emulator
+from tests.support.implementations import (
+    Implementation,
+    cuda_everywhere,
+    cuda_kernels,
+    cuda_through_jax,
+)
+from tests.support.inputs import BF16, F32, KINDS, make_rows
+from tests.support.oracle import assert_same_bits
+from tests.support.sampling_oracle import check_filtered, check_log_probs
+
+
+def check(implementation, logits, tokens, num_top=5, **options):
+    filtered = implementation.run("filter_logits", logits, **options)
+    check_filtered(filtered, logits, **options)
+    got = implementation.run("log_probs", logits, tokens, num_top=num_top, **options)
+    check_log_probs(got, logits, tokens, filtered > -INF, options.get("temperature", 1.0))
+    return got
+
+
+def some_tokens(logits):
+    """From the best of a row to the worst."""
+    ranks = np.geomspace(1, logits.shape[-1], len(logits)).astype(int) - 1
+    order = np.argsort(-logits.astype(F32), kind="stable")
+    return order[np.arange(len(logits)), ranks].astype(np.int32)
+
+
+@pytest.mark.slow
+@cuda_everywhere
+@pytest.mark.parametrize(("n", "dtype"), [(20011, F32), (33001, BF16), (50, np.float16)], ids=str)
+def test_every_kind_of_row_with_every_kind_of_request(implementation, n, dtype):
+    for seed, kind in enumerate(KINDS):
+        logits = make_rows(kind, (len(REQUESTS), n), dtype)
+        check(implementation, logits, np.roll(some_tokens(logits), seed), **as_settings(REQUESTS))
+
+
+@cuda_everywhere
+@pytest.mark.parametrize("kind", ["normal", "few values", "mostly masked", "ascending"])
+@pytest.mark.parametrize(("n", "num_top"), [(1, 1), (700, 128), (9001, 20), (70000, 128)])
+def test_with_no_filter(implementation, kind, n, num_top):
+    logits = 3 * make_rows(kind, (3, n))
+    check(implementation, logits, some_tokens(logits), num_top, temperature=0.8)
+
+
+@cuda_everywhere
+def test_a_long_run_of_masked_entries(implementation):
+    logits = np.array([[-INF] * 4096 + [0, 0]] * 3, F32)
+    got = check(implementation, logits, np.array([4096, 4097, 5], "i4"), 3)
+    np.testing.assert_allclose(got.chosen, [-np.log(2), -np.log(2), -INF], 1e-6)
+    assert got.rank.tolist() == [0, 1, 7]
+    assert got.top_tokens.tolist() == [[4096, 4097, -1]] * 3
+
+
+@cuda_everywhere
+@pytest.mark.parametrize("options", [{}, {"top_k": 2}, {"top_p": 0.9}, {"min_p": 0.1}], ids=str)
+def test_rows_that_keep_only_their_best_entry(implementation, options):
+    logits = make_rows("normal", (6, 1500))
+    logits[0, [700, 900]], logits[1], logits[2], logits[3, 4] = INF, -INF, NAN, 3e38
+    temperature = np.array([1, 1, 1, 0.5, 0, NAN], F32)
+    tokens = np.array([700, 0, 1, 4, *logits[4:].argmax(1)], "i4")
+    got = check(implementation, logits, tokens, temperature=temperature, **options)
+    assert got.chosen.tolist() == [0, 0, -INF, 0, 0, 0]
+
+
+@cuda_everywhere
+@pytest.mark.parametrize("options", [{}, {"top_k": 9}], ids=str)
+def test_wild_tokens(implementation, options):
+    tokens = np.array([-1, 2000, 2**31 - 1, -(2**31)], "i4")
+    got = check(implementation, make_rows("normal", (4, 2000)), tokens, **options)
+    assert (got.chosen.tolist(), got.rank.tolist()) == ([-INF] * 4, [-1] * 4)
+
+
+@cuda_everywhere
+def test_a_token_that_was_drawn_is_never_dropped(implementation):
+    logits, options = make_rows("few values", (len(REQUESTS), 6000)), as_settings(REQUESTS)
+    tokens = implementation.run("sample", KEY, logits, **options)
+    assert np.isfinite(check(implementation, logits, tokens, **options).chosen).all()
+
+
+@cuda_kernels
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9}], ids=str)
+def test_a_row_does_not_depend_on_its_batch(implementation, options):
+    logits = 3 * make_rows("normal", (40, 20011))
+    run = functools.partial(implementation.run, "log_probs", num_top=3, **options)
+    tokens = some_tokens(logits)
+    want = jax.tree.map(lambda x: x[5:6], run(logits, tokens))
+    jax.tree.map(assert_same_bits, run(logits[5:6], tokens[5:6]), want)
+
+
+def test_no_filter_takes_one_read():
+    logits = make_rows("normal", (1, 151936))
+    emulated_operations.log_probs(logits, [7], device=emulator.A100, num_top=5)
+    assert 1 <= emulated_operations.bytes_read.value / logits.nbytes < 1.05
+
+
+@settings(max_examples=15)
+@given(
+    kind=st.sampled_from(KINDS),
+    temperature=st.sampled_from([1e-30, 0.1, 1.0, 1e30, INF]),
+    top_k=st.sampled_from([0, 1, 7]),
+    token=st.integers(-1, 40),
+)
+def test_any_request(kind, temperature, top_k, token):
+    logits, tokens = make_rows(kind, (2, 40)), np.full(2, token)
+    check(Implementation(None, "cpu"), logits, tokens, temperature=temperature, top_k=top_k)
+
+
+@cuda_through_jax
+@pytest.mark.parametrize(
+    ("shape", "num_top"), [((2, 3, 9), 0), ((9,), 12), ((0, 9), 2), ((2, 0), 2)], ids=str
+)
+def test_shapes(implementation, shape, num_top):
+    logits, tokens = make_rows("normal", shape), np.ones(shape[:-1], int)
+    got = implementation.run("log_probs", logits, tokens, num_top=num_top)
+    assert got.top.shape == got.top_tokens.shape == (*shape[:-1], num_top)
+    check_log_probs(got, logits, tokens, logits > -INF, 1.0)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float8_e4m3fn"])
+def test_other_types(dtype):
+    logits = make_rows("normal", (4, 300), jnp.dtype(dtype))
+    with jax.enable_x64():
+        check(Implementation(None, "cpu"), logits, some_tokens(logits).astype("i8"), top_k=50)
+
+
+@cuda_through_jax
+@pytest.mark.parametrize("axes", [(0, 0, 0), (None, 0, None), (None, None, 0), (1, None, None)])
+def test_vmap(implementation, axes):
+    operands = make_rows("normal", (3, 3, 2000)), np.arange(9).reshape(3, 3), np.array([0, 9, 1500])
+
+    def run(logits, tokens, top_k):
+        options = {"num_top": 2, "implementation": implementation.name}
+        return jax_topk.log_probs(logits, tokens, top_k=top_k, **options)
+
+    given = [x[0] if axis is None else x for x, axis in zip(operands, axes, strict=True)]
+    got = jax.vmap(run, axes)(*implementation.put(given))
+    for i in range(3):
+        own = [x if axis is None else x.take(i, axis) for x, axis in zip(given, axes, strict=True)]
+        close = functools.partial(np.testing.assert_allclose, rtol=1e-6)
+        jax.tree.map(close, jax.tree.map(lambda x, i=i: x[i], got), run(*implementation.put(own)))
+
+
+@cuda_through_jax
+@pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.7}], ids=str)
+def test_gradients(implementation, options):
+    logits, tokens = 2 * make_rows("normal", (6, 1200)), np.zeros(6, int)
+    logits[0, 100:], logits[1, ::2], logits[2], logits[3, 9] = -INF, NAN, -INF, INF
+    temperature = np.array([0.7, 1, 1, 1, 0, 1.5], F32)
+    tokens[[0, 5]] = logits[[0, 5]].argmax(1)
+    weights = np.arange(1, 6, dtype=F32)
+
+    def run(logits):
+        found = jax_topk.log_probs(
+            logits,
+            tokens,
+            temperature=temperature,
+            num_top=4,
+            implementation=implementation.name,
+            **options,
+        )
+        return jnp.concatenate([found.chosen[:, None], found.top], 1), found.top_tokens
+
+    picked, pull_back, top_tokens = jax.vjp(run, implementation.put(logits), has_aux=True)
+    (got,) = pull_back(jnp.broadcast_to(weights, picked.shape))
+    filtered = np.asarray(jax_topk.filter_logits(logits, temperature=temperature, **options), "f8")
+    want = np.zeros(logits.shape)
+    for row in 0, 1, 5:
+        chances = np.exp(filtered[row]) / np.exp(filtered[row]).sum()
+        for token, p, weight in zip(
+            [tokens[row], *top_tokens[row]], picked[row], weights, strict=True
+        ):
+            if p > -INF:
+                want[row] += weight * ((np.arange(1200) == token) - chances) / temperature[row]
+    np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6)
+
+
+def test_forward_mode_second_derivatives_and_the_temperature():
+    operands = make_rows("normal", (3, 20)), np.array([0.5, 1, 2], F32)
+
+    def ours(logits, temperature):
+        found = jax_topk.log_probs(logits, np.arange(3), temperature=temperature, num_top=2)
+        return (found.chosen**2).sum() + found.top.sum()
+
+    def plain(logits, temperature):
+        p = jax.nn.log_softmax(logits / temperature[:, None])
+        return (p.diagonal() ** 2).sum() + jax.lax.top_k(p, 2)[0].sum()
+
+    def derivatives(function):
+        return jax.jacfwd(function, (0, 1))(*operands), jax.hessian(function, (0, 1))(*operands)
+
+    got, want = (jax.jit(functools.partial(derivatives, each))() for each in (ours, plain))
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=1e-4, atol=1e-4), got, want)
+
+
+def test_the_backward_pass_keeps_nothing_large_but_the_logits():
+    logits = jnp.ones((4, 5000), BF16)
+    pull_back = jax.vjp(lambda x: jax_topk.log_probs(x, np.arange(4)).chosen, logits)[1]
+    assert sum(x.nbytes for x in jax.tree.leaves(pull_back)) < 1.1 * logits.nbytes
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"tokens": np.zeros(2)}, TypeError, "tokens must hold integers"),
+        ({"tokens": np.zeros((2, 1), int)}, ValueError, r"tokens must be shaped like .* \(2,\)"),
+        ({"num_top": -1}, ValueError, "num_top must be from 0"),
+        ({"num_top": 1.0}, TypeError, "num_top must be a static integer"),
+        ({"top_p": np.ones(3)}, ValueError, "top_p"),
+        ({"axis_name": "a"}, ValueError, "axis_name='a' is not a mesh axis"),
+        ({"implementation": "triton"}, ValueError, "implementation must be one of"),
+    ],
+)
+def test_bad_arguments(changes, error, message):
+    with pytest.raises(error, match=message):
+        jax_topk.log_probs(**{"logits": np.ones((2, 9), F32), "tokens": np.zeros(2, int)} | changes)

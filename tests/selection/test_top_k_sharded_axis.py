@@ -1,0 +1,61 @@
+"""top_k along an axis that an explicit mesh shards."""
+
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import PartitionSpec as P
+
+from jax_topk import top_k
+from tests.support import oracle
+from tests.support.inputs import make_rows
+
+ROWS = make_rows("few values", (4, 6, 1000))
+
+
+@pytest.fixture(autouse=True)
+def mesh():
+    with jax.set_mesh(jax.make_mesh((2, 4), ("a", "b"), devices=jax.devices("cpu"))):
+        yield
+
+
+@pytest.mark.parametrize(
+    "spec", [P(None, None, "b"), P("a", None, "b"), P(None, None, ("b", "a"))], ids=str
+)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"sorted": False, "mode": "smallest", "starts": 240, "lengths": np.arange(6) * 99}],
+    ids=["whole", "windows"],
+)
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_only_winners_move(spec, options, is_mapped):
+    def select(x):
+        return top_k(x, 7, **options)
+
+    def with_gradient(x):
+        values, pull_back, indices = jax.vjp(
+            jax.vmap(select) if is_mapped else select, x, has_aux=True
+        )
+        return values, indices, pull_back(jax.numpy.ones_like(values))[0]
+
+    x = jax.device_put(ROWS, spec)
+    compiled = jax.jit(with_gradient).lower(x).compile()
+    moved = re.findall(r"= (.*) all-(?:gather|reduce|to-all)\(", compiled.as_text())
+    assert moved
+    assert not re.search(r"\b(125|250|1000)\b", " ".join(moved))
+    values, indices, gradient = compiled(x)
+    jax.tree.map(oracle.assert_same_bits, (values, indices), oracle.top_k(ROWS, 7, **options))
+    np.testing.assert_array_equal(
+        gradient,
+        oracle.top_k_mask(ROWS, 7, **{name: x for name, x in options.items() if name != "sorted"}),
+    )
+    assert jax.typeof(values).sharding.spec == P(*spec[:2], None)
+
+
+def test_inside_a_shard_map_over_another_axis():
+    select = jax.shard_map(
+        lambda x: top_k(x, 3)[0], in_specs=P("a"), out_specs=P("a"), axis_names={"a"}
+    )
+    gradient = jax.jit(jax.grad(lambda x: select(x).sum()))(jax.device_put(ROWS, P("a", None, "b")))
+    np.testing.assert_array_equal(gradient, oracle.top_k_mask(ROWS, 3))
