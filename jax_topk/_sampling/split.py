@@ -23,7 +23,8 @@ def needs_whole_rows(vocabulary: Vocabulary, options: Options) -> bool:
 def _noise(keys: jax.Array, rows: Any, n: int, is_addressed: bool) -> Callable[..., jax.Array]:
     """From tokens to their noise."""
     if is_addressed:
-        return functools.partial(gumbel, noise_source(keys, rows), n)
+        source = jax.tree.map(lambda x: jnp.broadcast_to(x, rows), noise_source(keys, rows))
+        return functools.partial(gumbel, source, n)
     make: Any = functools.partial(
         jax.random.gumbel, shape=(*rows[keys.ndim :], n), dtype=jnp.float32
     )

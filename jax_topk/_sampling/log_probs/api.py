@@ -6,6 +6,7 @@ from collections.abc import Hashable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
@@ -105,7 +106,7 @@ def _of_the_best(operands: Operands, options: Options) -> Results:
     vocabulary, max_k = options.vocabulary, options.filters.max_k
     assert max_k is not None
     best, best_tokens = vocabulary.best(logits, max_k, options.implementation)
-    rank = rank_of(tokens, jax.lax.stop_gradient(logits), vocabulary)
+    rank = rank_of(tokens, lax.stop_gradient(logits), vocabulary)
     found = _of_whole_rows(Operands(best, operands.request, rank[..., 0]), options)
     return found._replace(rank=rank, top_tokens=take_or(best_tokens, found.top_tokens, -1))
 
@@ -115,12 +116,14 @@ def _log_probs(operands: Operands, options: Options) -> LogProbs:
     vocabulary, num_top = options.vocabulary, options.num_top
     options = options._replace(num_top=min(max(num_top, 1), vocabulary.size))
     logits, tokens = align_rows(operands.logits, operands.tokens)
+    request = jax.tree.map(lambda x: lax.broadcast_to_rank(x, tokens.ndim), operands.request)
+    operands = operands._replace(request=request)
     if vocabulary.size == 0:
         none = logits if vocabulary.axis_name is None else vocabulary.whole(logits)
         nothing = none.astype(jnp.float32), none.astype(jnp.int32)
         found = Results(*pad_to(nothing[0], nothing[1], 1, True), *nothing)
     elif vocabulary.axis_name is None:
-        found = log_probs_of(Operands(logits, operands.request, tokens), options)
+        found = log_probs_of(Operands(logits, request, tokens), options)
     elif not options.has_filter():
         found = log_probs_of(operands, options)
     elif needs_whole_rows(vocabulary, options.filters):

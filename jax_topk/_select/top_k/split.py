@@ -108,8 +108,10 @@ def select_sharded_rows(
             part, k, axis_name=entry, starts=starts, lengths=lengths, **options
         )
 
+    per_row = PartitionSpec(*batch)
+
     def placed(bound: jax.Array) -> jax.Array:
-        sharding = jax.typeof(rows).sharding.update(spec=PartitionSpec(*batch))
+        sharding = jax.typeof(rows).sharding.update(spec=per_row)
         return jax.sharding.reshard(jnp.broadcast_to(bound, rows.shape[:-1]), sharding)
 
     arrays, tree = jax.tree.flatten((rows, *jax.tree.map(placed, (starts, lengths))))
@@ -117,8 +119,8 @@ def select_sharded_rows(
     mapped = jax.shard_map(
         jax.checkpoint(select) if varying_axes(arrays[0]) else select,  # As in `on_own_tokens`.
         mesh=mesh,
-        in_specs=(PartitionSpec(*[None] * len(batch), entry), PartitionSpec(), PartitionSpec()),
-        out_specs=PartitionSpec(),
-        axis_names=frozenset(axes_in([entry])),
+        in_specs=(PartitionSpec(*batch, entry), per_row, per_row),
+        out_specs=per_row,
+        axis_names=frozenset(axes_in([*batch, entry])),
     )
     return mapped(*jax.tree.unflatten(tree, arrays))
