@@ -57,6 +57,19 @@ def sample(key: jax.Array, logits: jax.Array, temperature: float, **filters: Any
     return jax.random.categorical(key, filter_logits(logits, temperature, **filters))
 
 
+def log_probs(logits: jax.Array, tokens: jax.Array, num_top: int, **settings: Any) -> Any:
+    p, own = jax.nn.log_softmax(filter_logits(logits, **settings)), tokens[:, None]
+    rank = (logits > jnp.take_along_axis(logits, own, -1)).sum(-1)
+    return jnp.take_along_axis(p, own, -1), rank, lax.top_k(p, num_top)
+
+
+def top_k_dot(queries: jax.Array, keys: jax.Array, k: int, head_weights: Any = None) -> Any:
+    scores = jnp.einsum("...d,nd->...n", queries, keys, preferred_element_type=jnp.float32)
+    if head_weights is not None:
+        scores = (jax.nn.relu(scores) * head_weights[..., None]).sum(-2)
+    return lax.top_k(scores, k)
+
+
 def route(logits: jax.Array, k: int, selection_bias: jax.Array | None = None) -> Pair:
     scores = jax.nn.softmax(logits.astype(jnp.float32))
     experts = lax.top_k(scores if selection_bias is None else scores + selection_bias[None], k)[1]

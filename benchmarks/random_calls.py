@@ -122,22 +122,54 @@ def max_over_ranks(draws: Draws) -> Call:
     return Call(f"{x.shape} {dtype}, axis=1", *_both("max_over_ranks", axis=1), (x,))
 
 
-def _sampler(draws: Draws, name: str, temperatures: Sequence[float], *keys: Any) -> Call:
+def _request(draws: Draws, temperatures: Sequence[float]) -> tuple[str, Any, dict[str, Any]]:
+    """Its description, its logits and its settings."""
     (rows, n), dtype = draws.rows_and_length(), draws.one_of(*FLOATS)
     kind = draws.one_of("normal", "normal", "narrow", "ascending", "constant", "mostly-zero")
     offered = {"top_k": draws.size(n), "top_p": draws.one_of(0.5, 0.9, 0.99), "min_p": 0.05}
     settings = {name: value for name, value in offered.items() if draws.one_of(True, False, False)}
     settings["temperature"] = draws.one_of(*temperatures)
-    arguments = *keys, draws.scores((rows, n), dtype, kind)
-    return Call(f"{rows} x {n} {dtype} {kind}, {settings}", *_both(name, **settings), arguments)
+    return (
+        f"{rows} x {n} {dtype} {kind}, {settings}",
+        draws.scores((rows, n), dtype, kind),
+        settings,
+    )
 
 
 def filter_logits(draws: Draws) -> Call:
-    return _sampler(draws, "filter_logits", [0.3, 0.9])
+    description, logits, settings = _request(draws, [0.3, 0.9])
+    return Call(description, *_both("filter_logits", **settings), (logits,))
 
 
 def sample(draws: Draws) -> Call:
-    return _sampler(draws, "sample", [0, 0.3, 0.3, 0.9, 0.9], np.array([0, 7], np.uint32))
+    description, logits, settings = _request(draws, [0, 0.3, 0.3, 0.9, 0.9])
+    return Call(description, *_both("sample", **settings), (np.array([0, 7], np.uint32), logits))
+
+
+def log_probs(draws: Draws) -> Call:
+    description, logits, settings = _request(draws, [0.3, 1.0])
+    rows, n = logits.shape
+    num_top = draws.one_of(0, draws.size(min(n, 20)))
+    return Call(
+        f"{description}, num_top={num_top}",
+        *_both("log_probs", num_top=num_top, **settings),
+        (logits, draws.integers(0, n, rows)),
+    )
+
+
+def top_k_dot(draws: Draws) -> Call:
+    (rows, n), dtype = draws.rows_and_length(), draws.one_of(*FLOATS)
+    most = min(draws.most_entries // max(rows, n), 4096)
+    depth, k = draws.one_of(8, 8, 8, 1) * draws.size(most / 8), draws.size(min(n, 4096))
+    heads = draws.one_of(0, 0, draws.size(min(rows, 64)))
+    lead = (rows // heads, heads) if heads else (rows,)
+    weights = draws.scores(lead, "float32") if heads else None
+    return Call(
+        f"{lead} x {n} x {depth} {dtype}, k={k}",
+        lambda queries, keys, weights: jax_topk.top_k_dot(queries, keys, k, head_weights=weights),
+        lambda queries, keys, weights: plain.top_k_dot(queries, keys, k, weights),
+        (draws.scores((*lead, depth), dtype), draws.scores((n, depth), dtype), weights),
+    )
 
 
 def route(draws: Draws) -> Call:
@@ -244,6 +276,6 @@ OPERATIONS: dict[str, Callable[[Draws], Call]] = {
     draw.__name__: draw
     for draw in (
         *(top_k, merge_top_k, top_k_mask, max_over_ranks, filter_logits, sample, route, dispatch),
-        *(reduce_grouped, quantize, dequantize, grouped_matmul, expert_mlp),
+        *(reduce_grouped, quantize, dequantize, grouped_matmul, expert_mlp, log_probs, top_k_dot),
     )
 }

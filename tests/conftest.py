@@ -11,7 +11,7 @@ import pytest
 
 from jax_topk._core import capability, triton
 from jax_topk._core.native import LIBRARIES
-from tests.support.triton_backends import backend, expert_backend  # noqa: F401
+from tests.support.triton_backends import as_if_large, backend, expert_backend  # noqa: F401
 
 jax.config.update("jax_num_cpu_devices", 8)
 # Some users run with this, so the package must.

@@ -19,11 +19,11 @@ import jax
 import numpy as np
 
 import jax_topk
-from tests.support import oracle
+from tests.support import oracle, search_oracle
 from tests.support.expert_cases import Layer, Matmul
-from tests.support.inputs import KINDS, NATIVE_TYPES, make_rows
+from tests.support.inputs import BF16, KINDS, NATIVE_TYPES, make_rows
 from tests.support.moe_oracle import check_dispatch, check_route
-from tests.support.sampling_oracle import check_filtered
+from tests.support.sampling_oracle import check_filtered, check_log_probs
 
 STALL_SECONDS = 120
 MAX_GROWTH_BYTES = 16 << 20
@@ -86,6 +86,40 @@ def filter_case(rng):
     )
 
 
+def log_probs_case(rng):
+    x = random_rows(rng, 2**18, NATIVE_TYPES[:3], KINDS[2:])
+    arrays = {
+        "tokens": rng.integers(-1, x.shape[1] + 1, len(x), np.int32),
+        "temperature": rng.choice([0.3, 1, 2], len(x)).astype("f4"),
+        "top_k": rng.choice([0, 50, spread(rng, x.shape[1])], len(x)).astype("i4"),
+    }
+
+    def check(got):
+        kept = oracle.top_k_mask(x, np.where(arrays["top_k"] > 0, arrays["top_k"], x.shape[1]))
+        kept &= np.isfinite(x) & np.isfinite(x.max(1, keepdims=True))
+        check_log_probs(got, x, arrays["tokens"], kept, arrays["temperature"])
+
+    return (
+        functools.partial(jax_topk.log_probs, num_top=spread(rng, 40)),
+        {"logits": x, **arrays},
+        check,
+    )
+
+
+def search_case(rng):
+    n, heads = spread(rng, 2**17), rng.choice([None, None, spread(rng, 8)])
+    count, depth = spread(rng, 300 // (heads or 1)), 8 * spread(rng, 20)
+    arrays = search_oracle.make_search(count, n, depth, heads, rng.random() < 0.5, BF16)
+    arrays |= random_windows(rng, np.broadcast_to(0, (count, n)))
+    static = {"k": spread(rng, min(n, 3000)), "sorted": bool(rng.integers(2))}
+    want = search_oracle.top_k_dot(**arrays, **static)
+    return (
+        functools.partial(jax_topk.top_k_dot, **static),
+        arrays,
+        lambda got: jax.tree.map(oracle.assert_same_bits, got, want),
+    )
+
+
 def route_case(rng):
     x = random_rows(rng, 1024, NATIVE_TYPES[:3], ["normal", "few values", "mostly zero"])
     k, score = spread(rng, min(128, x.shape[1])), str(rng.choice(["softmax", "sigmoid"]))
@@ -141,7 +175,7 @@ def layer_case(rng):
 
 
 CASES = [top_k_case] * 12 + [mask_case] * 4 + [filter_case, route_case, route_case, dispatch_case]
-CASES += [matmul_case, layer_case]
+CASES += [matmul_case, layer_case, log_probs_case, search_case]
 
 
 def name_of(make):

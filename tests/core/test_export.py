@@ -16,6 +16,8 @@ from tests.support.inputs import make_rows
 from tests.support.programs import (
     SELECTIONS_N,
     N,
+    chances,
+    check_chances,
     check_divisions,
     check_merges,
     check_products,
@@ -47,7 +49,7 @@ def serialised_program(name, platforms):
     types = [jax.ShapeDtypeStruct((rows, n), "f4"), jax.ShapeDtypeStruct((rows,), "i4")]
     if name == "selections":
         return serialised(selections, *types, platforms=platforms)
-    program = {"uses": uses, "merges": merges, "divisions": divisions}[name]
+    program = {"uses": uses, "merges": merges, "divisions": divisions, "chances": chances}[name]
     return serialised(program, *types, jax.ShapeDtypeStruct((2,), "u4"), platforms=platforms)
 
 
@@ -56,6 +58,7 @@ CHECKS = {
     "uses": check_uses,
     "merges": check_merges,
     "divisions": check_divisions,
+    "chances": check_chances,
 }
 
 

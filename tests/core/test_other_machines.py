@@ -29,8 +29,9 @@ needs_oldest_ptxas = pytest.mark.skipif(
 )
 
 IN_CUDA = {"top_k", "max_over_ranks", "top_k_mask", "merge", "filter", "draw", "route"}
-IN_CUDA |= {"divide", "dispatch", "group_slots"}
+IN_CUDA |= {"divide", "log_probs", "dispatch", "group_slots"}
 PRODUCTS = {"grouped_product", "grouped_outer"}
+SEARCHES = {"score_keys", "score_heads", "score_members"}
 IN_TRITON = {
     "reduce_grouped",
     "reduce_grouped_backward",
@@ -68,7 +69,7 @@ def assert_all_in_kernels(report, device, *, is_hopper=False, has_products=True)
     assert report["warnings"] == []
     targets = IN_CUDA | (PRODUCTS if is_hopper else set())
     assert set(report["cuda"]) == {f"jax_topk_{name}" for name in targets}
-    names = IN_TRITON | (PRODUCTS if has_products else set())
+    names = IN_TRITON | (PRODUCTS | SEARCHES if has_products else set())
     names -= {"grouped_outer"} if is_hopper else set()
     assert {one["name"] for one in report["triton"]} == {f"jax_topk_{name}" for name in names}
     assert (

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jax_topk import mx
+from jax_topk._search import tuning as search_tuning
 from tests.moe import (
     test_dispatch,
     test_expert_kernels,
@@ -14,13 +15,15 @@ from tests.moe import (
     test_reduce_grouped,
     test_route,
 )
-from tests.sampling import test_sampling
+from tests.sampling import test_log_probs, test_sampling
+from tests.search import test_top_k_dot
 from tests.selection import test_mask, test_max_over_ranks, test_merge
 from tests.support import emulator
 from tests.support.expert_cases import Layer, Matmul
 from tests.support.implementations import Implementation
 from tests.support.inputs import BF16, F32, make_rows
 from tests.support.reductions import Reduction
+from tests.support.search_oracle import make_search
 from tests.support.triton_backends import skip_unless_it_multiplies
 
 GPU = Implementation(None, "gpu")
@@ -103,6 +106,27 @@ def test_masks_and_samplers(rows, n, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("n", "dtype"), [(301, F32), (20011, F32), (40008, BF16)], ids=str)
+def test_log_probabilities(n, dtype):
+    settings = test_sampling.as_settings(test_sampling.REQUESTS)
+    for kind in ("normal", "few values"):
+        x, tokens = make_rows(kind, (8, n), dtype), np.linspace(-1, n, 8).astype("i4")
+        test_log_probs.check(GPU, x, tokens, 20, **settings)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("depth", "heads", "k"), [(16, None, 2), (136, None, 9), (16, None, 400), (24, 3, 9)]
+)
+def test_searches(monkeypatch, depth, heads, k):
+    skip_unless_it_multiplies("triton")
+    monkeypatch.setitem(search_tuning._TABLE, 90, search_tuning.Tuning(min_scores_for_groups=0))
+    operands = make_search(7, 1301, depth, heads, has_bias=True, dtype=BF16)
+    for windows in {}, test_top_k_dot.WINDOWS:
+        test_top_k_dot.check(Implementation("triton", "gpu"), operands, k, **windows)
+
+
+@pytest.mark.gpu
 def test_slots_that_crowd():
     indices = np.arange(17001, dtype=np.int32)[None] % 9
     test_group_slots.check(functools.partial(test_group_slots.compiled, on_gpu=True), indices, 900)
@@ -162,6 +186,6 @@ EXPERT_CASES = [
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", EXPERT_CASES, ids=str)
 @pytest.mark.parametrize("name", [None, "triton"])
-def test_the_grouped_products(name, case):
+def test_the_grouped_products(as_if_large, name, case):
     skip_unless_it_multiplies(name)
     case.check_all(*test_expert_kernels.training(case, name)())

@@ -13,7 +13,6 @@ from jax_topk import grouped_matmul, mx
 from jax_topk._core import capability
 from jax_topk._core import triton as runtime
 from jax_topk._core.native import LIBRARIES
-from jax_topk._moe.matmul import primitive
 from tests.support import float_oracle
 from tests.support.expert_cases import LAYERS, MATMULS, Layer, Matmul, wide
 from tests.support.inputs import BF16
@@ -36,11 +35,6 @@ def lower_for(monkeypatch):
 
     yield lower
     jax.clear_caches()
-
-
-@pytest.fixture
-def as_if_large(monkeypatch):
-    monkeypatch.setattr(primitive, "is_small", lambda *_: False)
 
 
 def products_in(text):

@@ -10,9 +10,9 @@ from tests.project.test_package import python
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads its memory from /proc")
 def test_a_short_soak():
-    arguments = "--cases", "22", "--threads", "2", "--repeats", "2"
+    arguments = "--cases", "24", "--threads", "2", "--repeats", "2"
     report = python("-m", "tests.soak", *arguments, JAX_PLATFORMS="cpu").stdout
-    assert "22 cases from 2 threads are right" in report
+    assert "24 cases from 2 threads are right" in report
 
 
 def test_the_soak_notices_a_wrong_answer(monkeypatch):

@@ -10,7 +10,7 @@ import jax_topk
 from tests.support import expert_oracle, oracle
 from tests.support.inputs import BF16, make_rows
 from tests.support.moe_oracle import check_dispatch, check_route
-from tests.support.sampling_oracle import check_filtered
+from tests.support.sampling_oracle import check_filtered, check_log_probs
 
 SELECTIONS_N, N = 70000, 20000
 BIAS = np.linspace(0, 0.1, 64, dtype="f4")
@@ -111,6 +111,20 @@ def check_divisions(function, rows, platform, seed=0):
     x, counts, _ = operands = uses_operands(rows, seed)
     filtered = function(*jax.device_put(operands, jax.devices(platform)[0]))
     check_filtered(np.asarray(filtered), x, temperature=np.arange(len(counts), dtype="f4"))
+
+
+def chances(x, counts, _):
+    return [
+        vars(jax_topk.log_probs(x, counts, temperature=0.5, top_k=top_k, num_top=3))
+        for top_k in (None, counts)
+    ]
+
+
+def check_chances(function, rows, platform, seed=0):
+    x, counts, _ = operands = uses_operands(rows, seed)
+    results = jax.device_get(function(*jax.device_put(operands, jax.devices(platform)[0])))
+    for found, kept in zip(results, (N, counts), strict=True):
+        check_log_probs(jax_topk.LogProbs(**found), x, counts, oracle.top_k_mask(x, kept), 0.5)
 
 
 def reductions(x, indices):

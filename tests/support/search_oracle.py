@@ -11,7 +11,7 @@ def wide(x):
 
 def scores(queries, keys, bias=None, head_weights=None):
     with np.errstate(invalid="ignore"):
-        found = np.einsum("...d,nd->...n", wide(queries), wide(keys))
+        found = wide(queries) @ wide(keys).T
         if head_weights is not None:
             found = (np.maximum(found, 0) * wide(head_weights)[..., None]).sum(-2)
         found = found + (0.0 if bias is None else wide(bias)) + 0.0

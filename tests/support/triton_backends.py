@@ -148,11 +148,15 @@ def skip_unless_it_multiplies(implementation):
         pytest.skip("the grouped products' kernels need sm_80 or later")
 
 
+@pytest.fixture
+def as_if_large(monkeypatch):
+    """On Hopper, the grouped products' default is then the CUDA kernel wherever that fits."""
+    monkeypatch.setattr(matmul_primitive, "is_small", lambda *_: False)
+
+
 @pytest.fixture(params=[*BACKENDS, pytest.param((None, "gpu"), id="gpu", marks=pytest.mark.gpu)])
-def expert_backend(request, monkeypatch):
+def expert_backend(request, as_if_large):
     if request.param[1] == "gpu":
         skip_unless_it_multiplies(request.param[0])
-    # So that on Hopper the default is the CUDA kernel wherever that fits.
-    monkeypatch.setattr(matmul_primitive, "is_small", lambda *_: False)
     with running_on(*request.param) as chosen:
         yield chosen

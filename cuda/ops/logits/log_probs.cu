@@ -2,7 +2,6 @@
 // piece's best entry. The best entries lie in the pieces whose best are best, so only those are
 // read again. Pieces go by index and add up in fixed point, so no launch or address can change a
 // bit.
-#include "collectives/lane_group.cuh"
 #include "ops/logits/log_probs.cuh"
 
 namespace jax_topk {
@@ -96,7 +95,8 @@ JAX_TOPK_DEVICE uint32_t read_pieces(const LogitsProblem& problem, const PiecesP
 #pragma unroll
     for (uint32_t i = 0; i < kTileDepth * row.kLength; ++i)
       sum += by_mass.ratio(by_mass.logit_of_bits(entries[i / row.kLength][i % row.kLength]));
-    sum = LaneGroup(32).reduce(sum, [](float a, float b) { return a + b; });
+#pragma unroll
+    for (int step = 1; step < 32; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
     if (lane_id() == 0) plan.pieces.data()[piece] = make_item(best_key, __float_as_uint(sum));
   }
   return ahead;

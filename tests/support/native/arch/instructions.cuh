@@ -39,7 +39,10 @@ inline void __syncwarp() { gather_from_warp(0); }
 
 template <typename T>
 T __shfl_sync(uint32_t, T value, int lane) {
-  return static_cast<T>(gather_from_warp(value)[lane & 31]);
+  uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  std::memcpy(&value, gather_from_warp(bits) + (lane & 31), sizeof value);
+  return value;
 }
 template <typename T>
 T __shfl_xor_sync(uint32_t mask, T value, int lane_mask) {
