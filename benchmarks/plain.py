@@ -60,7 +60,7 @@ def sample(key: jax.Array, logits: jax.Array, temperature: float, **filters: Any
 def log_probs(logits: jax.Array, tokens: jax.Array, num_top: int, **settings: Any) -> Any:
     p, own = jax.nn.log_softmax(filter_logits(logits, **settings)), tokens[:, None]
     rank = (logits > jnp.take_along_axis(logits, own, -1)).sum(-1)
-    return jnp.take_along_axis(p, own, -1), rank, lax.top_k(p, num_top)
+    return jnp.take_along_axis(p, own, -1)[:, 0], rank, lax.top_k(p, num_top)
 
 
 def top_k_dot(queries: jax.Array, keys: jax.Array, k: int, head_weights: Any = None) -> Any:

@@ -143,6 +143,8 @@ inline float float16_to_float(uint16_t bits) {
                      : std::ldexp(mantissa + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
   return bits >> 15 ? -magnitude : magnitude;
 }
+// The C library's does not pass over a signalling NaN, as a GPU's does.
+inline float fmaxf(float a, float b) { return a != a ? b : b != b ? a : std::fmax(a, b); }
 inline float quick_exp2(float exponent) { return std::exp2(exponent); }
 inline float quick_reciprocal(float value) { return 1 / value; }
 inline uint32_t warp_min(uint32_t value) {
