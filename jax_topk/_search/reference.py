@@ -63,8 +63,8 @@ def search_in_xla(search: Search, options: Options, target: Target) -> Selection
     """Of stacked operands."""
     heads, depth = search.queries.vectors.shape[2:]
     has_top_k = options.implementation != "xla" and target.platform is not None
-    # A score is stored as it is made and as it is ranked. Sorting takes keys and indices, twice.
-    words = heads + (1 if has_top_k else 7)
+    # A product is stored as it is made, and once more. Sorting takes keys and indices, twice.
+    words = 2 * heads + (0 if has_top_k else 6)
 
     def size(stack: int, chunk: chunks.Chunk) -> int:
         vectors = 2 * depth * (chunk.keys + heads * chunk.queries)  # Sliced, and converted.

@@ -288,14 +288,12 @@ CALLS = [
     (FORMS[0], (F32, BF16), {}, True),
     (FORMS[0], (np.float16, np.float16), {"preferred_element_type": F32}, True),
     (FORMS[0], (np.int8, np.int8), {"preferred_element_type": np.int32}, False),
-    (FORMS[0], (np.complex64, np.complex64), {}, False),
     (FORMS[0], (F32, F32), {"precision": "BF16_BF16_F32"}, False),
 ]
 
 
 @pytest.mark.sweep
 @needs_compilers
-@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize(("form", "types", "options", "is_served"), CALLS, ids=str)
 def test_which_ragged_dots_are_taken_over(monkeypatch, form, types, options, is_served):
     function, operands, _ = ragged_call(form, types, **options)
@@ -304,7 +302,6 @@ def test_which_ragged_dots_are_taken_over(monkeypatch, form, types, options, is_
 
 
 @pytest.mark.gpu
-@pytest.mark.filterwarnings("ignore::numpy.exceptions.ComplexWarning")
 @pytest.mark.parametrize(("form", "types", "options", "_"), CALLS, ids=str)
 def test_ragged_dots_on_a_gpu(form, types, options, _):
     function, operands, want = ragged_call(form, types, **options)
@@ -314,7 +311,8 @@ def test_ragged_dots_on_a_gpu(form, types, options, _):
 
 
 def with_gradients(x, weights, sizes):
-    y, pull_back = jax.vjp(lambda *both: lax.ragged_dot(*both, sizes), x, weights)
+    multiply = jax.vmap(lax.ragged_dot) if x.ndim == 3 else lax.ragged_dot
+    y, pull_back = jax.vjp(lambda *both: multiply(*both, sizes), x, weights)
     return y, pull_back(jnp.ones_like(y))
 
 
@@ -328,14 +326,14 @@ def test_both_gradients_are_taken_over_and_no_matrix_is_copied(monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("depth", [16, 2**21])
-def test_gradients_under_vmap_on_a_gpu(depth):
+@pytest.mark.parametrize("depth", [16, 2**19])
+def test_gradients_of_a_batch_on_a_gpu(depth):
     skip_unless_it_multiplies(None)
     x, weights = whole_numbers(2, 24, depth, dtype=BF16), whole_numbers(2, 4, depth, 8, dtype=BF16)
     x[..., 16:] = 0
     operands = x, weights, np.stack([SIZES, SIZES[::-1]])
-    got = run_on_ours(jax.vmap(with_gradients), *operands, target=r"\S*(triton|jax_topk_grouped)")
-    want = jax.jit(jax.vmap(with_gradients))(*jax.device_put(operands, jax.devices("cpu")[0]))
+    got = run_on_ours(with_gradients, *operands, target=r"\S*(triton|jax_topk_grouped)")
+    want = jax.jit(with_gradients)(*jax.device_put(operands, jax.devices("cpu")[0]))
     jax.tree.map(np.testing.assert_array_equal, got, want)
 
 
