@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from jax_topk._core.bits import from_bits, to_bits
-from jax_topk._core.placement import vary_together, varying_axes
+from jax_topk._core.placement import spec_of, vary_together, varying_axes
 
 
 def device_count(axis_name: Any) -> int:
@@ -25,7 +25,10 @@ def device_count(axis_name: Any) -> int:
 def _all_gather(x: jax.Array, axis_name: Hashable) -> jax.Array:
     x, device = vary_together(x, lax.axis_index(axis_name))
     # Where shard_map does not track what varies, its gradients expect the plain collective.
-    return lax.all_gather(x, axis_name, to="invarying" if varying_axes(device) else "varying")
+    to = "invarying" if varying_axes(device) else "varying"
+    if any(spec_of(x)):  # JAX's own new axis would take the sharding of the next.
+        return lax.all_gather(x[None], axis_name, tiled=True, to=to)
+    return lax.all_gather(x, axis_name, to=to)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))

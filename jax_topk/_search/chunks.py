@@ -18,8 +18,8 @@ from jax_topk._search.problem import Options, Queries, Search, Selection
 from jax_topk._select.merge import primitive as merge
 from jax_topk._select.numbered import select_numbered
 
-# (search, the chunk's first key or None, how many it has, options) -> its best. The windows and the
-# indices count from that first key.
+# (search, the chunk's first key or None, how many it has, options) -> its best. The queries have
+# the whole stack. The windows and the indices count from that first key.
 SelectChunk = Callable[[Search, jax.Array | None, int, Options], Selection]
 
 
@@ -62,12 +62,17 @@ def _no_winners(search: Search, k: int) -> Selection:
     return scores, indices
 
 
+def _with_whole_stack(search: Search) -> Queries:
+    stack = stack_size(search)
+    return jax.tree.map(lambda x: jnp.broadcast_to(x, (stack, *x.shape[1:])), search.queries)
+
+
 def _over_keys(
     search: Search, options: Options, count: int, select: SelectChunk, skips: bool
 ) -> Selection:
-    n, queries = search.keys.vectors.shape[1], search.queries
+    n, queries = search.keys.vectors.shape[1], _with_whole_stack(search)
     if count == n:
-        return select(search, None, n, options)
+        return select(search._replace(queries=queries), None, n, options)
     begin, end = queries.begin, queries.end
     if begin is None or end is None:
         begin = vary_together(jnp.zeros(queries.vectors.shape[:2], jnp.int32), queries.vectors)[0]
@@ -119,12 +124,12 @@ def in_chunks(
 
 
 def with_shared_keys_pooled(run: Callable[[Search], Selection], search: Search) -> Selection:
-    """`run` gets queries that have the whole stack, and a stack of one if the keys are shared."""
+    """If the stack shares its keys, `run` gets all its queries in a stack of one."""
+    if stack_size(search.keys) != 1:
+        return run(search)
     stack, count = stack_size(search), search.queries.vectors.shape[1]
-    lead = (1, stack * count) if stack_size(search.keys) == 1 else (stack, count)
-    queries: Queries = jax.tree.map(
-        lambda x: jnp.broadcast_to(x, (stack, *x.shape[1:])).reshape(*lead, *x.shape[2:]),
-        search.queries,
+    queries = jax.tree.map(
+        lambda x: x.reshape(1, stack * count, *x.shape[2:]), _with_whole_stack(search)
     )
     scores, indices = run(search._replace(queries=queries))
     shape = stack, count, scores.shape[-1]

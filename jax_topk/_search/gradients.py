@@ -23,10 +23,11 @@ from jax_topk._search.reference import scores_of
 def _scores_of_own_keys(queries: Queries, own: Keys, is_filled: jax.Array, precision: Any) -> Any:
     """Each query has its k keys."""
 
-    def one(query: Queries, keys: Keys) -> jax.Array:
-        return scores_of(Search(jax.tree.map(lambda x: x[None], query), keys), precision)[0]
+    def one(query: Queries, keys: Keys, is_filled: jax.Array) -> jax.Array:
+        search = Search(jax.tree.map(lambda x: x[None], query), keys)
+        return scores_of(search, precision, is_filled[None, None])[0]
 
-    return jnp.where(is_filled, jax.vmap(one)(queries, own), 0)
+    return jnp.where(is_filled, jax.vmap(one)(queries, own, is_filled), 0)
 
 
 def _winners(keys: Keys, indices: jax.Array) -> Keys:

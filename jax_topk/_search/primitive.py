@@ -1,10 +1,15 @@
 """top_k_dot of at least one query, key and winner, as an operation."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jax_topk._core.operation import Operation
+from jax_topk._core.placement import spec_of
+from jax_topk._core.primitive import Rule, mapped_first
 from jax_topk._core.stacked import stacked
 from jax_topk._core.triton import triton_kernel
 from jax_topk._moe.matmul.primitive import why_no_tensor_cores
@@ -39,8 +44,25 @@ def _beats_xla(search: Search, options: Options) -> bool:
     return not is_exact and keys.shape[-1] * keys.dtype.itemsize % _VECTOR_BYTES == 0
 
 
+_STACKED = stacked(_shapes, lowered=search_in_xla)
+
+
+def _batch(bind: Rule, search: Search, axes: Sequence[int | None], options: Options) -> Any:
+    """More queries for the same keys join those that there are, so no key is copied."""
+    arrays, tree = jax.tree.flatten(search.queries)
+    if any(axis is not None for axis in axes[len(arrays) :]) or any(
+        any(spec_of(x)) for x in arrays
+    ):
+        return _STACKED.batch(bind, search, axes, options)
+    moved = [jnp.moveaxis(x, 0, 1) for x in mapped_first(arrays, axes[: len(arrays)])]
+    size, count = moved[0].shape[1:3]
+    queries = tree.unflatten([x.reshape(x.shape[0], size * count, *x.shape[3:]) for x in moved])
+    found = bind(search._replace(queries=queries), options)
+    return [x.reshape(x.shape[0], size, count, options.k) for x in found], 1
+
+
 search_p = Operation(
     "jax_topk_search",
-    stacked(_shapes, lowered=search_in_xla),
+    _STACKED._replace(batch=_batch),
     triton_kernel(_in_triton, _why_not_triton, is_default=_beats_xla),
 )

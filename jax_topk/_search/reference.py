@@ -17,8 +17,8 @@ from jax_topk._select.top_k.primitive import select_rows
 _NAN_BITS = np.float32("nan").view(np.uint32)
 
 
-def scores_of(search: Search, precision: Any) -> jax.Array:
-    """`[Q, n]`, of unstacked operands."""
+def scores_of(search: Search, precision: Any, counts: Any = True) -> jax.Array:
+    """`[Q, n]`, of unstacked operands. A head's product is 0 where `counts` is false."""
     (queries, head_weights, *_), (keys, bias) = search
     dtype = search.product_type()
     products = jnp.einsum(
@@ -32,7 +32,9 @@ def scores_of(search: Search, precision: Any) -> jax.Array:
         scores = products[:, 0]
     else:
         # Not a maximum, which on a CPU can lose a NaN.
-        scores = (jnp.where(products <= 0, 0, products) * head_weights[..., None]).sum(1)
+        scores = (jnp.where(~(products <= 0) & counts, products, 0) * head_weights[..., None]).sum(
+            1
+        )
     return scores if bias is None else scores + bias[None]
 
 

@@ -132,6 +132,8 @@ def test_other_types(dtype):
     logits = make_rows("normal", (4, 300), jnp.dtype(dtype))
     with jax.enable_x64():
         check(Implementation(None, "cpu"), logits, some_tokens(logits).astype("i8"), top_k=50)
+        gradient = jax.grad(lambda x: jax_topk.log_probs(x, 0).chosen)(logits[0])
+    assert (gradient.dtype, gradient[0]) == (dtype, pytest.approx(1, abs=0.07))
 
 
 @cuda_through_jax

@@ -46,6 +46,35 @@ def test_scratch_has_a_bound(case, name, platform):
     assert memory.temp_size_in_bytes < 2**30 + 4 * memory.output_size_in_bytes
 
 
+def beams(queries, keys):
+    return jax.vmap(jax.vmap(functools.partial(top_k_dot, k=8)), (0, None))(queries, keys)
+
+
+def shared_queries(queries, keys):
+    return jax.vmap(functools.partial(top_k_dot, queries, k=8))(keys)
+
+
+@pytest.mark.parametrize(
+    ("search", "shapes"),
+    [
+        (beams, [(16, 4, 2, 128), (4, 2**18, 128)]),
+        (shared_queries, [(2**16, 1024), (16, 99, 1024)]),
+    ],
+)
+def test_vmap_copies_no_shared_operand(search, shapes):
+    lowered = jax.jit(search).lower(*(jax.ShapeDtypeStruct(shape, "f4") for shape in shapes))
+    assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**30
+
+
+def test_beams_share_their_sequences_keys():
+    queries, keys = (make_search(12, 100, 4)[name] for name in ("queries", "keys"))
+    queries, keys = queries.reshape(3, 2, 2, 4), keys.reshape(2, 50, 4)
+    got = beams(queries, keys)
+    for i in range(2):
+        want = search_oracle.top_k_dot(queries[:, i], keys[i], 8)
+        jax.tree.map(lambda x, y, i=i: assert_same_bits(x[:, i], y), got, want)
+
+
 def test_vmap_over_queries_shares_one_gradient_of_the_keys():
     def loss(keys, queries):
         return jax.vmap(lambda own: top_k_dot(own, keys, 2)[0])(queries).sum()

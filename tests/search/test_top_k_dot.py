@@ -158,6 +158,15 @@ def test_gradients(search_backend, set_room, heads, room):
     jax.tree.map(np.testing.assert_array_equal, pull_back(dy)[0], want)
 
 
+def test_a_query_with_no_keys_may_hold_nan():
+    operands = make_search(2, 6, 4, 3)
+    operands["queries"][0] = np.nan
+    _, pull_back, _ = jax.vjp(
+        lambda own: top_k_dot(k=3, lengths=[0, 2], **own), operands, has_aux=True
+    )
+    assert all(np.isfinite(x).all() for x in pull_back(np.ones((2, 3), "f4"))[0].values())
+
+
 @pytest.mark.parametrize("heads", [None, 3])
 def test_forward_mode_and_second_derivatives(heads):
     rng = np.random.default_rng(0)

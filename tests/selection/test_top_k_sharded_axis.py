@@ -59,3 +59,14 @@ def test_inside_a_shard_map_over_another_axis():
     )
     gradient = jax.jit(jax.grad(lambda x: select(x).sum()))(jax.device_put(ROWS, P("a", None, "b")))
     np.testing.assert_array_equal(gradient, oracle.top_k_mask(ROWS, 3))
+
+
+def test_axis_name_where_another_explicit_axis_shards_the_batch():
+    select = jax.shard_map(
+        lambda x: top_k(x, 3, axis_name="b")[0],
+        in_specs=P(None, None, "b"),
+        out_specs=P(),
+        axis_names={"b"},
+    )
+    gradient = jax.jit(jax.grad(lambda x: select(x).sum()))(jax.device_put(ROWS, P("a", None, "b")))
+    np.testing.assert_array_equal(gradient, oracle.top_k_mask(ROWS, 3))

@@ -95,7 +95,7 @@ def _tangents(
 
     def ratios_of(logits: jax.Array, temperature: jax.Array) -> jax.Array:
         divisor = jnp.where(greedy, 1, temperature[..., None])
-        return log_ratios(jnp.where(is_kept, logits, best), best, divisor)
+        return log_ratios(jnp.where(is_kept, logits.astype(best.dtype), best), best, divisor)
 
     ratios, by_ratios = jvp_in(ratios_of, (operands.logits, temperature), moved)
     chances = jnp.where(is_kept, jnp.exp(ratios + log_of_best), 0)

@@ -100,7 +100,12 @@ def select_sharded_rows(
 ) -> tuple[jax.Array, jax.Array]:
     """Where an explicit mesh axis shards the rows themselves, it moves only their winners."""
     (*batch, entry), mesh = spec_of(rows), mesh_of(rows)
-    if entry is None or rows.size == 0 or not 0 < k < rows.shape[-1] // shard_count(mesh, entry):
+    has_fixed_size = isinstance(rows.size, int) and rows.size > 0  # JAX can map no other.
+    if (
+        entry is None
+        or not has_fixed_size
+        or not 0 < k < rows.shape[-1] // shard_count(mesh, entry)
+    ):
         return select_rows(rows, k, starts=starts, lengths=lengths, **options)
 
     def select(part: jax.Array, starts: Any, lengths: Any) -> tuple[jax.Array, jax.Array]:
