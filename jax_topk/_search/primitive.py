@@ -56,7 +56,9 @@ def _batch(bind: Rule, search: Search, axes: Sequence[int | None], options: Opti
         return _STACKED.batch(bind, search, axes, options)
     moved = [jnp.moveaxis(x, 0, 1) for x in mapped_first(arrays, axes[: len(arrays)])]
     size, count = moved[0].shape[1:3]
-    queries = tree.unflatten([x.reshape(x.shape[0], size * count, *x.shape[3:]) for x in moved])
+    queries = jax.tree.unflatten(
+        tree, [x.reshape(x.shape[0], size * count, *x.shape[3:]) for x in moved]
+    )
     found = bind(search._replace(queries=queries), options)
     return [x.reshape(x.shape[0], size, count, options.k) for x in found], 1
 
