@@ -73,7 +73,9 @@ def for_ragged_dot(call: Call) -> Callable[..., list[jax.Array]] | None:
             [*left_kept, *left_sum],
             [*group, *sorted([*right_sum, *right_kept])],
         )
-        options = Options(result.dtype, precision, None, transposed=right_kept[0] < right_sum[0])
+        options = Options(
+            result.dtype, precision, None, transposed=bool(right_kept[0] < right_sum[0])
+        )
     elif ragged == list(left_sum):
         multiply, batch_place = _outer, 1  # The groups come ahead of the batch.
         left_axes, right_axes = [*left_sum, *left_kept], [*right_sum, *right_kept]

@@ -175,7 +175,8 @@ def jax_topk_score_keys(
         key_rows = _key_rows(first_key, columns, spec)
         sums = _products(queries, keys, stack, rows, live, key_rows, held, False, tiling, spec)
         if spec.bias is not None:
-            sums += _load_bias(bias, stack, key_rows, spec)[None, :]
+            # Triton would make a plain addend the start of the sum, which rounds differently.
+            sums = tl.fma(sums, 1.0, _load_bias(bias, stack, key_rows, spec)[None, :])
         if spec.stored_columns:
             places = tile * tiling.width + tl.arange(0, tiling.width)[None, :]
             _store_bits(

@@ -325,6 +325,14 @@ def test_both_gradients_are_taken_over_and_no_matrix_is_copied(monkeypatch):
     assert "transpose" not in operations
 
 
+@needs_compilers
+def test_the_gradients_of_a_small_batch_compile_in_triton(monkeypatch):
+    operands = whole_numbers(2, 40, 16), whole_numbers(2, 4, 16, 24), np.stack([SIZES] * 2)
+    assert (
+        operations_in(text_for_hopper(monkeypatch, with_gradients, *operands)).count("triton") == 3
+    )
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("depth", [16, 2**19])
 def test_gradients_of_a_batch_on_a_gpu(depth):
