@@ -66,6 +66,7 @@ def before():
     best = jax.jit(lambda x: lax.top_k(x, 3))
     found = types.SimpleNamespace(best=best, text=best.lower(ROWS).as_text(), result=best(ROWS))
     found.exports = [operations_in(exported(*each).mlir_module()) for each in EXPORTS]
+    found.left = [text_for_cuda(*call) for call in CALLS_LEFT_TO_JAX]
     if HAS_FLAX:
         from tests.support.flax_model import training_step
 
@@ -253,7 +254,10 @@ def ragged_call(form, types=(F32, F32), **options):
     places, ends = np.arange(LENGTHS[ragged]), sizes.cumsum(-1)[..., None]
     is_member = (places >= ends - sizes[..., None]) & (places < ends) | (ragged in batch)
     want = np.einsum(
-        f"{left},{right},{''.join(own)}g{ragged}->{result}", x.astype(F32), y.astype(F32), is_member
+        f"{left},{right},{''.join(own)}g{ragged}->{result}",
+        x.real.astype(F32),
+        y.real.astype(F32),
+        is_member,
     ) / (4 if ragged in batch else 1)
 
     def function(x, y, sizes):
@@ -287,9 +291,25 @@ CALLS = [
     (FORMS[0], (F32, F32), {"precision": "highest"}, True),
     (FORMS[0], (F32, BF16), {}, True),
     (FORMS[0], (np.float16, np.float16), {"preferred_element_type": F32}, True),
-    (FORMS[0], (np.int8, np.int8), {"preferred_element_type": np.int32}, False),
     (FORMS[0], (F32, F32), {"precision": "BF16_BF16_F32"}, False),
 ]
+
+
+# These are not run on a GPU: without autotuning, XLA's own int8 product is wrong (jax 0.11.2).
+CALLS_LEFT_TO_JAX = [
+    *(call[:3] for call in CALLS if not call[3]),
+    (FORMS[0], (np.int8, np.int8), {"preferred_element_type": np.int32}),
+    (FORMS[0], (np.complex64, np.complex64), {}),
+]
+
+
+def text_for_cuda(form, types, options):
+    function, operands, _ = ragged_call(form, types, **options)
+    return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_the_other_ragged_dots_are_the_programs_that_they_were(before):
+    assert [text_for_cuda(*call) for call in CALLS_LEFT_TO_JAX] == before.left
 
 
 @pytest.mark.sweep
