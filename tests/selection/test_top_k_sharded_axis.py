@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 from jax_topk import top_k
 from tests.support import oracle
-from tests.support.inputs import make_rows
+from tests.support.inputs import NATIVE_TYPES, make_rows
 
 ROWS = make_rows("few values", (4, 6, 1000))
 
@@ -70,3 +70,10 @@ def test_axis_name_where_another_explicit_axis_shards_the_batch():
     )
     gradient = jax.jit(jax.grad(lambda x: select(x).sum()))(jax.device_put(ROWS, P("a", None, "b")))
     np.testing.assert_array_equal(gradient, oracle.top_k_mask(ROWS, 3))
+
+
+@pytest.mark.parametrize("dtype", NATIVE_TYPES, ids=str)
+def test_every_bit_arrives(dtype):
+    x = make_rows("bits", (3, 1000), dtype)
+    got = top_k(jax.device_put(x, P(None, "b")), 20)
+    jax.tree.map(oracle.assert_same_bits, got, oracle.top_k(x, 20))

@@ -1,5 +1,6 @@
 """top_k of rows that are split over a mesh axis: a local top_k, an all-gather and a merge."""
 
+import functools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,9 +11,10 @@ from jax import lax
 from jax.sharding import PartitionSpec
 
 from jax_topk._core import arguments
+from jax_topk._core.bits import from_bits, to_bits
 from jax_topk._core.mesh_axis import device_count, gather_exactly
-from jax_topk._core.placement import spec_of, vary_together, varying_axes
-from jax_topk._core.tokens import axes_in, mesh_of, shard_count
+from jax_topk._core.placement import spec_of, with_spec
+from jax_topk._core.tokens import shard_count
 from jax_topk._select.numbered import select_numbered
 from jax_topk._select.top_k.primitive import select_rows
 from jax_topk._select.windows import checked_window, per_row_integers, window_ends
@@ -95,37 +97,49 @@ def select_split_rows(rows: jax.Array, k: int, **options: Any) -> tuple[jax.Arra
     return select_split(select, rows.shape, k, **options)
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _reshard_exactly(x: jax.Array, spec: tuple[Any, ...]) -> jax.Array:
+    return from_bits(with_spec(to_bits(x), spec), x.dtype)
+
+
+_reshard_exactly.defjvp(
+    lambda spec, primals, tangents: (
+        _reshard_exactly(primals[0], spec),
+        with_spec(tangents[0], spec),
+    )
+)
+
+
 def select_sharded_rows(
-    rows: jax.Array, k: int, *, starts: jax.Array | None, lengths: jax.Array | None, **options: Any
+    rows: jax.Array,
+    k: int,
+    *,
+    starts: jax.Array | None,
+    lengths: jax.Array | None,
+    is_sorted: bool,
+    **options: Any,
 ) -> tuple[jax.Array, jax.Array]:
     """Where an explicit mesh axis shards the rows themselves, it moves only their winners."""
-    (*batch, entry), mesh = spec_of(rows), mesh_of(rows)
-    has_fixed_size = isinstance(rows.size, int) and rows.size > 0  # JAX can map no other.
-    if (
-        entry is None
-        or not has_fixed_size
-        or not 0 < k < rows.shape[-1] // shard_count(mesh, entry)
-    ):
-        return select_rows(rows, k, starts=starts, lengths=lengths, **options)
+    (*batch, entry), sharding = spec_of(rows), jax.typeof(rows).sharding
+    devices, lead = shard_count(sharding.mesh, entry), rows.shape[:-1]
+    n, is_dense = rows.shape[-1] // devices, starts is None and lengths is None
+    if devices == 1 or not 0 < k < n:
+        return select_rows(rows, k, starts=starts, lengths=lengths, is_sorted=is_sorted, **options)
 
-    def select(part: jax.Array, starts: Any, lengths: Any) -> tuple[jax.Array, jax.Array]:
-        return select_split_rows(
-            part, k, axis_name=entry, starts=starts, lengths=lengths, **options
-        )
-
-    per_row = PartitionSpec(*batch)
-
-    def placed(bound: jax.Array) -> jax.Array:
-        sharding = jax.typeof(rows).sharding.update(spec=per_row)
-        return jax.sharding.reshard(jnp.broadcast_to(bound, rows.shape[:-1]), sharding)
-
-    arrays, tree = jax.tree.flatten((rows, *jax.tree.map(placed, (starts, lengths))))
-    arrays = vary_together(*arrays)
-    mapped = jax.shard_map(
-        jax.checkpoint(select) if varying_axes(arrays[0]) else select,  # As in `on_own_tokens`.
-        mesh=mesh,
-        in_specs=(PartitionSpec(*batch, entry), per_row, per_row),
-        out_specs=per_row,
-        axis_names=frozenset(axes_in([*batch, entry])),
+    # Each device's part becomes a row of its own.
+    in_parts = sharding.update(spec=PartitionSpec(*batch, entry, None))
+    parts = lax.reshape(rows, (*lead, devices, n), out_sharding=in_parts)
+    firsts = lax.broadcast_to_rank(jnp.arange(devices, dtype=jnp.int32) * n, rows.ndim)
+    if not is_dense:
+        bounds = jax.tree.map(lambda x: jnp.broadcast_to(x, lead)[..., None], (starts, lengths))
+        begin, end = window_ends(n * devices, *bounds)
+        starts, lengths = begin - firsts, end - begin
+    values, indices = select_rows(
+        parts, k, starts=starts, lengths=lengths, is_sorted=False, **options
     )
-    return mapped(*jax.tree.unflatten(tree, arrays))
+    indices = jnp.where(indices < 0, -1, indices + firsts[..., None])
+    values, indices = (
+        _reshard_exactly(x, (*batch, None, None)).reshape(*lead, devices * k)
+        for x in (values, indices)
+    )
+    return select_numbered(values, indices, k, is_sorted=is_sorted, are_rising=is_dense, **options)
