@@ -77,3 +77,10 @@ def test_every_bit_arrives(dtype):
     x = make_rows("bits", (3, 1000), dtype)
     got = top_k(jax.device_put(x, P(None, "b")), 20)
     jax.tree.map(oracle.assert_same_bits, got, oracle.top_k(x, 20))
+
+
+def test_vmap_may_spread_lengths_over_the_rows_own_mesh_axis():
+    row, lengths = jax.device_put((ROWS[0, 0], np.array([9, 500, 3, 40])), P("b"))
+    got = jax.vmap(lambda own: top_k(row, 3, lengths=own))(lengths)
+    want = oracle.top_k(np.tile(ROWS[0, 0], (4, 1)), 3, lengths=np.asarray(lengths))
+    jax.tree.map(oracle.assert_same_bits, got, want)

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
 from jax_topk._select.keys import is_largest
-from jax_topk._select.top_k.primitive import IMPLEMENTATIONS
+from jax_topk._select.top_k.primitive import IMPLEMENTATIONS, select_rows
 from jax_topk._select.top_k.split import checked_placing, select_sharded_rows, select_split_rows
 from jax_topk._select.windows import offset_by
 
@@ -71,6 +71,9 @@ def top_k(
         k=k,
         axis=position,
         axis_name=axis_name,
+        has_traced_window=any(
+            isinstance(bound, jax.core.Tracer) for bound in jax.tree.leaves((starts, lengths))
+        ),
         largest=is_largest(mode),
         is_sorted=arguments.static_bool("sorted", sorted),
         implementation=implementation,
@@ -78,7 +81,16 @@ def top_k(
 
 
 @functools.partial(
-    jax.jit, static_argnames=("k", "axis", "axis_name", "largest", "is_sorted", "implementation")
+    jax.jit,
+    static_argnames=(
+        "k",
+        "axis",
+        "axis_name",
+        "has_traced_window",
+        "largest",
+        "is_sorted",
+        "implementation",
+    ),
 )
 def _top_k(
     operand: jax.Array,
@@ -88,14 +100,15 @@ def _top_k(
     *,
     axis: int,
     axis_name: Hashable | None,
+    has_traced_window: bool,
     **selection: Any,
 ) -> tuple[jax.Array, jax.Array]:
     rows = jnp.moveaxis(operand, axis, -1)
-    select: Any = (
-        select_sharded_rows
-        if axis_name is None
-        else functools.partial(select_split_rows, axis_name=axis_name)
-    )
+    select: Any = select_sharded_rows
+    if axis_name is not None:
+        select = functools.partial(select_split_rows, axis_name=axis_name)
+    elif has_traced_window:  # vmap may yet spread it over the mesh axis that shards the rows.
+        select = select_rows
     values, indices = select(rows, starts=starts, lengths=lengths, **selection)
     indices = offset_by(index_offset, indices)
     return jnp.moveaxis(values, -1, axis), jnp.moveaxis(indices, -1, axis)
