@@ -45,3 +45,9 @@ def _gather_exactly_jvp(
     if not jnp.issubdtype(gathered.dtype, jnp.floating):
         return gathered, np.zeros(gathered.shape, jax.dtypes.float0)
     return gathered, _all_gather(*tangents, axis_name)
+
+
+def side_by_side(part: jax.Array, axis_name: Hashable) -> jax.Array:
+    """Every device's `part`, joined along the last axis."""
+    parts = jnp.moveaxis(gather_exactly(part, axis_name), 0, -2)
+    return parts.reshape(*part.shape[:-1], parts.shape[-2] * part.shape[-1])

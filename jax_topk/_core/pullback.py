@@ -15,7 +15,7 @@ from jax.interpreters import ad, mlir
 from jax.sharding import PartitionSpec
 
 from jax_topk._core.placement import spec_of
-from jax_topk._core.primitive import define_primitive, jvp_in
+from jax_topk._core.primitive import Rule, define_primitive, jvp_in
 
 
 def _push(*operands: Any, saved: int, push: Callable[..., Any], **_: Any) -> list[Any]:
@@ -78,6 +78,38 @@ def tangent(
     return _tangent_p.bind(*constants, *tangents, **params)[0]
 
 
+def tangent_of(
+    result: jax.Array, operands: Any, kept: Any, tangents: Any, again: Rule, backward: Rule
+) -> jax.Array:
+    """For a `custom_jvp` with symbolic zeros.
+
+    `again(operands, kept)` gives the result in a form that JAX can differentiate, and
+    `backward(operands, kept, dy, wanted)` the gradients, as `with_pullback` describes.
+    """
+    constants, constants_tree = jax.tree.flatten((operands, kept))
+    tree: Any = jax.tree.structure(operands)
+    leaves = jax.tree.leaves(tangents)
+    moving = [
+        place
+        for place, leaf in enumerate(leaves)
+        if not isinstance(leaf, SymbolicZero) and leaf.dtype != jax.dtypes.float0
+    ]
+
+    def flat(*arrays: jax.Array) -> jax.Array:
+        return again(*jax.tree.unflatten(constants_tree, arrays))
+
+    def push(constants: Sequence[Any], moved: Sequence[Any]) -> jax.Array:
+        return jvp_in(flat, constants, dict(zip(moving, moved, strict=True)))[1]
+
+    def pull(constants: Sequence[Any], dy: jax.Array) -> list[jax.Array]:
+        operands, kept = jax.tree.unflatten(constants_tree, constants)
+        wanted = tree.unflatten([i in moving for i in range(tree.num_leaves)])
+        gradients = tree.flatten_up_to(backward(operands, kept, dy, wanted))
+        return [gradients[i] for i in moving]
+
+    return tangent(result, constants, [leaves[i] for i in moving], push=push, pull=pull)
+
+
 def with_pullback(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `function(operands, options)`, from a pytree of arrays to one array.
 
@@ -91,29 +123,14 @@ def with_pullback(forward: Callable[..., Any], backward: Callable[..., Any]) -> 
 
     def with_tangent(options: Any, primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
         result, kept = forward(primals[0], options, True)
-        constants, constants_tree = jax.tree.flatten((primals[0], kept))
-        tree: Any = jax.tree.structure(primals[0])
-        leaves = jax.tree.leaves(tangents[0])
-        moving = [
-            place
-            for place, leaf in enumerate(leaves)
-            if not isinstance(leaf, SymbolicZero) and leaf.dtype != jax.dtypes.float0
-        ]
-        count = tree.num_leaves
-
-        def push(constants: Sequence[Any], moved: Sequence[Any]) -> jax.Array:
-            def flat(*arrays: jax.Array) -> jax.Array:
-                return plain(tree.unflatten(arrays), options)
-
-            return jvp_in(flat, constants[:count], dict(zip(moving, moved, strict=True)))[1]
-
-        def pull(constants: Sequence[Any], dy: jax.Array) -> list[jax.Array]:
-            operands, kept = jax.tree.unflatten(constants_tree, constants)
-            wanted = tree.unflatten([i in moving for i in range(count)])
-            gradients = tree.flatten_up_to(backward(operands, options, kept, dy, wanted))
-            return [gradients[i] for i in moving]
-
-        return result, tangent(result, constants, [leaves[i] for i in moving], push=push, pull=pull)
+        return result, tangent_of(
+            result,
+            primals[0],
+            kept,
+            tangents[0],
+            lambda operands, _: plain(operands, options),
+            lambda operands, *others: backward(operands, options, *others),
+        )
 
     function = jax.custom_jvp(plain, nondiff_argnums=(1,))
     function.defjvp(with_tangent, symbolic_zeros=True)

@@ -165,6 +165,11 @@ def draw_unfiltered(logits: jax.Array, temperature: jax.Array, noise: NoiseSourc
     return lax.argmin(to_keys(scores, True), logits.ndim - 1, jnp.int32)[..., None]
 
 
+def luckiest(noisy: jax.Array, tokens: jax.Array, n: int) -> jax.Array:
+    """The lowest of the tokens, all below `n`, that have the highest score."""
+    return jnp.where(noisy == noisy.max(-1, keepdims=True), tokens, n).min(-1)
+
+
 def draw_from_ranking(
     logits: jax.Array, request: Request, noise: NoiseSource, max_k: int, implementation: str | None
 ) -> jax.Array:
@@ -173,4 +178,4 @@ def draw_from_ranking(
     filtered = _divided_or_dropped(ranked, columns_of(ranked) < count[..., None], greedy, request)
     n = logits.shape[-1]
     noisy = filtered + gumbel(noise, n, tokens)
-    return jnp.where(noisy == noisy.max(-1, keepdims=True), tokens, n).min(-1, keepdims=True)
+    return luckiest(noisy, tokens, n)[..., None]

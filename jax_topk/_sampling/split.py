@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_topk._core.mesh_axis import gather_exactly
+from jax_topk._core.mesh_axis import side_by_side
 from jax_topk._sampling.noise import gumbel, noise_source
 from jax_topk._sampling.primitive import Options, filter_logits_p
-from jax_topk._sampling.reference import Request, divide, is_greedy, without_nans
+from jax_topk._sampling.reference import Request, divide, is_greedy, luckiest, without_nans
 from jax_topk._sampling.vocabulary import Vocabulary
 from jax_topk._select.gather import take_or
 
@@ -35,10 +35,6 @@ def _noise(keys: jax.Array, rows: Any, n: int, is_addressed: bool) -> Callable[.
     )
 
 
-def _luckiest(scores: jax.Array, tokens: jax.Array, n: int) -> jax.Array:
-    return jnp.where(scores == scores.max(-1, keepdims=True), tokens, n).min(-1)
-
-
 @functools.partial(jax.jit, static_argnums=(3, 4, 5))
 def sample_split(
     keys: jax.Array,
@@ -53,15 +49,13 @@ def sample_split(
     noise_of = _noise(keys, part.shape[:-1], n, is_addressed)
     best, tokens = vocabulary.best(part, options.max_k or 1, options.implementation)
     if options.max_k is not None:
-        return _luckiest(filter_logits_p((best, request), options) + noise_of(tokens), tokens, n)
+        return luckiest(filter_logits_p((best, request), options) + noise_of(tokens), tokens, n)
 
     own = vocabulary.own_tokens(part)
     temperature = jnp.broadcast_to(request.temperature, part.shape[:-1])
-    scores = jnp.where(part > -jnp.inf, divide(part, temperature[..., None]), -jnp.inf) + noise_of(
-        own
-    )
+    divided = jnp.where(part > -jnp.inf, divide(part, temperature[..., None]), -jnp.inf)
+    scores = divided + noise_of(own)
     bids = scores.max(-1), lax.argmax(scores, scores.ndim - 1, jnp.int32) + own[..., 0]
-    scores, bidders = (jnp.moveaxis(gather_exactly(x, vocabulary.axis_name), 0, -1) for x in bids)
-    return jnp.where(
-        is_greedy(best[..., 0], temperature), tokens[..., 0], _luckiest(scores, bidders, n)
-    )
+    scores, bidders = (side_by_side(x[..., None], vocabulary.axis_name) for x in bids)
+    greedy = is_greedy(best[..., 0], temperature)
+    return jnp.where(greedy, tokens[..., 0], luckiest(scores, bidders, n))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_topk._core.choice import inner_implementation
-from jax_topk._core.mesh_axis import gather_exactly
+from jax_topk._core.mesh_axis import side_by_side
 from jax_topk._core.rows import columns_of
 from jax_topk._select.gather import take_or
 from jax_topk._select.top_k.primitive import select_rows
@@ -58,5 +58,4 @@ class Vocabulary(NamedTuple):
         )
 
     def whole(self, part: jax.Array) -> jax.Array:
-        parts = jnp.moveaxis(gather_exactly(part, self.axis_name), 0, -2)
-        return parts.reshape(*part.shape[:-1], self.size)
+        return side_by_side(part, self.axis_name)

@@ -1,7 +1,6 @@
 """The derivatives of the winners' scores, at a cost that follows k."""
 
 import functools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,8 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_topk._core.primitive import jvp_in
-from jax_topk._core.pullback import tangent
+from jax_topk._core.pullback import tangent_of
 from jax_topk._moe.dispatch.reference import take_or_zero
 from jax_topk._moe.reduce import problem as reduction
 from jax_topk._moe.reduce.primitive import BackwardOptions, backward_p, float_sum_p
@@ -28,10 +26,6 @@ def _scores_of_own_keys(queries: Queries, own: Keys, is_filled: jax.Array, preci
         return scores_of(search, precision, is_filled[None, None])[0]
 
     return jnp.where(is_filled, jax.vmap(one)(queries, own, is_filled), 0)
-
-
-def _winners(keys: Keys, indices: jax.Array) -> Keys:
-    return jax.tree.map(lambda x: take_or_zero(x, indices), keys)
 
 
 def _add_to_keys(
@@ -102,32 +96,15 @@ def find_best(search: Search, options: Options) -> Selection:
 
 def _find_best_jvp(options: Options, primals: tuple[Search], tangents: tuple[Search]) -> Any:
     scores, indices = find_best(primals[0], options)
-    arrays, moved = jax.tree.leaves(primals[0]), jax.tree.leaves(tangents[0])
-    tree: Any = jax.tree.structure(primals[0])
-    moving = [
-        place
-        for place, leaf in enumerate(moved)
-        if not isinstance(leaf, SymbolicZero) and leaf.dtype != jax.dtypes.float0
-    ]
 
-    def push(constants: Sequence[Any], moved: Sequence[Any]) -> jax.Array:
-        *arrays, indices = constants
+    def again(search: Search, indices: jax.Array) -> jax.Array:
+        own = jax.tree.map(lambda x: take_or_zero(x, indices), search.keys)
+        return _scores_of_own_keys(search.queries, own, indices >= 0, options.precision)
 
-        def again(*arrays: jax.Array) -> jax.Array:
-            queries, keys = tree.unflatten(arrays)
-            own = _winners(keys, indices)
-            return _scores_of_own_keys(queries, own, indices >= 0, options.precision)
+    def backward(search: Search, indices: jax.Array, dy: jax.Array, _: Any) -> Search:
+        return _pull_back(search, indices, dy, options)
 
-        return jvp_in(again, arrays, dict(zip(moving, moved, strict=True)))[1]
-
-    def pull(constants: Sequence[Any], dy: jax.Array) -> list[jax.Array]:
-        *arrays, indices = constants
-        gradients = tree.flatten_up_to(_pull_back(tree.unflatten(arrays), indices, dy, options))
-        return [gradients[place] for place in moving]
-
-    by_scores = tangent(
-        scores, [*arrays, indices], [moved[place] for place in moving], push=push, pull=pull
-    )
+    by_scores = tangent_of(scores, primals[0], indices, tangents[0], again, backward)
     return (scores, indices), (by_scores, SymbolicZero(jax.typeof(indices).to_tangent_aval()))
 
 

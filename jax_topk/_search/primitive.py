@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_topk._core.operation import Operation
 from jax_topk._core.placement import spec_of
@@ -13,6 +12,7 @@ from jax_topk._core.primitive import Rule, mapped_first
 from jax_topk._core.stacked import stacked
 from jax_topk._core.triton import triton_kernel
 from jax_topk._moe.matmul.primitive import why_no_tensor_cores
+from jax_topk._moe.matmul.problem import uses_tensor_cores
 from jax_topk._search.problem import Options, Search, Selection
 from jax_topk._search.reference import search_in_xla
 
@@ -40,8 +40,8 @@ def _why_not_triton(search: Search, options: Options) -> str | None:
 def _beats_xla(search: Search, options: Options) -> bool:
     """Triton is slow without the tensor cores, and where it cannot load whole vectors."""
     keys: jax.Array = search.keys.vectors
-    is_exact = search.product_type() == jnp.float32 and options.precision == lax.Precision.HIGHEST
-    return not is_exact and keys.shape[-1] * keys.dtype.itemsize % _VECTOR_BYTES == 0
+    is_fast = uses_tensor_cores(search.product_type(), options.precision)
+    return is_fast and keys.shape[-1] * keys.dtype.itemsize % _VECTOR_BYTES == 0
 
 
 _STACKED = stacked(_shapes, lowered=search_in_xla)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_topk._moe.reduce.fused import Fused
 from jax_topk.mx._array import MXArray
@@ -13,6 +14,10 @@ from jax_topk.mx._array import MXArray
 MIN_CAPABILITY = 80  # Of the kernels, which need bfloat16 tensor cores.
 
 Weights = jax.Array | MXArray
+
+
+def uses_tensor_cores(dtype: Any, precision: Any) -> bool:
+    return dtype != jnp.float32 or precision != lax.Precision.HIGHEST
 
 
 class Factors(NamedTuple):

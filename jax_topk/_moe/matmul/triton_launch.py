@@ -6,14 +6,20 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jax_topk._core import triton as runtime
 from jax_topk._core.bits import ceil_power_of_two
 from jax_topk._core.capability import MIN_SHARED_BYTES_FROM_SM_80, shared_bytes
 from jax_topk._core.stacked import over_stack, stack_size
 from jax_topk._moe.matmul import triton_kernels as kernels
-from jax_topk._moe.matmul.problem import MIN_CAPABILITY, Factors, Options, OuterFactors, Product
+from jax_topk._moe.matmul.problem import (
+    MIN_CAPABILITY,
+    Factors,
+    Options,
+    OuterFactors,
+    Product,
+    uses_tensor_cores,
+)
 from jax_topk._moe.matmul.tiles import group_bounds, list_tiles, max_tiles
 from jax_topk._moe.matmul.triton_blocks import Matrix, Tiling
 from jax_topk._moe.matmul.triton_tiles import Listing
@@ -33,10 +39,6 @@ class Shape(NamedTuple):
     stages: int
 
 
-def _uses_tensor_cores(dtype: Any, precision: Any) -> bool:
-    return dtype != jnp.float32 or precision != lax.Precision.HIGHEST
-
-
 def choose_shape(
     rows: int,
     columns: int,
@@ -51,7 +53,7 @@ def choose_shape(
 
     An operand that the kernel `converts` passes through registers, and needs more room.
     """
-    size, is_fast, tuned = jnp.dtype(dtype).itemsize, _uses_tensor_cores(dtype, precision), tuning()
+    size, is_fast, tuned = jnp.dtype(dtype).itemsize, uses_tensor_cores(dtype, precision), tuning()
     height = min(max(ceil_power_of_two(rows), MIN_SIDE), tuned.max_height)
     is_roomy = shared_bytes() > MIN_SHARED_BYTES_FROM_SM_80 and size == 2 and not converts
     width = tuned.roomy_width if is_roomy and height == tuned.max_height else tuned.width
@@ -70,7 +72,7 @@ def choose_shape(
 
 
 def tiling_of(shape: Shape, down: int, columns: int, dtype: Any, precision: Any) -> Tiling:
-    arithmetic = "tf32" if _uses_tensor_cores(dtype, precision) else "ieee"
+    arithmetic = "tf32" if uses_tensor_cores(dtype, precision) else "ieee"
     across = -(-columns // shape.width)
     return Tiling(*shape[:3], down, across, tuning().band_tiles, jnp.dtype(dtype).name, arithmetic)
 

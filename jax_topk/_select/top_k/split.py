@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from jax_topk._core import arguments
 from jax_topk._core.bits import from_bits, to_bits
-from jax_topk._core.mesh_axis import device_count, gather_exactly
+from jax_topk._core.mesh_axis import device_count, side_by_side
 from jax_topk._core.placement import spec_of, with_spec
 from jax_topk._core.tokens import shard_count
 from jax_topk._select.numbered import select_numbered
@@ -77,15 +77,9 @@ def select_split(
         begin, end = window_ends(n * devices, *bounds)
         starts, lengths = begin - first, end - begin
     values, indices = select(min(k, n), False, starts, lengths)
-
-    def side_by_side(part: jax.Array) -> jax.Array:
-        parts = jnp.moveaxis(gather_exactly(part, axis_name), 0, -2)
-        return parts.reshape(*part.shape[:-1], devices * part.shape[-1])
-
-    indices = side_by_side(jnp.where(indices < 0, -1, indices + first))
-    return select_numbered(
-        side_by_side(values), indices, k, is_sorted=is_sorted, are_rising=is_dense, **options
-    )
+    indices = side_by_side(jnp.where(indices < 0, -1, indices + first), axis_name)
+    values = side_by_side(values, axis_name)
+    return select_numbered(values, indices, k, is_sorted=is_sorted, are_rising=is_dense, **options)
 
 
 def select_split_rows(rows: jax.Array, k: int, **options: Any) -> tuple[jax.Array, jax.Array]:
