@@ -22,6 +22,7 @@ from jax_topk._core.primitive import define_primitive
 PLAIN_TARGET, FFI_TARGET = "triton_kernel_call", "triton_kernel_call_ffi"
 _OLD, _NEW = "0.3.1", "0.4.1"
 _TRITONS_FOR = {_OLD: ("3.6", "3.7", "3.8", "3.9"), _NEW: ("3.7", "3.8", "3.9")}
+_PTX_OF_CUDA_12_0 = 80
 _INSTALL = "install jax-topk's cuda12 or cuda13 extra"
 
 _compiling = threading.Lock()
@@ -148,7 +149,10 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any
         "maxnreg": launch.registers,
     }
     lower = _lower_old if _jax_triton().__version__ == _OLD else _lower_new
-    with _compiling:  # Both change the process's state for a while.
+    settings = importlib.import_module("triton.knobs").compilation
+    with _compiling, settings.scope():  # The process's state is changed for a while.
+        # For sm_90, CUDA 12.0's ptxas can crash on the line numbers of inlined functions.
+        settings.disable_line_info |= launch.ptx_version == _PTX_OF_CUDA_12_0
         return lower(ctx, operands, launch, options)
 
 
