@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import jax_topk
 from tests.sampling.test_sampling import INF, KEY, NAN, REQUESTS, as_settings
-from tests.support import emulated_operations, emulator
+from tests.support import emulated_operations, emulator, real_data
 from tests.support.implementations import (
     Implementation,
     cuda_everywhere,
@@ -43,6 +43,18 @@ def test_every_kind_of_row_with_every_kind_of_request(implementation, n, dtype):
     for seed, kind in enumerate(KINDS):
         logits = make_rows(kind, (len(REQUESTS), n), dtype)
         check(implementation, logits, np.roll(some_tokens(logits), seed), **as_settings(REQUESTS))
+
+
+@pytest.mark.slow
+@cuda_everywhere
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, {"top_p": 0.95}, {"temperature": 0.7, "top_k": 50, "min_p": 0.02}], ids=str
+)
+def test_gpt2s_logits(implementation, dtype, options):
+    """They lie near -100, where bfloat16 leaves under a hundred values for the whole vocabulary."""
+    logits, tokens = real_data.logits_and_next_tokens()
+    check(implementation, logits[::3].astype(dtype), tokens[::3], **options)
 
 
 @cuda_everywhere
