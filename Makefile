@@ -5,6 +5,7 @@ VENV ?= .venv
 JAX ?= newest
 # Likewise for Triton, such as 3.6. pip finds the jax-triton that goes with both.
 TRITON ?= newest
+DIST ?= dist
 BIN := $(abspath $(VENV))/bin
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 8 --dist loadgroup
 
@@ -19,13 +20,14 @@ CUTE_EXTRA := $(if $(filter cuda12,$(GPU_EXTRA)),cute-cuda12,cute)
 # With a GPU but no toolkit, CUDA 13's compiler comes from NVIDIA's wheels.
 ifeq ($(GPU_EXTRA)$(CUDACXX)$(shell command -v nvcc)$(wildcard /usr/local/cuda/bin/nvcc),cuda13)
 TOOLKIT := $(abspath $(VENV))/toolkit/nvidia/cu13
+WITH_NVCC := CUDACXX=$(TOOLKIT)/bin/nvcc
 endif
 
 # The tests compile the Triton and CuTe kernels even without a GPU. Both compilers need Linux.
 COMPILERS := $(if $(filter Linux,$(shell uname)),$(VENV)/compilers-$(TRITON))
 JAX_INSTALLED := $(VENV)/jax-$(JAX)$(GPU_EXTRA)
 
-.PHONY: demo test test-slow test-gpu test-installs sanitize soak lint format
+.PHONY: demo test test-slow test-gpu test-installs wheel sanitize soak lint format
 
 # The tests' build, where there is one, serves the demo too.
 demo: $(or $(wildcard $(VENV)/installed),$(VENV)/installed-for-demo)
@@ -43,6 +45,15 @@ test-gpu: $(VENV)/installed $(COMPILERS)
 
 test-installs:
 	$(PYTHON) tests/installs.py
+
+# For every GPU that nvcc knows. auditwheel names the oldest glibc that the result runs on.
+wheel: | $(BIN)/pip $(TOOLKIT)
+	$(BIN)/pip install --quiet auditwheel patchelf
+	rm -rf $(VENV)/wheel $(DIST)/jax_topk-*.whl
+	$(WITH_NVCC) env -u CUDAARCHS $(BIN)/pip wheel --verbose --no-deps --wheel-dir $(VENV)/wheel \
+	  --config-settings cmake.define.JAX_TOPK_CUDA=ON .
+	PATH="$(BIN):$$PATH" auditwheel repair --wheel-dir $(DIST) $(VENV)/wheel/*.whl
+	$(BIN)/auditwheel show $(DIST)/jax_topk-*.whl
 
 sanitize: $(VENV)/installed $(COMPILERS)
 	$(BIN)/python tests/sanitize.py
@@ -82,7 +93,7 @@ requirements = $(BIN)/python -c 'import importlib.metadata as m, sys, tomllib; \
   print(*names, "jax==" + m.version("jax"), sep="\n")'
 INSTALL_LISTED := $(BIN)/pip install --requirement /dev/stdin
 # Only --verbose shows the compiler's progress.
-BUILD := $(if $(TOOLKIT),CUDACXX=$(TOOLKIT)/bin/nvcc )$(BIN)/pip install --verbose --no-deps --editable .
+BUILD := $(WITH_NVCC) $(BIN)/pip install --verbose --no-deps --editable .
 
 $(VENV)/installed: $(BUILD_INPUTS) | $(JAX_INSTALLED) $(TOOLKIT)
 	@$(requirements) benchmarks notebooks test lint $(GPU_EXTRA) | $(INSTALL_LISTED)

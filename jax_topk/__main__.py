@@ -38,7 +38,7 @@ def _report_on_the_gpu() -> None:
 
 
 def main() -> int:
-    print(f"jax_topk on jax {jax.__version__}")
+    print(f"jax_topk {jax_topk.__version__} on jax {jax.__version__}")
     for platform, library in LIBRARIES.items():
         print(f"{platform} kernels: {library.description or library.problem}")
     _report_on_the_gpu()

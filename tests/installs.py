@@ -62,11 +62,11 @@ def run(*command, cwd, env=None):
     return result.stdout
 
 
-def build_environment(has_nvcc, architectures="90-real"):
+def build_environment(has_nvcc):
     ours = ("CUDACXX", "CUDAARCHS", "CUDA_HOME", "CUDA_PATH", "CMAKE_ARGS", "PYTHONPATH")
     env = {name: value for name, value in os.environ.items() if name not in ours}
     if has_nvcc:
-        return env | ({"CUDAARCHS": architectures} if architectures else {})
+        return env | {"CUDAARCHS": "90-real"}
     folders = env["PATH"].split(os.pathsep)
     env["PATH"] = os.pathsep.join(f for f in folders if not Path(f, "nvcc").exists())
     # CMake also looks in standard folders that are not on PATH.
@@ -131,9 +131,15 @@ class Installs:
         if not output.exists():
             # Building beside the newest jaxlib must still use the oldest one's headers.
             self.builder.install("jax")
-            env = build_environment(has_nvcc, architectures=None)
-            self.builder.python("-m", "pip", "wheel", "--no-deps", "-w", output, ROOT, env=env)
-        return next(output.glob("*.whl"))
+            env = build_environment(has_nvcc)
+            if has_nvcc:
+                settings = f"VENV={self.builder.folder}", f"DIST={output}"
+                run("make", "wheel", *settings, cwd=ROOT, env=env)
+            else:
+                self.builder.python("-m", "pip", "wheel", "--no-deps", "-w", output, ROOT, env=env)
+        (wheel,) = output.iterdir()
+        expect(not has_nvcc or "-manylinux_" in wheel.name, wheel)
+        return wheel
 
     def contents(self):
         tracked = set(run("git", "ls-files", cwd=ROOT).splitlines())
@@ -149,7 +155,8 @@ class Installs:
         env = build_environment(has_nvcc)
         if source == "wheel":
             oldest = re.search(r'"jax>=([\d.]+)"', (ROOT / "pyproject.toml").read_text())[1]
-            environment.install(self.wheel(has_nvcc), f"jax=={oldest}", env=env)
+            no_compilers = env | {"PATH": ""}
+            environment.install(self.wheel(has_nvcc), f"jax=={oldest}", env=no_compilers)
         else:
             target = self.sdist if source == "sdist" else f"git+{ROOT.as_uri()}"
             environment.install(target, env=env)

@@ -1,4 +1,4 @@
-"""Includes and imports run only downward, as docs/architecture.md draws them."""
+"""Includes and imports run only downward, as docs/contributing/architecture.md draws them."""
 
 import ast
 import re

@@ -1,10 +1,12 @@
 """The package as installed: importing it, its self-check, and its examples."""
 
 import doctest
+import inspect
 import os
 import re
 import subprocess
 import sys
+import tomllib
 
 import jax
 import jax.numpy as jnp
@@ -30,6 +32,12 @@ def test_importing_starts_no_backend():
     python("-c", "import jax_topk", JAX_PLATFORMS="no-such-platform")
     with pytest.raises(subprocess.CalledProcessError):
         python("-c", "import jax; jax.devices()", JAX_PLATFORMS="no-such-platform")
+
+
+def test_the_version_is_the_projects_and_the_changelogs():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    newest = re.search(r"^## (.*)", (ROOT / "CHANGELOG.md").read_text(), re.MULTILINE)[1]
+    assert jax_topk.__version__ == project["version"] == newest
 
 
 def test_the_self_check():
@@ -78,15 +86,21 @@ def test_docstring_examples(name):
     assert runner.failures == 0
 
 
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python" in page.read_text()
-]
+ALL_PAGES = sorted(
+    path for where in ("", "docs/**/", "notebooks/") for path in ROOT.glob(f"{where}*.md")
+)
+PAGES = [page for page in ALL_PAGES if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
+def test_every_argument_is_in_the_manual(name):
+    manual = "".join(page.read_text() for page in ROOT.glob("docs/*.md"))
+    code = " ".join(re.findall(r"`+([^`]+)`+", manual))
+    assert {name, *inspect.signature(PUBLIC[name]).parameters} <= set(re.findall(r"\w+", code))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_in_the_docs(page, tmp_path):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
     if "import triton" in code:
@@ -100,9 +114,7 @@ def test_examples_in_the_docs(page, tmp_path):
     )
 
 
-@pytest.mark.parametrize(
-    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name
-)
+@pytest.mark.parametrize("page", ALL_PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links_in_the_docs(page):
     prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", prose):
@@ -110,4 +122,4 @@ def test_links_in_the_docs(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
