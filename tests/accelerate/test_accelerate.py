@@ -1,5 +1,6 @@
 """accelerate() lasts for a process, so its tests run in one of their own."""
 
+import os
 import subprocess
 import sys
 
@@ -20,7 +21,9 @@ from tests import ROOT
 )
 def test_in_an_accelerated_process(marks):
     command = [sys.executable, "-m", "pytest", "-q", "-m", marks, "tests/accelerate/accelerated.py"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    # If the caller's options named this test, it would start itself without end.
+    environment = os.environ | {"PYTEST_ADDOPTS": ""}
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]
 
 
