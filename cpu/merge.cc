@@ -1,6 +1,8 @@
 // merge_top_k: a thread sorts the best entries of both selections.
 #include "merge.h"
 
+#include <algorithm>
+
 #include "select.h"
 #include "tuning.h"
 
@@ -8,13 +10,19 @@ namespace jax_topk {
 namespace {
 
 template <typename Bits>
-void merge_row(const MergeProblem& problem, int64_t row, KeyIndex* items) {
+void merge_row(const MergeProblem problem, int64_t row, KeyIndex* items) {
+  const int64_t k = problem.result.k;
   int64_t count = 0;
+  KeyIndex bound = kWorstItem;
   for (int32_t place = 0; place < problem.result.n; ++place) {
     items[count] = problem.item<Bits>(row, place);
-    count += items[count] != kWorstItem;
+    count += items[count] < bound;
+    if (count < selection_capacity(k)) continue;
+    keep_smallest(items, count, k);
+    bound = *std::max_element(items, items + k);
+    count = k;
   }
-  const int64_t winners = sort_smallest(items, count, problem.result.k);
+  const int64_t winners = sort_smallest(items, count, k);
   for (int64_t place = 0; place < winners; ++place) problem.write<Bits>(row, place, items[place]);
   problem.result.pad<Bits>(row, winners, 1);
 }

@@ -32,6 +32,50 @@ void sort_by_counting(KeyIndex* items, int64_t count) {
   }
 }
 
+// Each item meets all the earlier ones, so that no branch depends on the items.
+void sort_by_inserting(KeyIndex* items, int64_t count) {
+  for (int64_t i = 1; i < count; ++i) {
+    KeyIndex item = items[i];
+    for (int64_t j = 0; j < i; ++j) {
+      const KeyIndex other = items[j];
+      items[j] = min(item, other);
+      item = max(item, other);
+    }
+    items[i] = item;
+  }
+}
+
+// Moves the items that are better than a pivot to the front, and counts them. It has no branch
+// to mispredict, which is where std::sort and std::nth_element spend their time.
+int64_t partition(KeyIndex* items, int64_t count) {
+  const KeyIndex a = items[count / 4], b = items[count / 2], c = items[count - count / 4];
+  const KeyIndex pivot = max(min(a, b), min(max(a, b), c));
+  int64_t better = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const KeyIndex item = items[i];
+    items[i] = items[better];
+    items[better] = item;
+    better += item < pivot;
+  }
+  return better;
+}
+
+// An uneven partition uses up a chance. With none left the library takes over, and bounds the time.
+bool is_out_of_luck(int64_t better, int64_t count, int& chances) {
+  return min(better, count - better) < count / 8 && --chances < 0;
+}
+
+__attribute__((noinline)) void quicksort(KeyIndex* items, int64_t count, int chances) {
+  while (count > kMaxCounted) {
+    const int64_t better = partition(items, count);
+    if (is_out_of_luck(better, count, chances)) return std::sort(items, items + count);
+    quicksort(items, better, chances);
+    items += better;
+    count -= better;
+  }
+  sort_items(items, count);
+}
+
 // Keeps the best k of at least as many items, and returns the worst key among them.
 uint32_t keep_best_to_bound(KeyIndex* items, int64_t count, int64_t k) {
   keep_smallest(items, count, k);
@@ -108,15 +152,32 @@ int64_t select_from(const Bits* entries, int64_t length, int64_t first_index, Ke
 }  // namespace
 
 JAX_TOPK_VECTORISED void sort_items(KeyIndex* items, int64_t count) {
+  if (std::is_sorted(items, items + count)) return;
+  if (count <= kMaxInserted) return sort_by_inserting(items, count);
   if (count <= kMaxCounted / 2) return sort_by_counting<kMaxCounted / 2>(items, count);
   if (count <= kMaxCounted) return sort_by_counting<kMaxCounted>(items, count);
-  std::sort(items, items + count);
+  quicksort(items, count, kMaxUnevenPartitions);
 }
 
 void keep_smallest(KeyIndex* items, int64_t count, int64_t k) {
-  if (count <= k) return;
-  if (count <= kMaxCounted) return sort_items(items, count);
-  std::nth_element(items, items + k, items + count);
+  if (k == 1 && count > 1) {
+    KeyIndex best = items[0];
+    for (int64_t i = 1; i < count; ++i) best = min(best, items[i]);
+    items[0] = best;
+    return;
+  }
+  if (std::is_sorted(items, items + count)) return;
+  for (int chances = kMaxUnevenPartitions; 0 < k && k < count;) {
+    if (count <= kMaxCounted) return sort_items(items, count);
+    const int64_t better = partition(items, count);
+    if (is_out_of_luck(better, count, chances)) {
+      return std::nth_element(items, items + k, items + count);
+    }
+    const int64_t settled = better <= k ? better : 0;
+    count = better <= k ? count - better : better;
+    items += settled;
+    k -= settled;
+  }
 }
 
 int64_t sort_smallest(KeyIndex* items, int64_t count, int64_t k) {

@@ -14,7 +14,7 @@ constexpr int64_t selection_capacity(int64_t k) { return 2 * k + 128; }
 int64_t select_best(const void* entries, int element_bytes, int64_t length, int64_t first_index,
                     KeyCodec codec, int64_t k, KeyIndex* items);
 
-// Moves the smallest k of `count` items to the front.
+// Puts the smallest k of `count` items at the front. What follows them is undefined.
 void keep_smallest(KeyIndex* items, int64_t count, int64_t k);
 
 void sort_items(KeyIndex* items, int64_t count);

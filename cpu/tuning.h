@@ -9,6 +9,10 @@ namespace jax_topk {
 constexpr int kMaxSampleDepth = 32;
 // Up to here, comparing all pairs beats a sort, whose branches cannot be predicted.
 constexpr int kMaxCounted = 32;
+// Up to here, filling vectors for that takes longer than comparing without them.
+constexpr int kMaxInserted = 6;
+// Repeated items, or an order that defeats the choice of pivots, waste at most this many passes.
+constexpr int kMaxUnevenPartitions = 8;
 // Less work than this is not worth handing to another thread, or splitting a row for.
 constexpr int64_t kTaskEntries = 1 << 16, kPartEntries = 1 << 18;
 // Sorting an item costs about as much as reading this many entries.

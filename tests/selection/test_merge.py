@@ -52,6 +52,7 @@ def test_the_merging_kernels(implementation, dtype, rows, widths):
         ("normal", 2**31, n // 2, "largest"),
         ("bits", n, n + 9, "smallest"),
         ("few values", 2**20, n // 9 + 1, "largest"),
+        ("constant", 40, 1, "smallest"),
         ("ascending", 5, n, "smallest"),
         ("constant", 2, n - 1, "largest"),  # The items repeat by the thousand.
     ):
