@@ -84,11 +84,20 @@ def test_rows_that_very_many_slots_name(backend, activation):
         Reduction(rows=17000, width=7, scale=0.5),
         Reduction("bf16", 2, rows=17000, width=68, tokens=3, activation="swiglu"),
         Reduction(rows=70, width=2, tokens=130, slots=8),
+        Reduction("bf16", 2, rows=9, width=8, tokens=2, slots=70, activation="swiglu", scale=0.5),
     ],
     ids=str,
 )
 def test_few_rows_in_use_and_narrow_rows(backend, case):
     check(case, backend.name)
+
+
+def test_long_groups_take_no_step_for_each_slot():
+    def loss(weights, x, indices):
+        return reduce_grouped(x, indices, weights, implementation="xla").sum()
+
+    operands = np.ones((2, 9000), F32), np.ones((5, 3), F32), np.zeros((2, 9000), "i4")
+    assert "stablehlo.while" not in jax.jit(jax.grad(loss)).lower(*operands).as_text()
 
 
 def test_a_hot_row_among_very_many(backend):

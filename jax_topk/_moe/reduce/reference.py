@@ -159,12 +159,24 @@ def pull_back_rows(
     return dx, dscale
 
 
+def _pull_back_weights(operands: Operands, options: Options, dy: jax.Array) -> jax.Array:
+    assert operands.indices is not None
+    assert operands.weights is not None
+    if _may_regroup(operands.slots_per_row()):  # A step for each slot would take far longer.
+        rows, _, is_filled = _read_slots(operands, options, operands.indices, None)
+        return jnp.where(is_filled, rows * dy[:, None], 0).sum(2).astype(operands.weights.dtype)
+
+    def dot(_: None, rows: jax.Array, __: Any, is_filled: jax.Array) -> tuple[None, jax.Array]:
+        return None, jnp.where(is_filled, rows * dy, 0).sum(1)
+
+    return _fold_slots(operands, options, dot, None)[1].T.astype(operands.weights.dtype)
+
+
 def backward(
     operands: Operands, dy: jax.Array, options: Options, wanted: Gradients, scatter_is_ordered: bool
 ) -> Gradients:
     """`dy` is the gradient of the sum over slots."""
     row_gradients = dy = dy.astype(jnp.float32)
-    dweights = None
     if operands.indices is not None:
         m, shape = operands.x.shape[1], (*operands.indices.shape, dy.shape[1])
         terms = jnp.broadcast_to(dy[:, None], shape)
@@ -172,12 +184,6 @@ def backward(
             terms *= operands.weights.astype(jnp.float32)[..., None]
         rows = filled_or_last(operands.indices, m).ravel()
         row_gradients = _sum_by_row(rows, terms.reshape(rows.size, shape[2]), m, scatter_is_ordered)
-    if wanted.weights:
-        assert operands.weights is not None
-
-        def dot(_: None, rows: jax.Array, __: Any, is_filled: jax.Array) -> tuple[None, jax.Array]:
-            return None, jnp.where(is_filled, rows * dy, 0).sum(1)
-
-        dweights = _fold_slots(operands, options, dot, None)[1].T.astype(operands.weights.dtype)
+    dweights = _pull_back_weights(operands, options, dy) if wanted.weights else None
     dx, dscale = pull_back_rows(operands, options, wanted, row_gradients)
     return Gradients(dx, dweights, dscale)
