@@ -39,10 +39,12 @@ def choose_chunk(
         search.keys.vectors.shape[1],
         tuning.CPU_ROOM_BYTES if is_cpu else tuning.ROOM_BYTES,
     )
-    while size(stack, Chunk(queries, keys)) > room and max(queries, keys) > 1:
-        are_keys_few = keys < 2 * tuning.MIN_KEYS_PER_WINNER * k
-        if queries > tuning.QUERIES_TO_SHARE_KEYS or (queries > 1 and are_keys_few):
-            queries = -(-queries // 2)
+    while (needed := size(stack, Chunk(queries, keys))) > room and max(queries, keys) > 1:
+        are_keys_few, fewer = keys < 2 * tuning.MIN_KEYS_PER_WINNER * k, -(-queries // 2)
+        # Where the keys' own copy takes the room, it would only be made again for every query.
+        saves_room = size(stack, Chunk(fewer, keys)) <= 0.75 * needed
+        if queries > tuning.QUERIES_TO_SHARE_KEYS or keys == 1 or (are_keys_few and saves_room):
+            queries = fewer
         else:
             keys = -(-keys // 2)
     return Chunk(jax.core.min_dim(queries, count), keys)

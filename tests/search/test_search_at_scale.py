@@ -1,6 +1,7 @@
 """top_k_dot's memory, its kernels' plans, and its place on a mesh."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -44,6 +45,15 @@ def test_scratch_has_a_bound(case, name, platform):
     with jax.default_device(jax.devices(platform)[0]):
         memory = search.lower(**types_of(*case[:-1])).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2**30 + 4 * memory.output_size_in_bytes
+
+
+@pytest.mark.parametrize("case", [(256, 50257, 768, 1000), (64, 20000, 2048, 400)], ids=str)
+def test_queries_share_a_chunk_of_wide_keys(case):
+    """With one query in a chunk, every key would be copied again for each."""
+    search = jax.jit(functools.partial(top_k_dot, k=case[-1]))
+    program = search.trace(**types_of(*case[:-1], None)).lower(lowering_platforms=("cpu",))
+    (queries,) = re.findall(r"dot_general.*: \(tensor<(\d+)x", program.as_text())
+    assert int(queries) >= 64
 
 
 def beams(queries, keys):
