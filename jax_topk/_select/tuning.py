@@ -34,3 +34,5 @@ MIN_ROW_FOR_LOG_PROBS_KERNEL = 1024
 MAX_RANKS_FOR_ANY_COLUMNS = 16
 MIN_ADJACENT_COLUMNS = 32
 MIN_COLUMNS_PER_RANK = 64
+# On a CPU, from so many on, it pays to find the rank alone, and then to fetch its value.
+MIN_RANKS_FOR_CPU_ARGMAX = 10

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_topk._core.bits import magnitude_bits
+from jax_topk._core.bits import has_infinity, magnitude_bits
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._format import BLOCK, Format, block_count, element_type, scale_byte_offset
 
@@ -52,5 +52,7 @@ def decode(array: MXArray, dtype: Any = jnp.float32) -> jax.Array:
 
 def dequantize(array: MXArray, dtype: Any) -> jax.Array:
     values = decode(array, dtype if dtype == jnp.float64 else jnp.float32)
+    if not has_infinity(array.data.dtype):
+        return saturate(values, dtype)
     is_infinite = jnp.isinf(array.data.astype(jnp.float32))
     return jnp.where(is_infinite, values.astype(dtype), saturate(values, dtype))

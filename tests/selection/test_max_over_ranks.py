@@ -72,8 +72,9 @@ def test_special_values(run, dtype):
         [-tiny, -0.0, 0],
     ]
     x = np.array(columns, dtype).T
-    assert run(x)[1].tolist() == [0, 1, 0, 1, 1]
-    check(run, x)
+    for rows in (x, np.tile(x, (7, 1))):
+        assert run(rows)[1].tolist() == [0, 1, 0, 1, 1]
+        check(run, rows)
 
 
 @in_jax
@@ -84,8 +85,9 @@ def test_empty_results(run):
 @pytest.mark.parametrize(
     "dtype", [np.bool_, np.int8, np.uint16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2fnuz]
 )
-def test_other_types(dtype):
-    check(jax_topk.max_over_ranks, make_rows("bits", (9, 200), dtype))
+@pytest.mark.parametrize("ranks", [9, 40])
+def test_other_types(dtype, ranks):
+    check(jax_topk.max_over_ranks, make_rows("bits", (ranks, 200), dtype))
 
 
 @in_jax

@@ -38,7 +38,9 @@ def _result_types(logits: Any, options: Options) -> Results:
     return Results(*(rows_like(logits, width, dtype) for width in widths for dtype in types))
 
 
-def _in_xla(operands: Operands, options: Options, _: Target) -> Results:
+def _in_xla(operands: Operands, options: Options, target: Target) -> Results:
+    if target.platform == "cpu" and operands.logits.itemsize < 4:  # Or else every step converts.
+        operands = operands._replace(logits=operands.logits.astype(jnp.float32))
     arrays, tree = jax.tree.flatten(operands)
     return log_probs_in_xla(jax.tree.unflatten(tree, unshared(*arrays)), options)
 

@@ -70,11 +70,14 @@ def log_probs_in_xla(operands: Operands, options: Options) -> Results:
     masses = jnp.exp(log_ratios(logits, best, temperature[..., None]))
     log_total = jnp.log(vocabulary.sum(jnp.where(is_kept, masses, 0)))
     greedy = is_greedy(best[..., 0], temperature)[..., None]
-    count = jnp.where(greedy, 1, vocabulary.sum(is_kept.astype(jnp.int32)))
 
     def log_prob(logits: jax.Array, ranks: jax.Array) -> jax.Array:
         found = jnp.where(greedy, 0, log_ratios(logits, best, temperature[..., None]) - log_total)
-        return jnp.where((ranks >= 0) & (ranks < count), found, -jnp.inf)
+        if options.has_filter():
+            survives = ranks < vocabulary.sum(is_kept.astype(jnp.int32))
+        else:  # That saves a pass.
+            survives = _survives_dividing(logits, temperature)
+        return jnp.where(jnp.where(greedy, ranks == 0, (ranks >= 0) & survives), found, -jnp.inf)
 
     rank = rank_of(tokens, logits, vocabulary)
     top = log_prob(ranked, columns_of(ranked))

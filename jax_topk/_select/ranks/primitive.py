@@ -27,7 +27,7 @@ class Options(NamedTuple):
 
 
 def _in_xla(x: jax.Array, options: Options, target: Target) -> list[jax.Array]:
-    return max_over_ranks_reference(x, options.axis, options.stacked, target.platform == "cuda")
+    return max_over_ranks_reference(x, options.axis, options.stacked, target)
 
 
 def _result_types(x: Any, options: Options) -> list[Any]:

@@ -8,6 +8,8 @@ import numpy as np
 from jax import lax
 
 from jax_topk._core.bits import bit_width, from_bits, to_bits
+from jax_topk._core.operation import Target
+from jax_topk._select import tuning
 from jax_topk._select.gather import take_or
 from jax_topk._select.keys import NATIVE_TYPES, to_keys, worst_value
 
@@ -50,11 +52,19 @@ def _first_largest(x: jax.Array, axis: int, order: Callable[[jax.Array], jax.Arr
     return from_bits(bits, x.dtype), ranks
 
 
+def _by_argmax(x: jax.Array, axis: int) -> Pair:
+    ranks = lax.argmax(_exact_order(x), axis, jnp.int32)
+    return from_bits(take_rank(to_bits(x), ranks, axis), x.dtype), ranks
+
+
 def max_over_ranks_reference(
-    x: jax.Array, axis: int, stacked: bool, keeps_subnormals: bool
+    x: jax.Array, axis: int, stacked: bool, target: Target
 ) -> list[jax.Array]:
-    is_native = keeps_subnormals and x.dtype in NATIVE_TYPES
-    values, ranks = _first_largest(x, axis, (lambda x: x) if is_native else _exact_order)
+    keeps_subnormals = target.platform == "cuda" and x.dtype in NATIVE_TYPES
+    if target == Target("cpu", is_split=False) and x.shape[axis] >= tuning.MIN_RANKS_FOR_CPU_ARGMAX:
+        values, ranks = _by_argmax(x, axis)
+    else:
+        values, ranks = _first_largest(x, axis, (lambda x: x) if keeps_subnormals else _exact_order)
     if stacked:
         return [jnp.stack([values.astype(jnp.float32), ranks.astype(jnp.float32)], -1)]
     return [values, ranks]
