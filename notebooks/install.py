@@ -77,5 +77,6 @@ def install(modules: str) -> None:
             f"pip has replaced {os.environ[REPLACED]}, which this kernel had loaded. Restart the "
             "kernel (in Colab: Runtime, Restart session), then run the notebook again."
         )
+    sys.path.insert(0, str(CHECKOUT / "notebooks"))  # For the modules that they share.
     # Several open notebooks can then share a GPU.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
