@@ -64,7 +64,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     is_cpu = jax.default_backend() == "cpu"
     allowed = ON_A_CPU if is_cpu else ON_A_GPU
     most_entries = options.most_entries or 2 ** (21 if is_cpu else 25)
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}; times in microseconds")
+    print(f"{timing.machine()}; times in microseconds")
     cliffs, numbers = 0, range(options.calls)
     for name in tqdm(options.only, leave=False, disable=None):
         timed = [

@@ -10,7 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_topk
-from benchmarks import layer, plain
+from benchmarks import plain
+from benchmarks.case import with_gradients
+from benchmarks.cases.experts import Operands, Shape, layer, plain_layer
+from benchmarks.cases.routing import dispatch_as_plain
 from benchmarks.workloads import DATA
 from jax_topk import mx
 
@@ -60,24 +63,9 @@ class Draws:
         return self.generator.integers(low, end, shape, np.int32)
 
 
-def _both(name: str, **options: Any) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    ours, theirs = getattr(jax_topk, name), getattr(plain, name)
-    return functools.partial(ours, **options), functools.partial(theirs, **options)
-
-
 def _with_gradients(call: Call, places: Sequence[int]) -> Call:
-    def training(function: Callable[..., Any]) -> Callable[..., Any]:
-        def step(*arguments: Any) -> Any:
-            def of_moving(moving: dict[int, Any]) -> Any:
-                return function(*(moving.get(i, x) for i, x in enumerate(arguments)))
-
-            y, pull_back = jax.vjp(of_moving, {i: arguments[i] for i in places})
-            return y, pull_back(y)
-
-        return step
-
-    description = f"{call.description}, with gradients"
-    return Call(description, training(call.ours), training(call.plain), call.arguments)
+    ours, theirs = (with_gradients(function, *places) for function in (call.ours, call.plain))
+    return Call(f"{call.description}, with gradients", ours, theirs, call.arguments)
 
 
 def top_k(draws: Draws) -> Call:
@@ -103,7 +91,9 @@ def merge_top_k(draws: Draws) -> Call:
         (draws.scores((rows, width), dtype, kind), draws.integers(0, 2**30, rows, width))
         for width in widths
     ]
-    return Call(f"{rows} x {widths} {dtype} {kind}, k={k}", *_both("merge_top_k", k=k), (*pairs,))
+    return Call(
+        f"{rows} x {widths} {dtype} {kind}, k={k}", *plain.pair("merge_top_k", k=k), (*pairs,)
+    )
 
 
 def top_k_mask(draws: Draws) -> Call:
@@ -111,15 +101,17 @@ def top_k_mask(draws: Draws) -> Call:
     x, k = draws.scores((rows, n), dtype, kind), draws.size(n)
     description = f"{rows} x {n} {dtype} {kind}, k={k}"
     if draws.one_of(True, False):
-        return Call(description, *_both("top_k_mask", k=k), (x,))
-    return Call(f"{description} at most", *_both("top_k_mask"), (x, draws.integers(1, k + 1, rows)))
+        return Call(description, *plain.pair("top_k_mask", k=k), (x,))
+    return Call(
+        f"{description} at most", *plain.pair("top_k_mask"), (x, draws.integers(1, k + 1, rows))
+    )
 
 
 def max_over_ranks(draws: Draws) -> Call:
     (columns, ranks), dtype = draws.rows_and_length(), draws.one_of(*FLOATS, "int32", "int8")
     outer = draws.one_of(1, columns, draws.size(columns))
     x = draws.scores((outer, ranks, columns // outer), dtype)
-    return Call(f"{x.shape} {dtype}, axis=1", *_both("max_over_ranks", axis=1), (x,))
+    return Call(f"{x.shape} {dtype}, axis=1", *plain.pair("max_over_ranks", axis=1), (x,))
 
 
 def _request(draws: Draws, temperatures: Sequence[float]) -> tuple[str, Any, dict[str, Any]]:
@@ -138,12 +130,14 @@ def _request(draws: Draws, temperatures: Sequence[float]) -> tuple[str, Any, dic
 
 def filter_logits(draws: Draws) -> Call:
     description, logits, settings = _request(draws, [0.3, 0.9])
-    return Call(description, *_both("filter_logits", **settings), (logits,))
+    return Call(description, *plain.pair("filter_logits", **settings), (logits,))
 
 
 def sample(draws: Draws) -> Call:
     description, logits, settings = _request(draws, [0, 0.3, 0.3, 0.9, 0.9])
-    return Call(description, *_both("sample", **settings), (np.array([0, 7], np.uint32), logits))
+    return Call(
+        description, *plain.pair("sample", **settings), (np.array([0, 7], np.uint32), logits)
+    )
 
 
 def log_probs(draws: Draws) -> Call:
@@ -152,7 +146,7 @@ def log_probs(draws: Draws) -> Call:
     num_top = draws.one_of(0, draws.size(min(n, 20)))
     return Call(
         f"{description}, num_top={num_top}",
-        *_both("log_probs", num_top=num_top, **settings),
+        *plain.pair("log_probs", num_top=num_top, **settings),
         (logits, draws.integers(0, n, rows)),
     )
 
@@ -187,15 +181,10 @@ def route(draws: Draws) -> Call:
 def dispatch(draws: Draws) -> Call:
     (choices, width), dtype = draws.rows_and_length(1, 16384), draws.one_of(*FLOATS)
     count, k = draws.size(2**14), draws.size(min(choices, 32))
-
-    def ours(x: jax.Array, experts: jax.Array) -> Any:
-        sent = jax_topk.dispatch(x, experts, count)
-        return sent.rows, sent.group_sizes, sent.slots
-
     x = draws.scores((choices // k, width), dtype)
     return Call(
         f"{len(x)} x {k} x {width} {dtype}, {count} experts",
-        ours,
+        functools.partial(dispatch_as_plain, num_experts=count),
         functools.partial(plain.dispatch, num_experts=count),
         (x, draws.integers(0, count, len(x), k)),
     )
@@ -214,7 +203,7 @@ def reduce_grouped(draws: Draws) -> Call:
     indices = draws.integers(0, named, slots // k, k)
     call = Call(
         f"{len(indices)} x {k} slots in {named} of {rows} x {width} {dtype}",
-        *_both("reduce_grouped"),
+        *plain.pair("reduce_grouped"),
         (draws.scores((rows, width), dtype), indices, draws.scores(indices.shape, "float32")),
     )
     return draws.one_of(call, _with_gradients(call, [0, 2]))
@@ -237,14 +226,14 @@ def dequantize(draws: Draws) -> Call:
     )
 
 
-def _layer_shape(draws: Draws) -> layer.Shape:
+def _layer_shape(draws: Draws) -> Shape:
     """Plain JAX's temporary, experts x choices x width, stays within a few times the limit."""
     experts = draws.size(128)
     side = math.isqrt(draws.most_entries // experts)
     width, hidden = (draws.one_of(8, 8, 8, 1) * draws.size(side / 8, 4) for _ in range(2))
     k = draws.size(min(experts, 8))
     tokens = draws.size(4 * draws.most_entries // (experts * k * max(width, 2 * hidden)))
-    return layer.Shape(tokens, experts, k, width, hidden)
+    return Shape(tokens, experts, k, width, hidden)
 
 
 def grouped_matmul(draws: Draws) -> Call:
@@ -261,13 +250,13 @@ def grouped_matmul(draws: Draws) -> Call:
 def expert_mlp(draws: Draws) -> Call:
     shape, dtype = _layer_shape(draws), draws.one_of(*FLOATS)
     tokens, experts, k, width, hidden = shape
-    operands = layer.Operands(
+    operands = Operands(
         draws.scores((tokens, width), dtype),
         draws.scores((tokens, experts), "float32"),
         draws.scores((experts, width, 2 * hidden), dtype),
         draws.scores((experts, hidden, width), dtype),
     )
-    ours, theirs = functools.partial(layer.layer, k=k), functools.partial(layer.plain_layer, k=k)
+    ours, theirs = functools.partial(layer, k=k), functools.partial(plain_layer, k=k)
     call = Call(f"{shape} {dtype}", ours, theirs, (operands,))
     return draws.one_of(call, _with_gradients(call, [0]))
 

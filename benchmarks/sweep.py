@@ -26,6 +26,7 @@ ROWS = (1, 8, 133, 2048, 65536)
 LENGTHS = (8, 100, 1023, 4096, 32769, 131072, 1_000_003, 2**24)
 KS = ("1", "8", "64", "2048", "n/2")
 TYPES = ("float32", "bfloat16")
+MOST_ENTRIES = 2**26 + 2**20
 
 
 class Times(NamedTuple):
@@ -39,6 +40,15 @@ class Times(NamedTuple):
 
 def k_of(label: str, n: int) -> int:
     return n // 2 if label == "n/2" else int(label)
+
+
+def shapes_up_to(most_entries: int) -> list[Workload]:
+    shapes = (
+        Workload(rows, n, k_of(label, n), dtype)
+        for dtype, rows, n, label in itertools.product(TYPES, ROWS, LENGTHS, KS)
+        if k_of(label, n) <= n and rows * n <= most_entries
+    )
+    return list(dict.fromkeys(shapes))
 
 
 def slightly_larger(shape: Workload) -> Workload:
@@ -96,10 +106,10 @@ def cliffs(measured: dict[Workload, Times]) -> list[str]:
     ]
 
 
-def draw(measured: dict[Workload, Times], path: Path) -> None:
+def heat_maps(measured: dict[Workload, Times], machine: str) -> figure.Figure:
     panels = list(itertools.product(TYPES, (True, False)))
-    page = figure.Figure(figsize=(16, 13), layout="constrained")
-    page.suptitle(f"top_k's time over the memory floor, on {jax.devices()[0].device_kind}")
+    page = figure.Figure(figsize=(16, 13), dpi=70, layout="constrained")
+    page.suptitle(f"top_k's time over the memory floor, on {machine}")
     for row, (dtype, is_sorted) in zip(page.subplots(len(panels), len(KS)), panels, strict=True):
         for axes, label in zip(row, KS, strict=True):
             ratios = np.full((len(LENGTHS), len(ROWS)), np.nan)
@@ -116,23 +126,18 @@ def draw(measured: dict[Workload, Times], path: Path) -> None:
             )
             axes.set_xlabel("rows")
         row[0].set_ylabel("n")
-    page.savefig(path, dpi=70)
+    return page
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
-    parser.add_argument("--most-entries", type=int, default=2**26 + 2**20, help="in one input")
+    parser.add_argument("--most-entries", type=int, default=MOST_ENTRIES, help="in one input")
     parser.add_argument("--output", type=Path, default=Path("sweep.png"), help="for the heat maps")
     options = parser.parse_args(arguments)
-    shapes = dict.fromkeys(
-        Workload(rows, n, k_of(label, n), dtype)
-        for dtype, rows, n, label in itertools.product(TYPES, ROWS, LENGTHS, KS)
-        if k_of(label, n) <= n and rows * n <= options.most_entries
-    )
-    measured = measure_all(list(shapes))
+    measured = measure_all(shapes_up_to(options.most_entries))
     found = cliffs(measured)
     print(*found, f"{len(found)} cliffs among {len(measured)} shapes", sep="\n")
-    draw(measured, options.output)
+    heat_maps(measured, timing.machine()).savefig(options.output)
     print(f"the heat maps are in {options.output}")
 
 

@@ -25,8 +25,25 @@ _FLUSH_BYTES = 128 << 20  # More than any GPU's L2 cache.
 _RUN_WORDS = 1024
 
 
-def compiled_call(function: Callable[..., Any], *arguments: Any) -> Call:
-    return functools.partial(jax.jit(function).lower(*arguments).compile(), *arguments)
+def machine() -> str:
+    device = jax.devices()[0]
+    kind = f"{os.cpu_count()} CPU cores" if device.platform == "cpu" else device.device_kind
+    return f"{kind}, jax {jax.__version__}"
+
+
+def written(time: float | None) -> str:
+    return "does not fit" if time is None else f"{time:.{int(time < 100)}f}"
+
+
+def raft_options() -> dict[str, bool] | None:
+    """Those under which lax.top_k uses RAFT for long rows. From jax 0.12 it needs none."""
+    if jax.default_backend() == "gpu" and (0, 11, 2) <= jax.__version_info__ < (0, 12):
+        return {"xla_gpu_experimental_enable_raft_for_stable_topk": True}
+    return None
+
+
+def compiled_call(function: Callable[..., Any], *arguments: Any, options: Any = None) -> Call:
+    return functools.partial(jax.jit(function).lower(*arguments).compile(options), *arguments)
 
 
 def _words(nbytes: int) -> jax.Array:
@@ -53,7 +70,7 @@ def _flush_call() -> Call:
     return compiled_call(flush_cache, _words(_FLUSH_BYTES))
 
 
-def _wall_time(call: Call) -> float:
+def wall_time(call: Call) -> float:
     start = time.perf_counter()
     jax.block_until_ready(call())
     return 1e6 * (time.perf_counter() - start)
@@ -97,7 +114,7 @@ def measure(calls: Sequence[Call], repeats: int = 5) -> list[float]:
     if jax.default_backend() == "gpu":
         times = [sum(kernels) + len(kernels) - 1 for kernels in kernel_times(runs)]
     else:
-        times = list(map(_wall_time, runs))
+        times = list(map(wall_time, runs))
     return [statistics.median(times[i : i + repeats]) for i in range(0, len(times), repeats)]
 
 

@@ -40,7 +40,10 @@ def compare(name: str, scores: jax.Array, k: int) -> tuple[chart.Times, bool]:
         timing.compiled_call(lambda x: jax_topk.top_k(x, k), scores),
         timing.compiled_call(lambda x: jax_topk.top_k(x, k, sorted=False), scores),
     ]
-    floor, theirs, ours, unsorted = timing.measure(calls)
+    if options := timing.raft_options():
+        calls.append(timing.compiled_call(lambda x: jax.lax.top_k(x, k), scores, options=options))
+    floor, theirs, ours, unsorted, *with_raft = timing.measure(calls)
+    theirs = min([theirs, *with_raft])
     result = calls[2]()
     exact = np.array_equal(result[1], calls[1]()[1]) and np.array_equal(result[0], calls[1]()[0])
     verdict = "same" if exact else "exact; lax.top_k differs"
@@ -103,15 +106,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     parser = make_parser()
     options = parser.parse_args(arguments)
     cases = cases_of(parser, options)
-    print(f"{jax.devices()[0].device_kind}, jax {jax.__version__}; times in microseconds")
+    print(f"{timing.machine()}; times in microseconds")
     print(f"The floor is the time of a plain read of as many bytes.\n{HEADER}")
     results = [compare(name, make(), k) for name, (make, k) in tqdm(cases.items(), leave=False)]
     times, right = zip(*results, strict=True)
-    speedups = [each.lax / each.ours for each in times]
+    speedups = [each.plain / each.ours for each in times if each.plain]
     if options.chart:
-        chart.draw(
-            dict(zip(cases, times, strict=True)), jax.devices()[0].device_kind, options.chart
-        )
+        rows = dict(zip(cases, times, strict=True))
+        chart.beside_plain(rows, timing.machine(), "lax.top_k").savefig(options.chart)
     print(f"speed-up over lax.top_k, geometric mean: {statistics.geometric_mean(speedups):.1f}x")
     return 0 if all(right) else 1
 

@@ -30,6 +30,38 @@ WORKLOADS = {
     "gradient-compression": Workload(1, 2**24, 167_772),
 }
 
+# Those of the docs' table.
+SHAPES = {
+    "router-decode": Workload(128, 256, 8),
+    "router-32": Workload(65536, 32, 4, "bfloat16"),
+    "router-128": Workload(65536, 128, 8),
+    "router-256": Workload(65536, 256, 8),
+    "router-512": Workload(32768, 512, 10, "bfloat16"),
+    "sort-128": Workload(65536, 128, 128),
+    "short-1k": Workload(32768, 1024, 32),
+    "short-4k": Workload(8192, 4096, 64, "bfloat16"),
+    "sae-16k": Workload(4096, 16384, 32, "bfloat16"),
+    "sae-32k": Workload(4096, 32768, 64),
+    "vocab-1": Workload(1, 128256, 50),
+    "vocab-64": Workload(64, 151936, 50),
+    "vocab-odd": Workload(64, 50257, 50),
+    "vocab-256": Workload(256, 262144, 64, "bfloat16"),
+    "beam": Workload(32, 513024, 8),
+    "indexer-1": Workload(1, 131072, 2048),
+    "indexer-16": Workload(16, 131072, 2048),
+    "indexer-64": Workload(64, 131072, 2048),
+    "indexer-256": Workload(256, 131072, 2048),
+    "indexer-32k": Workload(128, 32768, 2048),
+    "indexer-1m": Workload(128, 1048576, 512),
+    "prefill-8k": Workload(8192, 8192, 2048),
+    "prefill-32k": Workload(4096, 32768, 2048),
+    "prefill-bf16": Workload(4096, 65536, 512, "bfloat16"),
+    "retrieval": Workload(256, 1000000, 100),
+    "giant-row": Workload(1, 134217728, 1024),
+    "large-k": Workload(32, 1048576, 16384),
+    "gradient-1pct": Workload(1, 16777216, 167772),
+}
+
 # These take seconds on a CPU, where some of the others take minutes.
 QUICK = ["deepseek-v3-router", "qwen3-sampling", "sparse-attention-decode", "retrieval"]
 

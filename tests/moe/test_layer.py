@@ -10,7 +10,8 @@ from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 import jax_topk
-from benchmarks.layer import Operands, Shape, layer, main, make_operands, plain_layer
+from benchmarks.cases.experts import Operands, Shape, layer, make_operands, plain_layer
+from benchmarks.layer import main
 from tests.support.implementations import on_gpu
 from tests.support.inputs import make_rows
 
@@ -88,5 +89,8 @@ def test_with_the_experts_spread_over_eight_devices():
 def test_the_benchmark(capsys):
     main(["--shape", "8", "4", "2", "16", "8"])
     rows = capsys.readouterr().out.splitlines()[2:]
-    assert [row.split()[1:-3] for row in rows] == [["forward"], ["forward", "and", "backward"]]
+    assert [row[:40].strip() for row in rows] == [
+        "yours, 8 tokens",
+        "yours, 8 tokens, with gradients",
+    ]
     assert all(float(time) > 0 for row in rows for time in row.split()[-3:])

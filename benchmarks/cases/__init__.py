@@ -1,0 +1,1 @@
+"""What the figures in the docs are the times of."""
