@@ -6,7 +6,7 @@ from jax_topk._core.capability import tuning_for
 
 # For one chunk. The rest of the promised GiB is for top_k's workspace and what XLA keeps beside it.
 ROOM_BYTES = 640 << 20
-# On a CPU, chunks that stay in the cache save more than merging them costs.
+# On a CPU, larger chunks take up to twice as long, and smaller ones gain little.
 CPU_ROOM_BYTES = 64 << 20
 # With this many queries in a chunk, reading the keys again for the next one costs little.
 QUERIES_TO_SHARE_KEYS = 1024
