@@ -73,7 +73,8 @@ def sample(key: jax.Array, logits: jax.Array, temperature: float = 1, **filters:
 def log_probs(logits: jax.Array, tokens: jax.Array, num_top: int, **settings: Any) -> Any:
     p, own = jax.nn.log_softmax(filter_logits(logits, **settings)), tokens[:, None]
     rank = (logits > jnp.take_along_axis(logits, own, -1)).sum(-1)
-    return jnp.take_along_axis(p, own, -1)[:, 0], rank, lax.top_k(p, num_top)
+    top, best = lax.top_k(p, num_top)
+    return jnp.take_along_axis(p, own, -1)[:, 0], rank, top, jnp.where(top > -jnp.inf, best, -1)
 
 
 def top_k_dot(
