@@ -1,6 +1,7 @@
 """Programs saved by jax.export."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -77,6 +78,11 @@ def test_a_program_that_was_saved_still_runs(name, platform):
     (file,) = SAVED.glob(f"{name}-*.jaxexport")
     saved = bytearray(file.read_bytes())
     CHECKS[name](jax.export.deserialize(saved).call, 3, platform)
+
+
+def test_no_saved_program_holds_its_makers_paths():
+    paths = re.compile(rb"(?<![\w./])/\w+/[\w./-]+\.py")
+    assert [file.name for file in SAVED.iterdir() if paths.search(file.read_bytes())] == []
 
 
 def weighted_sum(x, indices, weights):
