@@ -1,14 +1,13 @@
 // merge_top_k: a thread sorts the best entries of both selections.
 #include "merge.h"
 
-#include <algorithm>
-
 #include "select.h"
 #include "tuning.h"
 
 namespace jax_topk {
 namespace {
 
+// It takes a copy of the problem, which a store to `items` cannot alias.
 template <typename Bits>
 void merge_row(const MergeProblem problem, int64_t row, KeyIndex* items) {
   const int64_t k = problem.result.k;
@@ -18,8 +17,7 @@ void merge_row(const MergeProblem problem, int64_t row, KeyIndex* items) {
     items[count] = problem.item<Bits>(row, place);
     count += items[count] < bound;
     if (count < selection_capacity(k)) continue;
-    keep_smallest(items, count, k);
-    bound = *std::max_element(items, items + k);
+    bound = keep_best_to_bound(items, count, k);
     count = k;
   }
   const int64_t winners = sort_smallest(items, count, k);

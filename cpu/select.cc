@@ -76,12 +76,6 @@ __attribute__((noinline)) void quicksort(KeyIndex* items, int64_t count, int cha
   sort_items(items, count);
 }
 
-// Keeps the best k of at least as many items, and returns the worst key among them.
-uint32_t keep_best_to_bound(KeyIndex* items, int64_t count, int64_t k) {
-  keep_smallest(items, count, k);
-  return key_of(*std::max_element(items, items + k));
-}
-
 // A key that at least k entries meet: the k-th best of about 2k groups' best keys. The groups are
 // drawn from all over the row, so that a sorted row gives a tight bound too.
 template <typename Bits>
@@ -101,7 +95,7 @@ uint32_t find_bound(const Bits* entries, int64_t length, KeyCodec codec, int64_t
     }
     for (int i = 0; i < kGroupBlock; ++i) items[first + i] = make_item(best[i], first + i);
   }
-  return keep_best_to_bound(items, groups, k);
+  return key_of(keep_best_to_bound(items, groups, k));
 }
 
 // A bit for each of 32 entries.
@@ -135,7 +129,7 @@ int64_t select_from(const Bits* entries, int64_t length, int64_t first_index, Ke
       items[count++] = item_at(first + __builtin_ctzll(passing));
     }
     if (count + kBlock <= selection_capacity(k)) continue;
-    const uint32_t worst_kept = keep_best_to_bound(items, count, k);
+    const uint32_t worst_kept = key_of(keep_best_to_bound(items, count, k));
     count = k;
     // Later entries lose ties, so they must now be strictly better.
     if (worst_kept == 0) return k;
@@ -160,24 +154,33 @@ JAX_TOPK_VECTORISED void sort_items(KeyIndex* items, int64_t count) {
 }
 
 void keep_smallest(KeyIndex* items, int64_t count, int64_t k) {
-  if (k == 1 && count > 1) {
+  if (count <= k) return;
+  if (k == 1) {
     KeyIndex best = items[0];
     for (int64_t i = 1; i < count; ++i) best = min(best, items[i]);
     items[0] = best;
     return;
   }
   if (std::is_sorted(items, items + count)) return;
-  for (int chances = kMaxUnevenPartitions; 0 < k && k < count;) {
+  for (int chances = kMaxUnevenPartitions; k > 0;) {
     if (count <= kMaxCounted) return sort_items(items, count);
     const int64_t better = partition(items, count);
     if (is_out_of_luck(better, count, chances)) {
       return std::nth_element(items, items + k, items + count);
     }
-    const int64_t settled = better <= k ? better : 0;
-    count = better <= k ? count - better : better;
-    items += settled;
-    k -= settled;
+    if (better > k) {
+      count = better;
+    } else {
+      items += better;
+      count -= better;
+      k -= better;
+    }
   }
+}
+
+KeyIndex keep_best_to_bound(KeyIndex* items, int64_t count, int64_t k) {
+  keep_smallest(items, count, k);
+  return *std::max_element(items, items + k);
 }
 
 int64_t sort_smallest(KeyIndex* items, int64_t count, int64_t k) {

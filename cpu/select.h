@@ -17,9 +17,12 @@ int64_t select_best(const void* entries, int element_bytes, int64_t length, int6
 // Puts the smallest k of `count` items at the front. What follows them is undefined.
 void keep_smallest(KeyIndex* items, int64_t count, int64_t k);
 
+// The same for at least k items. Returns the worst that it kept.
+KeyIndex keep_best_to_bound(KeyIndex* items, int64_t count, int64_t k);
+
 void sort_items(KeyIndex* items, int64_t count);
 
-// Both at once. Returns how many there are.
+// Keeps the smallest k, and sorts them. Returns how many there are.
 int64_t sort_smallest(KeyIndex* items, int64_t count, int64_t k);
 
 }  // namespace jax_topk
