@@ -44,16 +44,20 @@ class Launch(NamedTuple):
     ptx_version: int
 
 
+_importing = threading.Lock()  # Several threads may lower their first calls at once.
+
+
 @functools.cache
 def _jax_triton() -> Any:
     # Importing it blanks this variable, which other users of Triton in the process rely on.
-    cache = os.environ.get("TRITON_CACHE_DIR")
-    try:
-        return importlib.import_module("jax_triton")
-    finally:
-        os.environ.pop("TRITON_CACHE_DIR", None)
-        if cache is not None:
-            os.environ["TRITON_CACHE_DIR"] = cache
+    with _importing:
+        cache = os.environ.get("TRITON_CACHE_DIR")
+        try:
+            return importlib.import_module("jax_triton")
+        finally:
+            os.environ.pop("TRITON_CACHE_DIR", None)
+            if cache is not None:
+                os.environ["TRITON_CACHE_DIR"] = cache
 
 
 @functools.cache
