@@ -1,5 +1,6 @@
 """top_k_dot of at least one query, key and winner, as an operation."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,13 @@ import jax.numpy as jnp
 from jax_topk._core.operation import Operation
 from jax_topk._core.placement import spec_of
 from jax_topk._core.primitive import Rule, mapped_first
-from jax_topk._core.stacked import stacked
+from jax_topk._core.stacked import stack_size, stacked
 from jax_topk._core.triton import triton_kernel
 from jax_topk._moe.matmul.primitive import why_no_tensor_cores
 from jax_topk._moe.matmul.problem import uses_tensor_cores
 from jax_topk._search.problem import Options, Search, Selection
 from jax_topk._search.reference import search_in_xla
+from jax_topk._search.tuning import tuning
 
 MAX_KERNEL_HEADS = 128
 _VECTOR_BYTES = 16
@@ -38,10 +40,15 @@ def _why_not_triton(search: Search, options: Options) -> str | None:
 
 
 def _beats_xla(search: Search, options: Options) -> bool:
-    """Triton is slow without the tensor cores, and where it cannot load whole vectors."""
+    """Triton needs the tensor cores, whole vectors to load, and work for many tiles."""
     keys: jax.Array = search.keys.vectors
     is_fast = uses_tensor_cores(search.product_type(), options.precision)
-    return is_fast and keys.shape[-1] * keys.dtype.itemsize % _VECTOR_BYTES == 0
+    size, tuned = keys.shape[-1] * keys.dtype.itemsize, tuning()
+    products = stack_size(search) * math.prod(search.queries.vectors.shape[1:3]) * keys.shape[1]
+    are_few = isinstance(products, int) and products < size * tuned.max_products_per_byte_to_split
+    is_long_sum = size >= tuned.min_bytes_to_split and are_few
+    least = tuned.min_keys if search.queries.head_weights is None else tuned.min_keys_for_heads
+    return is_fast and size % _VECTOR_BYTES == 0 and keys.shape[1] >= least and not is_long_sum
 
 
 _STACKED = stacked(_shapes, lowered=search_in_xla)

@@ -1,7 +1,8 @@
 """top_k_dot's Triton kernels, which score a chunk of keys. Each sums over the depth in order.
 
 A **group** is a run of adjacent keys, its members. The k best keys all lie in the k groups with the
-best maxima, ties included, so only those groups' scores need to be kept or made again.
+best maxima, ties included, so only those groups' scores need to be kept or made again. Likewise
+those groups lie in the k tiles with the best maxima, or **peaks**.
 """
 
 import dataclasses
@@ -31,12 +32,13 @@ class Spec:
     has_windows: bool
     group: int  # 0 for no maxima.
     stored_columns: int  # 0 for no scores.
+    has_peaks: bool
 
 
 @dataclasses.dataclass(frozen=True)
 class MembersSpec:
     chunk: Spec
-    tiling: Tiling  # Members go down, and there is one result for each query.
+    tiling: Tiling  # A tile is of one query's members. Queries go down, and their tiles across.
     groups: int  # For each query.
 
 
@@ -157,6 +159,7 @@ def jax_topk_score_keys(
     first: tl.tensor,
     scores: tl.tensor,
     maxima: tl.tensor,
+    peaks: tl.tensor,
     spec: tl.constexpr,
 ) -> None:
     """With groups, scores are stored as they come: in the columns' order, with any NaN."""
@@ -188,13 +191,15 @@ def jax_topk_score_keys(
             if spec.has_windows:
                 inside = (columns[None, :] >= begins[:, None]) & (columns[None, :] < ends[:, None])
                 sums = tl.where(inside, sums, float("-inf"))
-            _store_maxima(maxima, results, live, tile, sums, spec)
+            _store_maxima(maxima, peaks, stack, rows, live, tile, sums, spec)
 
 
 @triton.jit
 def _store_maxima(
     maxima: tl.tensor,
-    results: tl.tensor,
+    peaks: tl.tensor,
+    stack: tl.tensor,
+    rows: tl.tensor,
     live: tl.tensor,
     tile: tl.tensor,
     sums: tl.tensor,
@@ -206,8 +211,17 @@ def _store_maxima(
     best = tl.reduce(sums.reshape(height, each // 4, spec.group // 2, 4, 2), 4, _maximum)
     best = tl.reduce(best, 2, _maximum).reshape(height, each)
     groups = tile * each + tl.arange(0, each)[None, :]
-    pointers = maxima + results[:, None] * count + groups
-    _store_bits(pointers, _ranked_bits(best), live[:, None] & (groups < count))
+    if spec.has_peaks:  # Tile by tile, so that a program's stores are adjacent.
+        tiles: tl.constexpr = (spec.key_count + spec.tiling.width - 1) // spec.tiling.width
+        places = (stack * tiles + tile) * spec.query_count + rows
+        _store_bits(peaks + places, _ranked_bits(tl.reduce(best, 1, _maximum)), live)
+        bits = tl.where(groups < count, _ranked_bits(best), _LAST_NAN_BITS)
+        _store_bits(
+            maxima + places[:, None] * each + tl.arange(0, each)[None, :], bits, live[:, None]
+        )
+    else:
+        pointers = maxima + (stack * spec.query_count + rows[:, None]) * count + groups
+        _store_bits(pointers, _ranked_bits(best), live[:, None] & (groups < count))
 
 
 @triton.jit
@@ -286,8 +300,9 @@ def jax_topk_score_members(
     chunk: tl.constexpr = spec.chunk
     tiling: tl.constexpr = spec.tiling
     count: tl.constexpr = spec.groups * chunk.group
-    result, down, _ = place(tiling)
-    stack, places = result // chunk.query_count, down * tiling.height + tl.arange(0, tiling.height)
+    _, result, part = place(tiling)
+    result = result.to(tl.int64)
+    stack, places = result // chunk.query_count, part * tiling.height + tl.arange(0, tiling.height)
     group = tl.load(groups + result * spec.groups + places // chunk.group, places < count, other=-1)
     members = group * chunk.group + places % chunk.group
     begins, ends = _load_windows(begin, end, result + places * 0, places >= 0, chunk)

@@ -28,6 +28,7 @@ class Plan(NamedTuple):
     shape: Shape
     group: int  # 0: top_k ranks all the scores.
     stores_scores: bool  # Or else the best groups are scored again.
+    has_peaks: bool = False
 
 
 def _head_lanes(search: Search) -> int:
@@ -43,7 +44,10 @@ def _choose_shape(search: Search, stack: int, chunk: chunks.Chunk, options: Opti
         shape = choose_shape(rows, chunk.keys, stack, dtype, options.precision, converts=converts)
         return shape._replace(height=max(shape.height, lanes))
     held = tuned.held if search.queries.head_weights is None else tuned.held_heads
-    held = held if rows >= tuned.min_busy_rows else tuned.held_few
+    if rows < tuned.min_busy_rows:
+        held = tuned.held_few
+    elif stack * rows * chunk.keys < tuned.min_busy_products:
+        held = tuned.held_small
     height = max(min(ceil_power_of_two(rows), held.queries), lanes, MIN_SIDE)
     stages = (shared_bytes() // vector_bytes - height) // held.keys - 1
     return Shape(height, held.keys, depth, held.warps, max(1, min(stages, held.stages)))
@@ -59,12 +63,20 @@ def _plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> 
     if is_large and search.queries.head_weights is None:
         groups = [1 << i for i in range(most.bit_length()) if 1 << i >= tuned.min_group]
         plans += [Plan(shape, group, stores) for group in groups for stores in (False, True)]
+        has_no_windows = search.queries.begin is None and n == keys.shape[1]  # A chunk gets them.
+        if has_no_windows and n >= k * shape.width * tuned.min_keys_per_member:
+            plans += [plan._replace(has_peaks=True) for plan in plans[1:]]
 
     def traffic(plan: Plan) -> int:
         if not plan.group:
             return 8 * n
         scoring = 4 * n if plan.stores_scores else k * plan.group * keys.shape[2] * keys.itemsize
-        return scoring + 8 * (n // plan.group + k * plan.group)
+        choosing = 4 * (n // plan.group)
+        if plan.has_peaks:
+            # Peaks are transposed, and the best tiles' maxima gathered, before top_k reads them.
+            choosing = 16 * (n // shape.width + k * shape.width // plan.group)
+            choosing += tuned.peaks_bytes // (stack * chunk.queries)
+        return scoring + 4 * (n // plan.group) + choosing + 8 * k * plan.group
 
     return min(plans, key=traffic)
 
@@ -95,6 +107,7 @@ def _spec(
         has_first=has_first,
         has_windows=queries.begin is not None,
         group=plan.group,
+        has_peaks=plan.has_peaks,
         stored_columns=plan.stores_scores * (tiles * shape.width if plan.group else count),
     )
 
@@ -109,6 +122,21 @@ def _window_of_members(queries: Queries, groups: jax.Array, size: int) -> dict[s
         "starts": jnp.maximum(begin - firsts, 0)[..., 0],
         "lengths": jnp.where(groups < 0, 0, inside).sum(-1, dtype=jnp.int32),
     }
+
+
+def _members_at(groups: jax.Array, places: jax.Array, size: int) -> jax.Array:
+    return jnp.where(places < 0, -1, take_or(groups, places // size, 0) * size + places % size)
+
+
+def _best_groups_by_peaks(maxima: jax.Array, peaks: jax.Array, k: int) -> jax.Array:
+    """Both are stored with the tiles ahead of the queries, whatever their shapes say."""
+    stack, count, tiles = peaks.shape
+    best = _select(peaks.reshape(stack, tiles, count).swapaxes(1, 2), k, is_sorted=False)[1]
+    places = best * count + jnp.arange(count, dtype=jnp.int32)[None, :, None]
+    maxima = maxima.reshape(stack, tiles * count, -1)
+    own = jnp.take_along_axis(maxima, places.reshape(stack, -1, 1), 1, mode="clip")
+    chosen = _select(own.reshape(stack, count, -1), k, is_sorted=False)[1]
+    return _members_at(best, chosen, maxima.shape[-1])
 
 
 def _select_chunk(
@@ -133,8 +161,10 @@ def _select_chunk(
         inputs.append(queries.head_weights)
         (scores,) = launch(kernels.jax_topk_score_heads, inputs, [floats(count)], **scoring)
     else:
-        outputs = [floats(spec.stored_columns), floats(plan.group and -(-count // plan.group))]
-        scores, maxima = launch(kernels.jax_topk_score_keys, inputs, outputs, **scoring)
+        tiles = plan.has_peaks * -(-count // plan.shape.width)
+        maxima_count = plan.group and -(-(tiles * plan.shape.width or count) // plan.group)
+        outputs = [floats(spec.stored_columns), floats(maxima_count), floats(tiles)]
+        scores, maxima, peaks = launch(kernels.jax_topk_score_keys, inputs, outputs, **scoring)
     if not plan.group:
         return _select(scores, k, is_sorted=options.is_sorted, **window_of(queries))
 
@@ -142,37 +172,40 @@ def _select_chunk(
     if queries.begin is not None and queries.end is not None:
         end = jnp.where(queries.begin < queries.end, (queries.end - 1) // size + 1, 0)
         queries = queries._replace(begin=queries.begin // size, end=end)
-    groups = _select(maxima, k, is_sorted=False, **window_of(queries))[1]
+    if spec.has_peaks:
+        groups = _best_groups_by_peaks(maxima, peaks, k)
+    else:
+        groups = _select(maxima, k, is_sorted=False, **window_of(queries))[1]
     tiling = dataclasses.replace(
         spec.tiling,
         height=tuned.members,
         width=MIN_SIDE,
-        down=-(-k * size // tuned.members),
-        across=1,
+        down=math.prod(rows),
+        across=-(-k * size // tuned.members),
+        band=math.prod(rows),  # Groups ascend, so the queries then share keys in the L2 cache.
     )
     (members,) = launch(
         kernels.jax_topk_score_members,
         [*inputs, groups, scores],
         [floats(k * size)],
-        programs=math.prod(rows) * tiling.down,
+        programs=tiling.down * tiling.across,
         warps=4,
         stages=tuned.member_stages,
         spec=kernels.MembersSpec(spec, tiling, k),
     )
     window = _window_of_members(search.queries, groups, size)
     scores, places = _select(members, k, is_sorted=options.is_sorted, **window)
-    return scores, jnp.where(
-        places < 0, -1, take_or(groups, places // size, 0) * size + places % size
-    )
+    return scores, _members_at(groups, places, size)
 
 
 def search_in_triton(search: Search, options: Options) -> Selection:
     def size(stack: int, chunk: chunks.Chunk) -> int:
-        shape, group, stores_scores = _plan(search, stack, chunk, options)
+        shape, group, stores_scores, has_peaks = _plan(search, stack, chunk, options)
         words = stores_scores * (chunk.keys + shape.width) + math.prod(
             search.queries.vectors.shape[2:]
         )
         words += group and chunk.keys // group + options.k * group
+        words += has_peaks and 2 * (chunk.keys // shape.width) + options.k * shape.width // group
         return 4 * stack * chunk.queries * words
 
     def run(search: Search) -> Selection:

@@ -33,6 +33,9 @@ class Tuning(NamedTuple):
     # With fewer rows of queries than this, the limit is reading the keys.
     min_busy_rows: int = 128
     held_few: Held = Held(queries=64, keys=128, warps=4, stages=3)
+    # With fewer products, it is the time that one large tile takes.
+    min_busy_products: int = 2**23
+    held_small: Held = Held(queries=64, keys=64, warps=4, stages=3)
     # A program takes so many tiles of keys that there are about this many, up to `max_span`.
     programs: int = 2048
     max_span: int = 32
@@ -46,6 +49,16 @@ class Tuning(NamedTuple):
     min_group: int = 8
     members: int = 64  # That a program scores again.
     member_stages: int = 3
+    # Peaks take four more launches, in which this much could have been read.
+    peaks_bytes: int = 32 << 20
+
+    # With fewer keys, most of a tile is padding.
+    min_keys: int = 16
+    min_keys_for_heads: int = 64
+    # A sum is never split, as cuBLAS does to fill the chip. That counts with vectors this long, and
+    # fewer products than this for each of their bytes.
+    min_bytes_to_split: int = 4096
+    max_products_per_byte_to_split: int = 128
 
 
 _TABLE = {90: Tuning()}  # Measured on an H100.

@@ -4,13 +4,15 @@ import pytest
 from jax_topk._search import tuning
 from tests.support.triton_backends import skip_unless_it_multiplies
 
+AS_IF_LARGE = tuning.Tuning(min_scores_for_groups=0, min_busy_products=0, peaks_bytes=0, programs=2)
+
 
 @pytest.fixture
 def search_backend(backend, monkeypatch):
     """Small searches take the ways of large ones."""
     if backend.platform == "gpu":
         skip_unless_it_multiplies(backend.name)
-    monkeypatch.setitem(tuning._TABLE, 90, tuning.Tuning(min_scores_for_groups=0, programs=2))
+    monkeypatch.setitem(tuning._TABLE, 90, AS_IF_LARGE)
     return backend
 
 

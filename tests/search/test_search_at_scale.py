@@ -25,6 +25,7 @@ LARGE = [
     (2**20, 4096, 64, None, 8),
     (4096, 65536, 2304, None, 64),
     (8192, 131072, 128, 64, 2048),
+    (1024, 2_000_000, 1024, None, 200),
 ]
 
 
@@ -125,6 +126,7 @@ def test_tiles_fit(monkeypatch, architecture, case, dtype, kernels):
     ("count", "n", "depth", "heads", "k"),
     [
         (300, 100003, 128, None, 100),
+        (1100, 300001, 128, None, 100),  # With no windows, this takes the tiles' peaks.
         (17, 2**20, 40, None, 10),
         (513, 20000, 776, None, 32),
         (130, 300000, 264, None, 5),

@@ -29,6 +29,7 @@ def check(backend, operands, k, **options):
 
 # Keys, depth and k: for all the scores, for groups scored again, and for groups of stored scores.
 SHAPES = [(70, 24, 70), (1301, 16, 3), (1024, 8, 1), (700, 72, 9), (1500, 136, 1), (333, 5, 40)]
+SHAPES += [(3001, 64, 2)]  # With no windows, this takes the tiles' peaks.
 
 
 @pytest.mark.sweep
