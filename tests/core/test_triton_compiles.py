@@ -11,6 +11,7 @@ import pytest
 from jax_topk import Fused, mx, reduce_grouped
 from jax_topk._core import capability
 from jax_topk._core import triton as runtime
+from tests.moe.test_reduce_gradients import FEW_SLOTS
 from tests.support.lowered import triton_kernels
 from tests.support.reductions import GRADIENT_CASES, Reduction, covering, differentiable
 
@@ -47,7 +48,7 @@ MANY_SLOTS = [
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("case", MANY_SLOTS + GRADIENT_CASES, ids=str)
+@pytest.mark.parametrize("case", MANY_SLOTS + FEW_SLOTS + GRADIENT_CASES, ids=str)
 def test_the_backward_pass(architecture, case):
     def backward(wrt, dy):
         return jax.vjp(lambda wrt: case.run("triton", **wrt), wrt)[1](dy)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from jax_topk import mx, reduce_grouped
+from jax_topk._moe.reduce import tuning
 from tests.support.float_oracle import wide
 from tests.support.inputs import F32, make_rows
 from tests.support.oracle import assert_same_bits
@@ -90,6 +91,25 @@ def test_rows_that_very_many_slots_name(backend, activation):
 )
 def test_few_rows_in_use_and_narrow_rows(backend, case):
     check(case, backend.name)
+
+
+FEW_SLOTS = [
+    Reduction(rows=3, width=256, tokens=2, slots=1),
+    Reduction("bf16", rows=4, width=700, tokens=9, slots=5, scale=0.5),
+    Reduction(splits=2, rows=30, width=256, tokens=6, activation="swiglu"),
+]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", FEW_SLOTS, ids=str)
+def test_searching_the_slots_and_inverting_them_agree(backend, case, monkeypatch):
+    if backend.name == "xla":
+        pytest.skip("only the kernels have two ways")
+    check(case, backend.name)
+    wrt, dy = differentiable(case), make_rows("normal", case.exact().shape, TYPES[case.out])
+    searched = gradients(case, backend.name, wrt, dy)
+    monkeypatch.setitem(tuning._TABLE, 90, tuning.Tuning(max_searched=0))
+    jax.tree.map(assert_same_bits, gradients(case, backend.name, wrt, dy), searched)
 
 
 def test_long_groups_take_no_step_for_each_slot():

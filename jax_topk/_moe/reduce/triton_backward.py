@@ -39,6 +39,13 @@ def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.T
     skips_rows = source.has_indices and source.rows >= least
     groups = slots if skips_rows else source.rows
     is_small = tile.programs(groups, source.x.columns) <= tuned.max_programs_to_walk_ahead
+    searched = ceil_power_of_two(slots)
+    searches = (
+        source.has_indices
+        and not (has_chunks or skips_rows)
+        and tile.rows == 1  # Triton 3.6 fails to compile some searches for several.
+        and searched * tile.programs(groups, source.x.columns) <= tuned.max_searched
+    )
     return Spec(
         source=source,
         dy=storage_of(dy),
@@ -46,6 +53,7 @@ def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.T
         sums=storage(dy.shape[-1], jnp.float32),
         groups=groups,
         skips_rows=skips_rows,
+        searched_slots=searched if searches else 0,
         walk_steps=tuned.walk_steps if is_small or slots > 2 * source.rows else 1,
         chunk=tuned.chunk,
         chunk_step=min(tuned.chunk_step_entries // tile.columns, tuned.chunk),
@@ -87,7 +95,7 @@ def _run_kernels(
     x, weights, scale = to_buffers(operands.x), operands.weights, operands.scale
     inverse: tuple[jax.Array | None, ...] = (None, None)
     groups = None
-    if operands.indices is not None:
+    if operands.indices is not None and not spec.searched_slots:
         groups = operands.indices.reshape(-1, slots)
         if spec.skips_rows:
             groups = jax.vmap(lambda own: _first_slots(own, source.rows))(groups)

@@ -5,7 +5,8 @@ A row that very many slots name would keep one program busy for long. So a first
 aligned chunk of the inverse that lies within one row, and the walk takes such a chunk in one step.
 
 The inverse lists each **group**'s slots. A group is a row of x, unless few rows are named: then it
-is numbered by its first slot, and the other rows' gradients are cleared beforehand.
+is numbered by its first slot, and the other rows' gradients are cleared beforehand. Where slots
+are very few there is no inverse, and a program that has one row finds its own among them all.
 """
 
 import dataclasses
@@ -34,6 +35,7 @@ class Spec:
     sums: Storage
     groups: int
     skips_rows: bool
+    searched_slots: int  # A power of two that holds them all, or 0 if there is an inverse.
     chunk: int
     chunk_step: int
     chunks: int  # 0 if the first kernel does not run.
@@ -50,6 +52,16 @@ class Spec:
 @triton.jit
 def _any(flags: tl.tensor) -> tl.tensor:
     return tl.max(flags.to(tl.int32)) > 0 if len(flags.shape) > 0 else flags
+
+
+@triton.jit
+def _slot_at(order: tl.tensor, place: tl.tensor, live: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """With no inverse, `order` is how many slots up to each one name the row."""
+    if spec.searched_slots:
+        slot = tl.sum((order <= place).to(tl.int32))
+    else:
+        slot = tl.load(order + place, live, other=0)
+    return slot
 
 
 @triton.jit
@@ -182,9 +194,15 @@ def jax_topk_reduce_grouped_backward(
         row = row * spec.height + tl.arange(0, spec.height)[:, None]
         is_written = row < spec.groups
     place, end, slot = row, row + is_written.to(tl.int32), row
-    if source.has_indices:
+    list_start = stack * (source.indices_stride * source.output_rows * source.slots)
+    if spec.searched_slots:
+        every = tl.arange(0, spec.searched_slots)
+        named = tl.load(indices + list_start + every, every < source.output_rows * source.slots, -1)
+        order = tl.cumsum((named == row).to(tl.int32), 0)
+        place, end = row * 0, tl.max(order)
+        slot = _slot_at(order, place, is_written, spec)
+    elif source.has_indices:
         starts += stack * (source.indices_stride * (spec.groups + 1))
-        list_start = stack * (source.indices_stride * source.output_rows * source.slots)
         order += list_start
         place = tl.load(starts + row, is_written, other=0)
         end = tl.load(starts + row + 1, is_written, other=0)
@@ -215,7 +233,7 @@ def jax_topk_reduce_grouped_backward(
                 steps = ()  # type: tuple[tuple[tl.tensor, ...], ...]
                 for step in tl.static_range(spec.walk_steps):
                     live = place + step < stop
-                    slot = tl.load(order + place + step, live, other=0)
+                    slot = _slot_at(order, place + step, live, spec)
                     steps += (_load_slots(weights, dy, stack, tile, slot, live, spec),)
                 for step in tl.static_range(spec.walk_steps):
                     gradient += _visit_slots(steps[step], dots, stack, tile, activated, spec)

@@ -41,6 +41,8 @@ class Tuning(NamedTuple):
     # are enough to pay for four more launches.
     min_rows_per_slot_to_skip: int = 4
     min_rows_to_skip: int = 2**14
+    # Comparing so many pairs of a slot and a row takes less than the launch that would invert them.
+    max_searched: int = 2**22
     # Longer chunks mean a shorter walk over them, but a longer one over the slots at a row's ends.
     chunk: int = 64
     # Slots of a row whose loads are in flight together, where rows have that many on average,
