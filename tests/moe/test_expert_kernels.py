@@ -73,7 +73,13 @@ def test_every_product_is_in_a_kernel(lower_for, as_if_large, architecture, case
 @needs_compilers
 @pytest.mark.parametrize(
     ("rows", "groups", "has_triton", "cuda"),
-    [(64, 2, True, 0), (64, 2, False, 1), (2**14, 2, True, 1), (64, 512, True, 1)],
+    [
+        (64, 2, True, 0),
+        (64, 2, False, 1),
+        (2**14, 2, True, 1),
+        (512, 512, True, 1),
+        (64, 512, True, 0),
+    ],
 )
 def test_small_products_go_to_triton(lower_for, monkeypatch, rows, groups, has_triton, cuda):
     if not has_triton:

@@ -75,9 +75,10 @@ def _prefers_hopper(factors: Factors, options: Options) -> bool:
     if options.activation:
         return _is_built_in(options) or bool(why_no_kernel("activation", options.activation))
     # The size of the batch may choose only where both kernels give the same bits.
-    matrices = factors.weights[0].shape[-3:]
+    rows, (groups, *sides) = factors.row_count(), factors.weights[0].shape[-3:]
+    used = min(groups, rows) if isinstance(groups * rows, int) else groups
     is_plain = len(factors.weights) == 1 and not factors.bias
-    return not (is_plain and is_small(stack_size(factors), factors.row_count(), *matrices))
+    return not (is_plain and is_small(stack_size(factors), rows, used, *sides))
 
 
 def _outer_prefers_hopper(factors: OuterFactors, _: Options) -> bool:
