@@ -64,7 +64,7 @@ def _beats_xla(operands: Operands, options: Options) -> bool:
         least = tuned.many_rows_entries_per_winner
         if bit_width(operands.rows.dtype) <= 16:
             least = tuned.many_rows_entries_per_16_bit_winner
-        return count < tuned.many_rows or k * least <= n
+        return count < tuned.many_rows or n < tuned.many_rows_min_n or k * least <= n
     if k > tuned.large_k:
         return k * tuned.one_row_entries_per_winner_at_large_k <= n
     return k * tuned.one_row_entries_per_winner <= n

@@ -1,5 +1,6 @@
 """top_k over the last axis, as an operation."""
 
+import functools
 from typing import Any
 
 import jax
@@ -26,9 +27,10 @@ def _in_xla(operands: Operands, options: Options, target: Target) -> tuple[jax.A
     if is_plain and is_wide and implementation is None:  # It spares the passes to keys and back.
         values, indices = lax.top_k(operands.rows, k)
         return values, indices
-    return over_shared_axes(
-        lambda *own: top_k_reference(*own, k=k, largest=largest, is_sorted=is_sorted), *operands
+    select = functools.partial(
+        top_k_reference, k=k, largest=largest, is_sorted=is_sorted, on_gpu=target.platform == "cuda"
     )
+    return over_shared_axes(select, *operands)
 
 
 def _result_types(rows: Any, options: Options) -> tuple[Any, Any]:

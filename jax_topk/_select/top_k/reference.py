@@ -8,7 +8,14 @@ from jax_topk._core.bits import bit_width, from_bits, to_bits
 from jax_topk._core.rows import columns_of
 from jax_topk._select.gather import take_exactly
 from jax_topk._select.keys import NATIVE_TYPES, from_keys, to_keys
+from jax_topk._select.top_k.tuning import tuning
 from jax_topk._select.windows import window_ends
+
+
+def _is_sorted_by_radix(keys: jax.Array) -> bool:
+    """On a GPU, given a stable sort of one key."""
+    least = tuning().min_radix_row_per_key_byte * min(keys.dtype.itemsize, 4)
+    return not isinstance(keys.size, int) or (keys.shape[-1] > least and keys.size > 2 * least)
 
 
 def top_k_reference(
@@ -19,6 +26,7 @@ def top_k_reference(
     k: int,
     largest: bool,
     is_sorted: bool,
+    on_gpu: bool,
 ) -> tuple[jax.Array, jax.Array]:
     n = rows.shape[-1]
     keys = to_keys(rows, largest)
@@ -29,15 +37,18 @@ def top_k_reference(
         if k == n and not is_sorted:
             return rows, indices
         narrow = keys.astype(jnp.uint16) if bit_width(rows.dtype) <= 16 else keys
-        keys, indices = lax.sort((narrow, indices), num_keys=1)
+        # A GPU's other stable sorts carry a second set of indices.
+        is_stable = not on_gpu or _is_sorted_by_radix(narrow)
+        keys, indices = lax.sort((narrow, indices), is_stable=is_stable, num_keys=2 - is_stable)
         if is_sorted and (rows.dtype in NATIVE_TYPES or bit_width(rows.dtype) == 64):
             bits = from_keys(to_bits(keys[..., :k]), rows.dtype, largest)  # It spares a gather.
             return from_bits(bits, rows.dtype), indices[..., :k]
     else:
         begin, end = window_ends(n, starts, lengths)
         is_outside = (indices < begin[..., None]) | (indices >= end[..., None])
-        indices = lax.sort((is_outside, keys, jnp.where(is_outside, -1, indices)), num_keys=2)[-1]
+        parts = is_outside, keys, jnp.where(is_outside, -1, indices)
+        indices = lax.sort(parts, is_stable=not on_gpu, num_keys=2 + on_gpu)[-1]
     indices = indices[..., :k]
     if not is_sorted:
-        indices = lax.sort(indices.astype(jnp.uint32)).astype(jnp.int32)  # -1 goes last.
+        indices = from_bits(lax.sort(to_bits(indices), is_stable=False), jnp.int32)  # -1 goes last.
     return take_exactly(rows, indices, largest), indices

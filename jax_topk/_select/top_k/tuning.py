@@ -16,6 +16,9 @@ class Tuning(NamedTuple):
     many_rows: int = 64
     many_rows_entries_per_winner: float = 2
     many_rows_entries_per_16_bit_winner: float = 2.75
+    many_rows_min_n: int = 8192
+    # XLA sorts shorter rows with a network, and so it does twice as many entries in all.
+    min_radix_row_per_key_byte: int = 2048
 
     # Two selections of a 64-bit type end in a sort of 2 k entries, and take seven launches. Sorting
     # the rows is quicker if k is a large part of them, or if they are both few and short. An
