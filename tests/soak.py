@@ -74,11 +74,20 @@ def mask_case(rng):
     return jax_topk.top_k_mask, {"operand": x, **arrays}, check
 
 
-def filter_case(rng):
+def random_request(rng):
     x = random_rows(rng, 2**18, NATIVE_TYPES[:3], KINDS[2:])
-    choices = {"temperature": [0, 0.3, 1, 2], "top_p": [0.2, 0.9, 1], "min_p": [0, 0, 0.1]}
-    settings = {name: rng.choice(values, len(x)).astype("f4") for name, values in choices.items()}
-    settings["top_k"] = rng.choice([0, 50, spread(rng, x.shape[1])], len(x)).astype("i4")
+    choices = {"top_k": [0, 50, spread(rng, x.shape[1])], "top_p": [0.2, 0.9, 1], "min_p": [0, 0.1]}
+    choices = {name: values for name, values in choices.items() if rng.integers(2)}
+    choices["temperature"] = [0, 0.3, 0.3, 1, 1, 2]
+    shape = [(), len(x)][rng.integers(2)]
+    return x, {
+        name: np.array(rng.choice(values, shape), "i4" if name == "top_k" else "f4")
+        for name, values in choices.items()
+    }
+
+
+def filter_case(rng):
+    x, settings = random_request(rng)
     return (
         jax_topk.filter_logits,
         {"logits": x, **settings},
@@ -87,23 +96,18 @@ def filter_case(rng):
 
 
 def log_probs_case(rng):
-    x = random_rows(rng, 2**18, NATIVE_TYPES[:3], KINDS[2:])
-    arrays = {
-        "tokens": rng.integers(-1, x.shape[1] + 1, len(x), np.int32),
-        "temperature": rng.choice([0.3, 1, 2], len(x)).astype("f4"),
-        "top_k": rng.choice([0, 50, spread(rng, x.shape[1])], len(x)).astype("i4"),
-    }
+    (x, settings), num_top = random_request(rng), spread(rng, 40)
+    tokens = rng.integers(-1, x.shape[1] + 1, len(x), np.int32)
+
+    def function(logits, tokens, **settings):
+        chances = jax_topk.log_probs(logits, tokens, num_top=num_top, **settings)
+        return chances, jax_topk.filter_logits(logits, **settings)
 
     def check(got):
-        kept = oracle.top_k_mask(x, np.where(arrays["top_k"] > 0, arrays["top_k"], x.shape[1]))
-        kept &= np.isfinite(x) & np.isfinite(x.max(1, keepdims=True))
-        check_log_probs(got, x, arrays["tokens"], kept, arrays["temperature"])
+        check_filtered(got[1], x, **settings)
+        check_log_probs(got[0], x, tokens, got[1] > -np.inf, settings["temperature"])
 
-    return (
-        functools.partial(jax_topk.log_probs, num_top=spread(rng, 40)),
-        {"logits": x, **arrays},
-        check,
-    )
+    return function, {"logits": x, "tokens": tokens, **settings}, check
 
 
 def search_case(rng):

@@ -2,10 +2,9 @@
 // one read weighs what is ahead of the band and lists what is in it.
 #pragma once
 
-#include "select/candidates_plan.cuh"
+#include "select/band_sample.cuh"
 #include "select/collect.cuh"
 #include "select/radix_select.cuh"
-#include "select/strata.h"
 
 namespace jax_topk {
 
@@ -29,10 +28,10 @@ class Band {
   // unless the sample misleads. True if the blocks' `list()`s then hold all of the range.
   JAX_TOPK_DEVICE bool narrow(Range& range, Sum target) const {
     Range band = estimate(range, target);
-    if (band.best > range.best) band.best = end_of_vector(band.best - 1) + 1;
+    if (band.best > range.best) band.best = end_of_vector(row_, band.best - 1) + 1;
     if (band.best - range.best > band.worst - range.best) band.best = range.best;
     if (band.best == range.best && band.worst == range.worst) return false;
-    band.worst = end_of_vector(band.worst);
+    band.worst = end_of_vector(row_, band.worst);
 
     Summary ahead, inside;
     read(range.best, band, ahead.weight, inside.weight);
@@ -49,10 +48,6 @@ class Band {
 
  private:
   static constexpr uint32_t kLength = Vector<Bits>::kLength;
-
-  JAX_TOPK_DEVICE KeyIndex end_of_vector(KeyIndex item) const {
-    return item | ((kLength << row_.spread) - 1);
-  }
 
   // Weighs the items from `first` up to the band, and weighs and lists those in it.
   JAX_TOPK_DEVICE void read(KeyIndex first, const Range& band, uint64_t& ahead,
@@ -88,42 +83,9 @@ class Band {
     });
   }
 
-  JAX_TOPK_DEVICE SharedList draw() const {
-    constexpr uint32_t kRun = kBandRunVectors, kInFlight = 4;
-    const uint32_t runs =
-        min(plan_.capacity / kLength, row_.vectors / kEntriesPerBandSample / cluster_.blocks) /
-        kRun;
-    const Strata strata(row_.vectors / kRun, runs * cluster_.blocks, ~row_.problem.sample_seed);
-    const auto vector = [&](uint32_t i) {
-      const uint32_t stratum = i / kRun * cluster_.blocks + cluster_.block;
-      return row_.first_vector + kRun * strata.draw(stratum) + i % kRun;
-    };
-    const uint32_t own = runs * kRun;
-#pragma unroll 1
-    for (uint32_t first = threadIdx.x; first < own; first += kInFlight * blockDim.x) {
-      uint4 loaded[kInFlight];
-#pragma unroll
-      for (uint32_t j = 0; j < kInFlight; ++j) {
-        loaded[j] = load_streaming(row_.address_of(vector(min(first + j * blockDim.x, own - 1))));
-      }
-#pragma unroll
-      for (uint32_t j = 0; j < kInFlight; ++j) {
-        const uint32_t i = first + j * blockDim.x;
-        if (i >= own) break;
-#pragma unroll
-        for (uint32_t place = 0; place < kLength; ++place) {
-          plan_.items.data()[place * own + i] =
-              row_.item(Vector<Bits>::of(loaded[j])[place], vector(i) * kLength + place);
-        }
-      }
-    }
-    __syncthreads();
-    return {plan_.items.data(), own * kLength};
-  }
-
   // Its weights are not set. A barrier follows the last read of the sample.
   JAX_TOPK_DEVICE Range estimate(const Range& range, Sum target) const {
-    const SharedList sample = draw();
+    const SharedList sample = draw_band_sample(row_, cluster_, plan_);
     Summary seen;
     sample.for_each([&](KeyIndex item) {
       if (item < range.best || item > range.worst) return;

@@ -123,11 +123,6 @@ def _sample_in_xla(
     )
 
 
-def _filter_beats_xla(_: Any, options: Options) -> bool:
-    """With min_p alone, XLA's two passes are quicker than listing candidates."""
-    return options.max_k is not None or not options.has_min_p
-
-
 def _sample_beats_xla(operands: Any, options: Options) -> bool:
     if options.max_k is not None:
         return options.max_k != 1
@@ -147,8 +142,15 @@ _call_divide = partitionable_call("jax_topk_divide")
 _call_draw = partitionable_call("jax_topk_draw")
 
 
-def _choose_filter_call(options: Options) -> Rule:
-    return _call_divide if options.max_k is None and not options.has_min_p else _call_filter
+def _choose_filter_call(logits: jax.Array, options: Options) -> tuple[Rule, list[jax.Array]]:
+    """The call, and the settings that it takes after the request's."""
+    if options.max_k is not None:
+        return _call_filter, []
+    if not options.has_min_p:
+        return _call_divide, []
+    if logits.shape[-1] > tuning.MAX_WHOLE_ROW_TO_DIVIDE:
+        return _call_divide, [without_nans(logits).max(-1).astype(jnp.float32)]
+    return _call_divide, [jnp.full((1,) * (logits.ndim - 1), jnp.nan, jnp.float32)]
 
 
 def _define(
@@ -170,11 +172,11 @@ def _define(
 
     def in_cuda(operands: Any, options: Options) -> list[jax.Array]:
         logits, *settings = jax.tree.leaves(operands)
-        words = [to_bits(setting)[..., None] for setting in settings]
+        call, more = choose_call(logits, options)
+        words = [to_bits(setting)[..., None] for setting in (*settings, *more)]
         if key := words[4:6]:  # XLA sees that this is the key as it came.
             words[4:6] = [jnp.concatenate(key, -1)]
         types = [result_type(full_type(logits, *settings), options)]
-        call = choose_call(options)
         return call([as_native_floats(logits), *words], types, logits.ndim - 1, in_words=True)
 
     kernel = native_kernel("cuda", in_cuda, why_too_wide, beats_xla)
@@ -201,9 +203,9 @@ filter_logits_p = _define(
     _choose_filter_call,
     _filtered_type,
     _filter_in_xla,
-    _filter_beats_xla,
+    lambda *_: True,
     _filter_jvp,
 )
 sample_p = _define(
-    "jax_topk_sample", lambda _: _call_draw, _token_type, _sample_in_xla, _sample_beats_xla
+    "jax_topk_sample", lambda *_: (_call_draw, []), _token_type, _sample_in_xla, _sample_beats_xla
 )

@@ -27,8 +27,8 @@ MAX_UNFILTERED_ENTRIES_FOR_XLA = 2**22
 # With min_p alone, it skips nearly all of that.
 MAX_MIN_P_ENTRIES_FOR_XLA = 2**21
 
-# log_probs' kernel gives a row a block at least, which a shorter one leaves mostly idle.
-MIN_ROW_FOR_LOG_PROBS_KERNEL = 1024
+# As in cuda/ops/logits/logits.h. With min_p alone, XLA finds a longer row's best entry.
+MAX_WHOLE_ROW_TO_DIVIDE = 2**14
 
 # Past so many ranks, XLA's reduction is quicker unless the columns are both adjacent and many.
 MAX_RANKS_FOR_ANY_COLUMNS = 16

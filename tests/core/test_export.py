@@ -19,11 +19,13 @@ from tests.support.programs import (
     N,
     chances,
     check_chances,
+    check_cuts,
     check_divisions,
     check_merges,
     check_products,
     check_selections,
     check_uses,
+    cuts,
     divisions,
     merges,
     selections,
@@ -50,8 +52,14 @@ def serialised_program(name, platforms):
     types = [jax.ShapeDtypeStruct((rows, n), "f4"), jax.ShapeDtypeStruct((rows,), "i4")]
     if name == "selections":
         return serialised(selections, *types, platforms=platforms)
-    program = {"uses": uses, "merges": merges, "divisions": divisions, "chances": chances}[name]
-    return serialised(program, *types, jax.ShapeDtypeStruct((2,), "u4"), platforms=platforms)
+    programs = {
+        "uses": uses,
+        "merges": merges,
+        "divisions": divisions,
+        "cuts": cuts,
+        "chances": chances,
+    }
+    return serialised(programs[name], *types, jax.ShapeDtypeStruct((2,), "u4"), platforms=platforms)
 
 
 CHECKS = {
@@ -59,6 +67,7 @@ CHECKS = {
     "uses": check_uses,
     "merges": check_merges,
     "divisions": check_divisions,
+    "cuts": check_cuts,
     "chances": check_chances,
 }
 

@@ -17,6 +17,7 @@ from tests.moe import (
 )
 from tests.sampling import test_log_probs, test_sampling
 from tests.search import test_top_k_dot
+from tests.search.conftest import AS_IF_LARGE
 from tests.selection import test_mask, test_max_over_ranks, test_merge
 from tests.support import emulator
 from tests.support.expert_cases import Layer, Matmul
@@ -93,7 +94,7 @@ def test_ranks(shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rows", "n", "dtype"), [(8, 18, F32), (8, 301, F32), (8, 3001, BF16), (8, 20011, F32)], ids=str
+    ("rows", "n", "dtype"), [(8, 18, F32), (8, 301, F32), (8, 4101, BF16), (8, 20011, F32)], ids=str
 )
 def test_masks_and_samplers(rows, n, dtype):
     for kind in ("normal", "mostly masked"):
@@ -103,10 +104,14 @@ def test_masks_and_samplers(rows, n, dtype):
         test_mask.check(GPU, x, n // 2)
         test_sampling.check(GPU, x, temperature=np.arange(rows, dtype=F32))
         test_sampling.check(GPU, x, top_p=0.2)
+        test_sampling.check(GPU, x, temperature=np.arange(rows, dtype=F32), min_p=0.1)
+        test_sampling.check(GPU, x, min_p=0.1)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("n", "dtype"), [(301, F32), (20011, F32), (40008, BF16)], ids=str)
+@pytest.mark.parametrize(
+    ("n", "dtype"), [(301, F32), (4100, BF16), (20011, F32), (40008, BF16)], ids=str
+)
 def test_log_probabilities(n, dtype):
     settings = test_sampling.as_settings(test_sampling.REQUESTS)
     for kind in ("normal", "few values"):
@@ -115,12 +120,27 @@ def test_log_probabilities(n, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "n"), [(1500, 257), (300, 1025)])
+def test_rows_of_which_a_thread_holds_many_entries(rows, n):
+    x, settings = make_rows("normal", (rows, n), BF16), test_sampling.mixed_settings(rows, n)
+    test_sampling.check(GPU, x, **settings)
+    test_log_probs.check(GPU, x, np.arange(rows, dtype="i4"), **settings)
+
+
+@pytest.mark.gpu
+def test_a_nucleus_that_the_sample_misses():
+    x = test_log_probs.runs_of_equals(8, 2**17)
+    test_log_probs.check(GPU, x, np.arange(8, dtype="i4"), top_p=0.5)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("depth", "heads", "k"), [(16, None, 2), (136, None, 9), (16, None, 400), (24, 3, 9)]
+    ("depth", "heads", "k"),
+    [(16, None, 2), (136, None, 1), (136, None, 9), (16, None, 400), (24, 3, 9)],
 )
 def test_searches(monkeypatch, depth, heads, k):
     skip_unless_it_multiplies("triton")
-    monkeypatch.setitem(search_tuning._TABLE, 90, search_tuning.Tuning(min_scores_for_groups=0))
+    monkeypatch.setitem(search_tuning._TABLE, 90, AS_IF_LARGE)
     operands = make_search(7, 1301, depth, heads, has_bias=True, dtype=BF16)
     for windows in {}, test_top_k_dot.WINDOWS:
         test_top_k_dot.check(Implementation("triton", "gpu"), operands, k, **windows)
@@ -164,7 +184,8 @@ def test_the_triton_kernels():
     test_reduce_gradients.check(
         Reduction(rows=300, width=7, tokens=700, slots=6, scale=2), "triton"
     )
-    test_reduce_gradients.check(Reduction(rows=17000, width=7), "triton")
+    for case in Reduction(rows=17000, width=7), *test_reduce_gradients.FEW_SLOTS:
+        test_reduce_gradients.check(case, "triton")
     x = np.full((3, 70), 3, F32)
     np.testing.assert_array_equal(mx.dequantize(mx.quantize(x, mx.Format("e2m1"))), x)
 

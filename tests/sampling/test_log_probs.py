@@ -8,7 +8,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_topk
-from tests.sampling.test_sampling import INF, KEY, NAN, REQUESTS, as_settings
+from tests.sampling.test_sampling import (
+    INF,
+    KEY,
+    NAN,
+    REQUESTS,
+    SHORT_ROWS,
+    as_settings,
+    mixed_settings,
+)
 from tests.support import emulated_operations, emulator, real_data
 from tests.support.implementations import (
     Implementation,
@@ -19,6 +27,8 @@ from tests.support.implementations import (
 from tests.support.inputs import BF16, F32, KINDS, make_rows
 from tests.support.oracle import assert_same_bits
 from tests.support.sampling_oracle import check_filtered, check_log_probs
+
+held_and_long = pytest.mark.parametrize("n", [1024, 9216])
 
 
 def check(implementation, logits, tokens, num_top=5, **options):
@@ -38,7 +48,9 @@ def some_tokens(logits):
 
 @pytest.mark.slow
 @cuda_everywhere
-@pytest.mark.parametrize(("n", "dtype"), [(20011, F32), (33001, BF16), (50, np.float16)], ids=str)
+@pytest.mark.parametrize(
+    ("n", "dtype"), [(20011, F32), (33001, BF16), (50, np.float16), (2001, F32)], ids=str
+)
 def test_every_kind_of_row_with_every_kind_of_request(implementation, n, dtype):
     for seed, kind in enumerate(KINDS):
         logits = make_rows(kind, (len(REQUESTS), n), dtype)
@@ -59,25 +71,29 @@ def test_gpt2s_logits(implementation, dtype, options):
 
 @cuda_everywhere
 @pytest.mark.parametrize("kind", ["normal", "few values", "mostly masked", "ascending"])
-@pytest.mark.parametrize(("n", "num_top"), [(1, 1), (700, 128), (9001, 20), (70000, 128)])
+@pytest.mark.parametrize(
+    ("n", "num_top"), [(1, 1), (700, 128), (2048, 3), (2049, 128), (9001, 20), (70000, 128)]
+)
 def test_with_no_filter(implementation, kind, n, num_top):
     logits = 3 * make_rows(kind, (3, n))
     check(implementation, logits, some_tokens(logits), num_top, temperature=0.8)
 
 
 @cuda_everywhere
-def test_a_long_run_of_masked_entries(implementation):
-    logits = np.array([[-INF] * 4096 + [0, 0]] * 3, F32)
-    got = check(implementation, logits, np.array([4096, 4097, 5], "i4"), 3)
+@held_and_long
+def test_a_long_run_of_masked_entries(implementation, n):
+    logits = np.array([[-INF] * n + [0, 0]] * 3, F32)
+    got = check(implementation, logits, np.array([n, n + 1, 5], "i4"), 3)
     np.testing.assert_allclose(got.chosen, [-np.log(2), -np.log(2), -INF], 1e-6)
     assert got.rank.tolist() == [0, 1, 7]
-    assert got.top_tokens.tolist() == [[4096, 4097, -1]] * 3
+    assert got.top_tokens.tolist() == [[n, n + 1, -1]] * 3
 
 
 @cuda_everywhere
 @pytest.mark.parametrize("options", [{}, {"top_k": 2}, {"top_p": 0.9}, {"min_p": 0.1}], ids=str)
-def test_rows_that_keep_only_their_best_entry(implementation, options):
-    logits = make_rows("normal", (6, 1500))
+@held_and_long
+def test_rows_that_keep_only_their_best_entry(implementation, n, options):
+    logits = make_rows("normal", (6, n))
     logits[0, [700, 900]], logits[1], logits[2], logits[3, 4] = INF, -INF, NAN, 3e38
     temperature = np.array([1, 1, 1, 0.5, 0, NAN], F32)
     tokens = np.array([700, 0, 1, 4, *logits[4:].argmax(1)], "i4")
@@ -87,33 +103,71 @@ def test_rows_that_keep_only_their_best_entry(implementation, options):
 
 @cuda_everywhere
 @pytest.mark.parametrize("options", [{}, {"top_k": 9}], ids=str)
-def test_wild_tokens(implementation, options):
-    tokens = np.array([-1, 2000, 2**31 - 1, -(2**31)], "i4")
-    got = check(implementation, make_rows("normal", (4, 2000)), tokens, **options)
+@held_and_long
+def test_wild_tokens(implementation, n, options):
+    tokens = np.array([-1, n, 2**31 - 1, -(2**31)], "i4")
+    got = check(implementation, make_rows("normal", (4, n)), tokens, **options)
     assert (got.chosen.tolist(), got.rank.tolist()) == ([-INF] * 4, [-1] * 4)
 
 
 @cuda_everywhere
-def test_a_token_that_was_drawn_is_never_dropped(implementation):
-    logits, options = make_rows("few values", (len(REQUESTS), 6000)), as_settings(REQUESTS)
+@held_and_long
+def test_a_token_that_was_drawn_is_never_dropped(implementation, n):
+    logits, options = make_rows("few values", (len(REQUESTS), n)), as_settings(REQUESTS)
     tokens = implementation.run("sample", KEY, logits, **options)
     assert np.isfinite(check(implementation, logits, tokens, **options).chosen).all()
 
 
 @cuda_kernels
 @pytest.mark.parametrize("options", [{}, {"top_p": 0.9}], ids=str)
-def test_a_row_does_not_depend_on_its_batch(implementation, options):
-    logits = 3 * make_rows("normal", (40, 20011))
+@pytest.mark.parametrize("shape", [(40, 20011), (600, 700)], ids=str)
+def test_a_row_does_not_depend_on_its_batch(implementation, shape, options):
+    logits = 3 * make_rows("normal", shape)
     run = functools.partial(implementation.run, "log_probs", num_top=3, **options)
     tokens = some_tokens(logits)
     want = jax.tree.map(lambda x: x[5:6], run(logits, tokens))
     jax.tree.map(assert_same_bits, run(logits[5:6], tokens[5:6]), want)
 
 
+@cuda_kernels
+@pytest.mark.parametrize(("rows", "n", "dtype"), SHORT_ROWS, ids=str)
+def test_many_short_rows(implementation, rows, n, dtype):
+    for kind in ("normal", "few values", "mostly masked"):
+        logits = make_rows(kind, (rows, n), dtype)
+        check(implementation, logits, some_tokens(logits), **mixed_settings(rows, n))
+
+
 def test_no_filter_takes_one_read():
     logits = make_rows("normal", (1, 151936))
     emulated_operations.log_probs(logits, [7], device=emulator.A100, num_top=5)
     assert 1 <= emulated_operations.bytes_read.value / logits.nbytes < 1.05
+
+
+def runs_of_equals(rows, n):
+    """A sample of them is worth so little that it misleads in many rows."""
+    return 0.1 * make_rows("normal", (rows, n // 16)).repeat(16, 1)
+
+
+@cuda_everywhere
+@pytest.mark.parametrize("min_p", [0, 0.75])
+def test_a_nucleus_that_the_sample_misses(implementation, min_p):
+    logits = runs_of_equals(12, 2**17)
+    check(implementation, logits, some_tokens(logits), top_p=0.5, min_p=min_p)
+
+
+def reads_for_a_nucleus(row, top_p):
+    emulated_operations.log_probs(row[None], [7], device=emulator.A100, num_top=1, top_p=top_p)
+    return emulated_operations.bytes_read.value / row.nbytes
+
+
+@pytest.mark.parametrize("deviation", [0, 0.1, 3, 20])
+@pytest.mark.parametrize("top_p", [0.3, 0.95])
+def test_a_nucleus_takes_one_more_read(deviation, top_p):
+    assert 2 <= reads_for_a_nucleus(deviation * make_rows("normal", (1, 151936))[0], top_p) < 2.2
+
+
+def test_runs_of_equals_do_mislead():
+    assert max(reads_for_a_nucleus(row, 0.5) for row in runs_of_equals(12, 2**17)) > 3
 
 
 @settings(max_examples=15)

@@ -21,6 +21,7 @@ from tests.support.implementations import (
     on_gpu,
 )
 from tests.support.inputs import BF16, F32, KINDS, NATIVE_TYPES, make_rows
+from tests.support.oracle import assert_same_bits
 from tests.support.sampling_oracle import check_filtered
 
 KEY = jax.random.key(7)
@@ -56,7 +57,7 @@ def check(implementation, logits, key=KEY, **options):
 
 @pytest.mark.slow
 @cuda_everywhere
-@pytest.mark.parametrize(("n", "dtype"), [(20011, F32), (33001, BF16)], ids=str)
+@pytest.mark.parametrize(("n", "dtype"), [(20011, F32), (33001, BF16), (501, F32)], ids=str)
 def test_every_kind_of_row_with_every_kind_of_request(implementation, n, dtype):
     for number, kind in enumerate(KINDS):
         requests = [
@@ -107,8 +108,9 @@ def test_the_cut_among_equal_logits(implementation):
 
 
 @cuda_everywhere
-def test_extreme_logits_and_temperatures(implementation):
-    logits = np.array([[-NAN, -3e38, 3e38, -INF, NAN, 3e38]] * 4, F32)
+@pytest.mark.parametrize("masked", [0, 9000])
+def test_extreme_logits_and_temperatures(implementation, masked):
+    logits = np.array([[-NAN, -3e38, 3e38, -INF, NAN, 3e38] + [-INF] * masked] * 4, F32)
     options = {"temperature": np.array([1, 0.5, INF, 1e38], F32), "top_p": np.float32(0.9999)}
     want = [[3e38, 3e38], [3e38, -INF], [0, 0], [3, 3]]
     filtered = check(implementation, logits, **options)
@@ -149,6 +151,9 @@ def test_a_long_row_whose_pieces_disagree(implementation, dtype):
     logits[4, -1], logits[5, 9000], logits[6, 2000:] = INF, 3e38, -3e38
     check(implementation, logits, temperature=0.5)
     check(implementation, logits, temperature=np.array([0, 1] * 3 + [0], F32))
+    check(
+        implementation, logits, temperature=0.5, min_p=np.array([0.1, 0, 7, 1, 0.1, 0.1, 0.1], F32)
+    )
 
 
 @cuda_kernels
@@ -182,20 +187,31 @@ def check_wild_rows(implementation, n, **static):
 
 
 @cuda_everywhere
-@pytest.mark.parametrize("n", [18, 3001])
+@pytest.mark.parametrize("n", [18, 3001, 16401])
 @pytest.mark.parametrize("static", [{}, {"top_k": 1}, {"min_p": 0.0}, {"min_p": 7.0}], ids=str)
 def test_a_temperature_alone_on_wild_rows(implementation, n, static):
     check_wild_rows(implementation, n, **static)
 
 
-@cuda_through_jax
-@pytest.mark.parametrize(("n", "dtype"), [(3, F32), (70, BF16), (9000, F32), (9000, BF16)], ids=str)
+@cuda_everywhere
+@pytest.mark.parametrize(
+    ("n", "dtype"), [(1, F32), (3, F32), (70, BF16), (9000, F32), (17001, BF16)], ids=str
+)
 def test_a_batch_with_one_wild_entry_or_none(implementation, n, dtype):
     for wild in (0, NAN, -NAN, INF, -INF):
         logits = make_rows("normal", (4, n), dtype)
         logits[2, n // 2] = wild
         for options in ({"temperature": 0.7}, {"temperature": INF}, {"min_p": 0.2}):
             check(implementation, logits, **options)
+
+
+@cuda_kernels
+@pytest.mark.parametrize("temperature", [0.3, 0.7, 1 - 2**-24, 3.0, 1e-18, 1e18])
+def test_a_quotient_is_correctly_rounded(implementation, temperature):
+    logits = make_rows("normal", (9, 3001))
+    logits[0, :2] = 0.0, -0.0
+    filtered = implementation.run("filter_logits", logits, temperature=temperature)
+    assert_same_bits(filtered, logits / np.float32(temperature))
 
 
 @pytest.fixture
@@ -221,13 +237,24 @@ def test_what_a_gpu_leaves_to_xla(platform):
     assert tokens.tolist() == [1, 1]
 
 
+# A row has a lane, some lanes, a warp or a block, and a thread holds few entries or many.
+SHORT_ROWS = [
+    *((300, n, dtype) for n in (2, 18, 64) for dtype in (F32, BF16)),
+    *((10, 200, np.float16), (10, 512, F32), (10, 2047, BF16)),
+    *((1500, 257, BF16), (300, 1025, np.float16)),
+]
+
+
+def mixed_settings(rows, n):
+    requests = [(t, k % n, *rest) for t, k, *rest in [*REQUESTS, (1, 7, 0.5, 0), (1, 7, 1, 0)]]
+    return as_settings(requests * (rows // len(requests)))
+
+
 @cuda_kernels
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-@pytest.mark.parametrize("n", [2, 18, 96, 97])
-def test_many_short_rows(implementation, dtype, n):
-    requests = [(t, k % n, *rest) for t, k, *rest in [*REQUESTS, (1, 7, 0.5, 0), (1, 7, 1, 0)]] * 30
+@pytest.mark.parametrize(("rows", "n", "dtype"), SHORT_ROWS, ids=str)
+def test_many_short_rows(implementation, rows, n, dtype):
     for kind in ("normal", "few values", "mostly masked"):
-        check(implementation, make_rows(kind, (300, n), dtype), **as_settings(requests))
+        check(implementation, make_rows(kind, (rows, n), dtype), **mixed_settings(rows, n))
 
 
 def test_a_flat_nucleus_takes_three_reads():

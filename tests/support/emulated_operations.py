@@ -70,7 +70,10 @@ def log_probs(x, tokens, *, device, num_top, **request):
 
 
 def _filter_or_draw(x, noise, device, **request):
-    settings, has_filter = _settings(x, noise, **request)
+    is_unranked = not noise and not request.keys() & {"top_k", "top_p"}
+    has_best = is_unranked and "min_p" in request
+    best = [np.fmax.reduce(x.astype("f4"), 1, initial=-np.inf).view("u4")] if has_best else []
+    settings, has_filter = _settings(x, [*noise, *best], **request)
     result = Guarded(len(x), np.int32) if noise else Guarded(x.shape, np.float32)
     results = (None, result.array) if noise else (result.array, None)
     x = np.ascontiguousarray(x)
@@ -79,7 +82,7 @@ def _filter_or_draw(x, noise, device, **request):
         pointer(x),
         pointer(settings),
         settings.shape[1],
-        not noise and not has_filter,
+        has_best or (not noise and not has_filter),
         *map(pointer, results),
         ctypes.byref(bytes_read),
     )

@@ -113,6 +113,21 @@ def check_divisions(function, rows, platform, seed=0):
     check_filtered(np.asarray(filtered), x, temperature=np.arange(len(counts), dtype="f4"))
 
 
+def _short_and_long(x):
+    return x[:, :999], x
+
+
+def cuts(x, *_):
+    return [jax_topk.filter_logits(rows, min_p=0.1) for rows in _short_and_long(x)]
+
+
+def check_cuts(function, rows, platform, seed=0):
+    operands = uses_operands(rows, seed)
+    got = function(*jax.device_put(operands, jax.devices(platform)[0]))
+    for filtered, logits in zip(got, _short_and_long(operands[0]), strict=True):
+        check_filtered(np.asarray(filtered), logits, min_p=0.1)
+
+
 def chances(x, counts, _):
     return [
         vars(jax_topk.log_probs(x, counts, temperature=0.5, top_k=top_k, num_top=3))

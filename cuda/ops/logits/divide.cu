@@ -1,5 +1,7 @@
-// filter_logits with only a temperature, which is little more than a division. A block takes a
+// filter_logits with neither top-k nor top-p, which is little more than a division. A block takes a
 // tile of whole rows, or a piece of a long one.
+#include <utility>
+
 #include "collectives/lane_group.cuh"
 #include "ops/logits/survivors.cuh"
 #include "select/write_kept.cuh"
@@ -7,139 +9,196 @@
 namespace jax_topk {
 namespace {
 
-constexpr int kInFlight = 8;
+// Stands first in a piece whose results depend on the rest of the row.
+constexpr float kMark = NAN;
 
 // What becomes of a row's entries.
-struct alignas(8) Verdict {
-  float divisor;
-  int32_t only;  // The one column that it keeps, or -1.
+struct Verdict {
+  float divisor, least;
+  bool keeps_one;
+  uint32_t first_best;  // Its place in the tile, if so.
 };
+
+enum class Bests { kNone, kOne, kMany };  // That min-p needs, in a tile.
 
 struct DividePlan {
-  uint32_t rows, length;     // Of a tile.
-  uint32_t pieces;           // Of a row.
-  bool has_one_temperature;  // For a whole tile.
-  uint32_t row_threads;      // That look for its best entry.
+  uint32_t rows, length;    // Of a tile.
+  uint32_t pieces;          // Of a row.
+  uint32_t rows_per_entry;  // In units of 2^-31, rounded up; 0 for a single row.
+  bool has_one_request;     // For a whole tile.
+  uint32_t row_threads;     // That look for its best entry.
+  SharedArray<uint32_t> best_keys;
   SharedArray<Verdict> verdicts;
-  SharedArray<KeyIndex> bests;  // For each row, and each warp that works on it.
-  SharedArray<unsigned char> logits;
 };
 
-// Calls `use(bits, i)` for each of the entries, which the block shares.
-template <typename Bits, typename Use>
-JAX_TOPK_DEVICE void load_each(const Bits* entries, uint32_t count, Use use) {
-#pragma unroll 1
-  for (uint32_t first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
-    Bits loaded[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * blockDim.x < count) loaded[i] = __ldg(entries + first + i * blockDim.x);
-    }
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      if (first + i * blockDim.x < count) use(loaded[i], first + i * blockDim.x);
-    }
-  }
-}
-
-// A dropped NaN or -inf would take the division's slow path.
-JAX_TOPK_DEVICE float divided_if(bool is_kept, float logit, float divisor) {
-  const float divided = __fdiv_rn(is_kept ? logit : 1, divisor);
-  return is_kept ? divided : -INFINITY;
-}
-
-// False if a quotient is infinite, in which case its row may have to keep only one entry.
 template <typename Bits>
-JAX_TOPK_DEVICE bool divide_all(const LogitsProblem& problem, const Bits* entries, uint32_t count,
-                                float temperature, float* results) {
+class LogitsTile {
+ public:
+  int64_t first_row;
+  uint32_t rows, length;
+  float* results;
+
+  JAX_TOPK_DEVICE LogitsTile(const LogitsProblem& problem, const DividePlan& plan)
+      : plan_(plan), type_(problem.type) {
+    const uint32_t down = plan.pieces == 1 ? blockIdx.x : blockIdx.x / plan.pieces;
+    const uint32_t begin = (blockIdx.x - down * plan.pieces) * plan.length;
+    first_row = int64_t{down} * plan.rows;
+    rows = min<int64_t>(plan.rows, problem.input.rows - first_row);
+    length = min(plan.length, problem.input.n - begin);
+    const int64_t start = first_row * problem.input.n + begin;
+    entries_ = static_cast<const Bits*>(problem.input.operand) + start;
+    results = problem.filtered + start;
+  }
+
+  JAX_TOPK_DEVICE float logit(uint32_t i) const {
+    return to_float<Bits>(__ldg(entries_ + i), type_);
+  }
+  JAX_TOPK_DEVICE uint32_t row_of(uint32_t i) const {
+    return uint64_t{2 * i} * plan_.rows_per_entry >> 32;
+  }
+  JAX_TOPK_DEVICE float best(uint32_t row) const {
+    return float_of_key(plan_.best_keys.data()[row]);
+  }
+
+  JAX_TOPK_DEVICE void find_bests() const {
+    for (uint32_t row = threadIdx.x; row < rows; row += blockDim.x)
+      plan_.best_keys.data()[row] = ~0u;
+    __syncthreads();
+    const uint32_t threads = plan_.row_threads, shift = __ffs(threads) - 1;
+    const uint32_t member = threadIdx.x & (threads - 1);
+#pragma unroll 1
+    for (uint32_t first = 0; first < rows; first += blockDim.x >> shift) {
+      const uint32_t row = first + (threadIdx.x >> shift), end = row < rows ? length : 0;
+      float best = -INFINITY;
+#pragma unroll 1
+      for (uint32_t column = member; column < end; column += kInFlight * threads) {
+#pragma unroll
+        for (uint32_t i = 0; i < kInFlight; ++i)
+          best = fmaxf(best, logit(row * length + min(column + i * threads, end - 1)));
+      }
+      best =
+          LaneGroup(min(threads, 32u)).reduce(best, [](float a, float b) { return fmaxf(a, b); });
+      if (end && member % 32 == 0) atomicMin(plan_.best_keys.data() + row, key_of_float(best));
+    }
+    __syncthreads();
+  }
+
+  // Writes `make(logit, i)` for each entry, in runs where the addresses allow. `prepare` returns
+  // `make`, and may wait for memory: the first loads are on their way by then.
+  template <typename Prepare>
+  JAX_TOPK_DEVICE void map(Prepare prepare) const {
+    constexpr uint32_t kRun = 4, kRunsInFlight = kInFlight / kRun;
+    using Read = Pack<Bits, kRun>;
+    using Written = Pack<float, kRun>;
+    const uint32_t count = rows * length;
+    const uint32_t skew = -reinterpret_cast<uintptr_t>(results) / sizeof(float) % kRun;
+    const uint32_t head = Read::is_aligned(entries_ + skew) ? min(skew, count) : count;
+    const uint32_t runs = (count - head) / kRun, odd = count - runs * kRun;
+    const auto odd_place = [&](uint32_t i) { return i < head ? i : i + runs * kRun; };
+    const float first_odd = threadIdx.x < odd ? logit(odd_place(threadIdx.x)) : 0;
+    Read loaded[kRunsInFlight]{};
+    const auto load = [&](uint32_t at) {
+#pragma unroll
+      for (uint32_t i = 0; i < kRunsInFlight; ++i, at += blockDim.x)
+        if (at < runs) loaded[i] = reinterpret_cast<const Read*>(entries_ + head)[at];
+    };
+    load(threadIdx.x);
+    const auto make = prepare();
+#pragma unroll 1
+    for (uint32_t first = threadIdx.x; first < runs; load(first += kRunsInFlight * blockDim.x)) {
+#pragma unroll
+      for (uint32_t i = 0, at = first; i < kRunsInFlight; ++i, at += blockDim.x) {
+        if (at >= runs) break;
+        Written run;
+#pragma unroll
+        for (uint32_t place = 0; place < kRun; ++place) {
+          run.elements[place] =
+              make(to_float<Bits>(loaded[i].elements[place], type_), head + at * kRun + place);
+        }
+        reinterpret_cast<Written*>(results + head)[at] = run;
+      }
+    }
+#pragma unroll 1
+    for (uint32_t i = threadIdx.x; i < odd; i += blockDim.x)
+      results[odd_place(i)] =
+          make(i == threadIdx.x ? first_odd : logit(odd_place(i)), odd_place(i));
+  }
+
+ private:
+  static constexpr uint32_t kInFlight = 8;
+
+  const DividePlan& plan_;
+  ElementType type_;
+  const Bits* entries_;
+};
+
+// A product with the reciprocal, corrected by its remainder, rounds as a division does, unless that
+// remainder is subnormal. False if it cannot be trusted here: a quotient overflows, or the request
+// is extreme.
+template <Bests kBests, typename Bits>
+JAX_TOPK_DEVICE bool divide_quickly(const LogitsProblem& problem, const DividePlan& plan) {
+  const LogitsTile<Bits> tile(problem, plan);
+  const Request request = request_of(problem, tile.first_row);
+  constexpr bool kHasMinP = kBests != Bests::kNone;
+  float best = kHasMinP ? __uint_as_float(problem.word(Word::kBest, tile.first_row)) : 0;
+  const float divisor = request.temperature;
   bool overflows = false;
-  load_each(entries, count, [&](Bits bits, uint32_t i) {
-    const float logit = to_float<Bits>(bits, problem.type);
-    const float divided = results[i] = divided_if(logit > -INFINITY, logit, temperature);
-    overflows |= logit > -INFINITY && !(fabsf(divided) < INFINITY);
+  tile.map([&] {
+    if (kHasMinP && plan.pieces == 1) tile.find_bests(), best = tile.best(0);
+    const float reciprocal = __fdiv_rn(1, divisor), log_min_p = log_of_min_p(request);
+    return [&, reciprocal, log_min_p](float logit, uint32_t i) {
+      const float rough = logit * reciprocal;
+      const float divided = fmaf(-fmaf(rough, divisor, -logit), reciprocal, rough);
+      overflows |= (logit > -INFINITY) & !(fabsf(divided) < INFINITY);
+      const float own = kBests == Bests::kMany ? tile.best(tile.row_of(i)) : best;
+      return kHasMinP && logit < least_logit(log_min_p, own, divisor) ? -INFINITY
+                                                                      : fmaxf(divided, -INFINITY);
+    };
   });
-  return !__syncthreads_or(overflows);
+  const bool is_usual = divisor > 0x1p-60f && divisor < 0x1p60f && !(request.min_p > 1);
+  return !__syncthreads_or(overflows || !is_usual || best != best);
 }
 
 template <typename Bits>
-JAX_TOPK_DEVICE void find_bests(const LogitsProblem& problem, const DividePlan& plan,
-                                const Bits* logits, uint32_t rows, uint32_t length) {
-  const ItemRange drawable = drawable_items<Bits>(problem.input.codec);
-  const uint32_t shift = __ffs(plan.row_threads) - 1, member = threadIdx.x & (plan.row_threads - 1);
-#pragma unroll 1
-  for (uint32_t first = 0; first < rows; first += blockDim.x >> shift) {
-    const uint32_t row = first + (threadIdx.x >> shift);
-    uint32_t best_key = key_of(drawable.last) + 1, best_column = ~0u;
-#pragma unroll 4
-    for (uint32_t column = row < rows ? member : length; column < length;
-         column += plan.row_threads) {
-      const uint32_t key = flip_float<Bits>(logits[row * length + column]);
-      if (key < best_key && key >= key_of(drawable.first)) best_key = key, best_column = column;
-    }
-    const KeyIndex best = LaneGroup(min(plan.row_threads, 32u))
-                              .reduce(make_item(best_key, best_column),
-                                      [](KeyIndex a, KeyIndex b) { return min(a, b); });
-    if (row < rows && member % 32 == 0)
-      plan.bests.data()[row * ceil_div(plan.row_threads, 32u) + member / 32] = best;
+JAX_TOPK_COLD void divide_with_care(const LogitsProblem& problem, const DividePlan& plan) {
+  const LogitsTile<Bits> tile(problem, plan);
+  Verdict* verdicts = plan.verdicts.data();
+  tile.find_bests();
+  bool any_keeps_one = false;
+  for (uint32_t row = threadIdx.x; row < tile.rows; row += blockDim.x) {
+    const Request request = request_of(problem, tile.first_row + row);
+    const float best = tile.best(row), divisor = divisor_for(request, best);
+    verdicts[row] = {divisor, least_logit(log_of_min_p(request), best, divisor),
+                     keeps_only_best(request, best), ~0u};
+    any_keeps_one |= verdicts[row].keeps_one || (plan.pieces > 1 && request.min_p > 0);
   }
+  const uint32_t count = tile.rows * tile.length;
+  if (__syncthreads_or(any_keeps_one)) {
+    if (plan.pieces > 1) {
+      if (threadIdx.x == 0) *tile.results = kMark;
+      return;
+    }
+    for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
+      const uint32_t row = tile.row_of(i);
+      if (key_of_float(tile.logit(i)) == key_of_float(tile.best(row)))
+        atomicMin(&verdicts[row].first_best, i);
+    }
+    __syncthreads();
+  }
+  const auto make = [&](float logit, uint32_t i) {
+    const Verdict& verdict = verdicts[tile.row_of(i)];
+    const bool is_kept = verdict.keeps_one ? i == verdict.first_best : !(logit < verdict.least);
+    return divided_if(is_kept && logit > -INFINITY, logit, verdict.divisor);
+  };
+  tile.map([&] { return make; });
 }
 
-template <typename Bits>
-JAX_TOPK_DEVICE void give_verdict(const LogitsProblem& problem, const DividePlan& plan,
-                                  const Request& request, uint32_t row) {
-  const uint32_t warps = ceil_div(plan.row_threads, 32u);
-  KeyIndex best = kWorstItem;
-  for (uint32_t warp = 0; warp < warps; ++warp)
-    best = min(best, plan.bests.data()[row * warps + warp]);
-  uint32_t most = max_survivors(request, 2);
-  const float divisor = survivors_from<Bits>(problem, request, best, most).divisor;
-  plan.verdicts.data()[row] = {divisor, most == 1 ? static_cast<int32_t>(index_of(best)) : -1};
-}
-
-template <typename Bits>
+template <typename Bits, Bests kBests>
 __global__ void __launch_bounds__(kMaxBlockThreads, JAX_TOPK_RESIDENT_FULL_BLOCKS)
     divide_tiles(const __grid_constant__ LogitsProblem problem,
                  const __grid_constant__ DividePlan plan) {
-  const TopKProblem& input = problem.input;
-  const int64_t first_row = int64_t{blockIdx.x / plan.pieces} * plan.rows;
-  const uint32_t begin = blockIdx.x % plan.pieces * plan.length;
-  const uint32_t rows = min<int64_t>(plan.rows, input.rows - first_row);
-  const uint32_t length = min(plan.length, input.n - begin), count = rows * length;
-  const int64_t start = first_row * input.n + begin;
-  auto* logits = reinterpret_cast<Bits*>(plan.logits.data());
-
-  const Request request = request_of(problem, first_row + min(threadIdx.x, rows - 1));
-  const Bits* source = static_cast<const Bits*>(input.operand) + start;
-  float* results = problem.filtered + start;
-  const bool is_plain = plan.has_one_temperature && !is_greedy(request);
-  if (is_plain && divide_all(problem, source, count, request.temperature, results)) return;
-
-  load_each(source, count, [&](Bits bits, uint32_t i) { logits[i] = bits; });
-  __syncthreads();
-  find_bests(problem, plan, logits, rows, length);
-  __syncthreads();
-  for (uint32_t row = threadIdx.x; row < rows; row += blockDim.x) {
-    give_verdict<Bits>(problem, plan,
-                       row == threadIdx.x ? request : request_of(problem, first_row + row), row);
-  }
-  __syncthreads();
-
-  if (plan.pieces > 1 && plan.verdicts.data()[0].only >= 0) {
-    if (threadIdx.x == 0) *results = NAN;  // A mark: it depends on the rest of the row.
-    return;
-  }
-  const uint32_t row_step = blockDim.x / length, column_step = blockDim.x % length;
-  uint32_t row = threadIdx.x / length, column = threadIdx.x % length;
-#pragma unroll 2
-  for (uint32_t i = threadIdx.x; i < count; i += blockDim.x) {
-    const Verdict verdict = plan.verdicts.data()[row];
-    const float logit = to_float<Bits>(logits[i], problem.type);
-    const bool is_kept =
-        verdict.only >= 0 ? column == static_cast<uint32_t>(verdict.only) : logit > -INFINITY;
-    results[i] = divided_if(is_kept, logit, verdict.divisor);
-    row += row_step, column += column_step;
-    if (column >= length) ++row, column -= length;
-  }
+  if (!plan.has_one_request || !divide_quickly<kBests, Bits>(problem, plan))
+    divide_with_care<Bits>(problem, plan);
 }
 
 // Does a row again if any of its pieces has a mark.
@@ -168,11 +227,11 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   cluster.start_leaving();
   const Request request = request_of(problem, row.number);
   uint32_t most = max_survivors(request, 2);
-  const float divisor = survivors_from<Bits>(problem, request, best, most).divisor;
+  const Survivors<Bits> kept = survivors_from<Bits>(problem, request, best, most);
   rewrite(row, cluster, problem.filtered, [&](uint32_t bits, uint32_t position) {
     const float logit = to_float<Bits>(bits, problem.type);
-    const bool is_kept = logit > -INFINITY && (most > 1 || position == row.position(best));
-    return divided_if(is_kept, logit, divisor);
+    const bool is_kept = most > 1 ? !(logit < kept.least) : position == row.position(best);
+    return divided_if(is_kept && logit > -INFINITY, logit, kept.divisor);
   });
   cluster.finish_leaving();
 }
@@ -194,30 +253,36 @@ void launch_settling(Stream& stream, const LogitsProblem& problem, uint32_t piec
 
 }  // namespace
 
-void launch_divide(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device) {
+void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& device) {
   const LogitsTuning tuning = tuning_for(device, kLogitsTuning);
   const TopKProblem& input = problem.input;
-  const bool is_long = input.n > tuning.max_whole_row_to_divide;
+  const bool has_min_p = std::exchange(problem.words, kFilterWords) > kFilterWords;
   if (input.shared_rows.rows) return launch_logits(stream, problem, device);
 
   const int tile = power_of_two_within(input.rows * input.n / device.multiprocessors / 2,
                                        tuning.min_divide_tile, tuning.divide_tile);
   DividePlan plan{uint32_t(clamp(tile / input.n, 1, tuning.max_divide_rows)),
-                  uint32_t(is_long ? tile : input.n)};
+                  uint32_t(input.n > kMaxWholeRowToDivide ? tile : input.n)};
   plan.pieces = ceil_div<uint32_t>(input.n, plan.length);
-  plan.has_one_temperature = plan.rows == 1 || !problem.settings[int(Word::kTemperature)].stride;
+  plan.rows_per_entry = plan.rows > 1 ? ceil_div<uint64_t>(1u << 31, plan.length) : 0;
+  const auto varies = [&](Word word) { return problem.settings[int(word)].stride != 0; };
+  plan.has_one_request =
+      plan.rows == 1 || !(varies(Word::kTemperature) || (has_min_p && varies(Word::kMinP)));
   const int64_t blocks = ceil_div<int64_t>(input.rows, plan.rows) * plan.pieces;
-  const int each = blocks > 2 * device.multiprocessors ? tuning.divided_per_thread
-                                                       : tuning.divided_per_idle_thread;
+  const int each = blocks <= 2 * device.multiprocessors ? tuning.divided_per_idle_thread
+                   : has_min_p                          ? tuning.divided_per_thread_with_min_p
+                                                        : tuning.divided_per_thread;
   const int threads = power_of_two_within(plan.rows * plan.length / each, 128, kMaxBlockThreads);
   plan.row_threads = floor_power_of_two(max(threads / plan.rows, 1u));
   LaunchShape shape{static_cast<unsigned>(blocks), threads};
+  append(plan.best_keys, plan.rows, shape.shared_bytes);
   append(plan.verdicts, plan.rows, shape.shared_bytes);
-  append(plan.bests, plan.rows * ceil_div(plan.row_threads, 32u), shape.shared_bytes);
-  append(plan.logits, plan.rows * plan.length * input.element_bytes, shape.shared_bytes);
-  if (shape.shared_bytes > device.shared_bytes) return launch_logits(stream, problem, device);
   with_element_bits(input.element_bytes, [&](auto bits) {
-    stream.launch(divide_tiles<decltype(bits)>, shape, problem, plan);
+    using Bits = decltype(bits);
+    stream.launch(!has_min_p       ? divide_tiles<Bits, Bests::kNone>
+                  : plan.rows == 1 ? divide_tiles<Bits, Bests::kOne>
+                                   : divide_tiles<Bits, Bests::kMany>,
+                  shape, problem, plan);
   });
   if (plan.pieces > 1) launch_settling(stream, problem, plan.length, device);
 }

@@ -30,8 +30,7 @@ class Scorer {
                                       Take take) const {
     const float logit = kept_.by_mass.logit_of_bits(bits);
     const float longest_tail = quick_exp(fmaf(logit, scale_, -score));
-    if (!(longest_tail >= Noise::kLeastTail)) return;
-    if (kept_.min_log2_ratio > -INFINITY && !kept_.meets_min_p(row_.item(bits, position))) return;
+    if (!(longest_tail >= Noise::kLeastTail) || logit < kept_.least) return;
     const uint32_t token = position + row_.index_of_origin;
     const float tail = gumbel_.tail(token);
     if (tail > longest_tail || !kept_.range.holds(row_.item(bits, position))) return;

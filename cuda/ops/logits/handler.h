@@ -27,7 +27,7 @@ inline bool take_settings(ffi::RemainingArgs settings, LogitsProblem& problem) {
 }
 
 // The result is float32 [*batch, n], or for a draw int32 [*batch, 1].
-template <bool kDraws, auto kLaunch = launch_logits>
+template <bool kDraws, auto kLaunch = launch_logits, int kSpareWords = 0>
 ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::RemainingArgs settings,
                       LogitsResult<kDraws> result) {
   if (logits.element_count() == 0 || result->element_count() == 0) return ffi::Error::Success();
@@ -42,7 +42,8 @@ ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::Remaining
     if (problem.words != kDrawWords && problem.words != kWideDrawWords) return refusal();
     problem.tokens = result->typed_data();
   } else {
-    if (problem.words != kFilterWords) return refusal();
+    if (problem.words < kFilterWords || problem.words > kFilterWords + kSpareWords)
+      return refusal();
     problem.filtered = result->typed_data();
   }
   return on_device(handle, kLaunch, problem);
@@ -73,7 +74,7 @@ inline ffi::Error run_log_probs(cudaStream_t handle, ffi::AnyBuffer logits,
 
 JAX_TOPK_HANDLER(kLogProbs, run_log_probs, "has_filter");
 JAX_TOPK_HANDLER(kFilter, run_logits<false>);
-JAX_TOPK_HANDLER(kDivide, (run_logits<false, launch_divide>));
+JAX_TOPK_HANDLER(kDivide, (run_logits<false, launch_divide, 1>));
 JAX_TOPK_HANDLER(kDraw, run_logits<true>);
 
 }  // namespace jax_topk

@@ -8,7 +8,8 @@ namespace jax_topk {
 namespace {
 
 constexpr uint32_t kSparePieces = 3;  // Reading them costs less than a round of radix select.
-constexpr uint32_t kListCapacity = 4 * kMaxTop;
+constexpr uint32_t kSpareItems = 64;  // And so does comparing them with all others.
+constexpr uint32_t kListCapacity = 2 * kMaxTop + kSpareItems;
 
 struct PiecesStorage {
   SelectStorage select;
@@ -158,9 +159,10 @@ JAX_TOPK_DEVICE uint32_t list_best(const PieceItems<Bits>& pieces, KeyRange all,
   };
   cutoff = min(pieces.row.to_end_of_piece(cutoff), make_item(key_of_float(-INFINITY), ~0u));
   const uint32_t count = list_up_to(cutoff);
-  if (count <= kListCapacity) return count;
-  const KeyRange few = select_rank(chosen, KeyRange{all.best, cutoff, 0, count}, wanted,
-                                   kListCapacity, storage.select);
+  const uint32_t most = 2 * wanted + kSpareItems;
+  if (count <= most) return count;
+  const KeyRange few =
+      select_rank(chosen, KeyRange{all.best, cutoff, 0, count}, wanted, most, storage.select);
   if (threadIdx.x == 0) storage.select.listed = 0;
   __syncthreads();
   return list_up_to(few.worst);
@@ -225,8 +227,10 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
 void launch_log_probs(Stream& stream, const LogProbsProblem& problem, bool has_filter,
                       const DeviceLimits& device) {
   const TopKProblem& input = problem.input;
-  const CandidatesPlan usual =
-      plan_candidates<PiecesStorage>(input, device, tuning_for(device, kLogitsTuning));
+  const LogitsTuning tuning = tuning_for(device, kLogitsTuning);
+  if (input.n <= tuning.max_held_for_log_probs)
+    return launch_held_log_probs(stream, problem, device);
+  const CandidatesPlan usual = plan_candidates<PiecesStorage>(input, device, tuning);
   PiecesPlan plan{{usual.threads, usual.cluster_blocks, sizeof(PiecesStorage)},
                   ceil_div<uint32_t>(input.row_bytes(), kTileVectors * kVectorBytes)};
   append(plan.pieces, plan.count, plan.shared_bytes);

@@ -1,14 +1,9 @@
-// What the two kernels of log_probs share.
+// What the kernels of log_probs share.
 #pragma once
 
 #include "ops/logits/survivors.cuh"
 
 namespace jax_topk {
-
-JAX_TOPK_DEVICE bool keeps_only_best(const Request& request, float best) {
-  return max_survivors(request, 2) == 1 ||
-         !(fabsf(__fdiv_rn(best, request.temperature)) < INFINITY);
-}
 
 // For a row that keeps more than its best entry.
 struct LogProbOf {

@@ -53,7 +53,7 @@ __global__ void __launch_bounds__(1024)
 
 void launch_logits(Stream& stream, LogitsProblem problem, const DeviceLimits& device) {
   const LogitsTuning tuning = tuning_for(device, kLogitsTuning);
-  if (problem.input.n <= tuning.short_max_n) return launch_short_logits(stream, problem, device);
+  if (problem.input.n <= tuning.max_held) return launch_held_logits(stream, problem, device);
   LogitsPlan plan{plan_survivors(problem.input, device)};
   plan.min_n_to_list_for_min_p = tuning.min_n_to_list_for_min_p;
   if (problem.words != kFilterWords && problem.input.n <= tuning.ranked_max_n) {

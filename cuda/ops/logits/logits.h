@@ -24,20 +24,24 @@ constexpr float kFlatTailShare = 1.f / 32;
 struct LogitsTuning : CandidatesTuning {
   // A row gets a block for each so many that it lists. Fewer leaves a misled sample more room.
   int nucleus_candidates_per_block = 5461;
+  // For each block of log_probs. The band that a longer row's sample gives would overflow its list.
+  int max_entries_for_a_band = 160 << 10;
   // A draw among up to this many sorts them, if the row is not so long that its candidates
   // overflow. More take more shared memory, and a thread each.
   int max_ranked = 512, ranked_capacity = 4096, ranked_max_n = 1 << 22;
   // With min-p alone, a shorter row is quicker to read twice than to sample.
   int min_n_to_list_for_min_p = 1 << 15;
-  // Comparing all pairs costs each entry n steps, and a block's search about this many. With fewer
-  // entries for each lane, more lanes repeat a row's fixed work.
-  int short_max_n = 96, short_lane_entries = 10;
+  // A row stays in registers up to this length, since a block's radix select is then mostly fixed
+  // costs. log_probs goes further, as that can save it a launch.
+  int max_held = 512, max_held_for_log_probs = 2048;
+  // A thread holds few entries if the chip is idle, or if it is to write a row up to this long.
+  // More threads then repeat the row's fixed work, but their stores are adjacent.
+  int max_thinly_written = 32;
 
-  // With only a temperature, a longer row is cut into pieces.
-  int max_whole_row_to_divide = 1 << 14;
-  // A tile's entries, and its rows. More spread its barriers further, and fill the chip later.
+  // With neither top-k nor top-p, a tile's entries and its rows. More spread its barriers further,
+  // and fill the chip later.
   int min_divide_tile = 1024, divide_tile = 4096, max_divide_rows = 512;
-  int divided_per_thread = 8, divided_per_idle_thread = 4;
+  int divided_per_thread = 8, divided_per_thread_with_min_p = 16, divided_per_idle_thread = 4;
   // Of a row that its pieces could not settle. Few need that, and a cluster takes longer to launch.
   int settled_per_block = 1 << 19, settled_per_thread = 256;
 };
@@ -52,7 +56,7 @@ struct Request {
 
 // A row's settings are words. A draw has a key too, and the row's number among those that share it.
 // How many do is given only to ask for jax_high_dynamic_range_gumbel's noise.
-// log_probs has a token instead.
+// log_probs has a token instead, and a division with min-p has the row's best logit.
 enum class Word {
   kTemperature,
   kTopK,
@@ -62,7 +66,8 @@ enum class Word {
   kKeyLow,
   kRow,
   kRows,
-  kToken = kKeyHigh
+  kToken = kKeyHigh,
+  kBest = kKeyHigh
 };
 constexpr int kFilterWords = int(Word::kKeyHigh), kDrawWords = int(Word::kRows),
               kWideDrawWords = kDrawWords + 1, kLogProbsWords = int(Word::kToken) + 1;
@@ -84,6 +89,10 @@ struct LogitsProblem {
     return settings[int(which)].first[row * settings[int(which)].stride];
   }
 };
+
+// With neither top-k nor top-p, a longer row is cut into pieces. For min-p, those need to be given
+// its best logit; a NaN says that it is not known.
+constexpr int32_t kMaxWholeRowToDivide = 1 << 14;
 
 // Shared memory holds the best entries, and a word for each piece of a row.
 constexpr uint32_t kMaxTop = 128;
@@ -110,10 +119,12 @@ void with_kernel_types(const LogitsProblem& problem, Function function) {
   });
 }
 
-void launch_short_logits(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
+void launch_held_logits(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
+void launch_held_log_probs(Stream& stream, const LogProbsProblem& problem,
+                           const DeviceLimits& device);
 void launch_logits(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
-// For a filter whose rows have only a temperature.
-void launch_divide(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
+// For a filter whose rows have only a temperature or, with a word for their best logit, min-p too.
+void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
 void launch_log_probs(Stream& stream, const LogProbsProblem& problem, bool has_filter,
                       const DeviceLimits& device);
 void launch_renormalising(Stream& stream, LogProbsProblem problem, const DeviceLimits& device);

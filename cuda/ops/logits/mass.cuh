@@ -11,6 +11,9 @@ namespace jax_topk {
 
 using Mass = uint64_t;  // In fixed point, so that a sum's order cannot matter.
 
+// No better entry weighs less than this. The exponential is not promised to be monotonic.
+JAX_TOPK_DEVICE Mass less_rounding(Mass mass) { return mass - min(mass, (mass >> 20) + 1); }
+
 // Weighs items by their probability, relative to the best one's.
 template <typename Bits>
 class ByMass {
@@ -38,21 +41,18 @@ class ByMass {
   }
   // A mass as a multiple of the best entry's.
   JAX_TOPK_DEVICE float in_bests(Mass mass) const { return static_cast<float>(mass) / unit_; }
+  JAX_TOPK_DEVICE Mass of_bests(float bests) const { return __float2ull_rn(bests * unit_); }
 
   // Both are 0 for a NaN.
   JAX_TOPK_DEVICE float ratio(float logit) const { return fmaxf(quick_exp2(log2_ratio(logit)), 0); }
   JAX_TOPK_DEVICE Mass mass(float logit, float times = 1) const {
-    return __float2ull_rn(ratio(logit) * times * unit_);
+    return of_bests(ratio(logit) * times);
   }
 
   JAX_TOPK_DEVICE Mass weight_of_bits(uint32_t bits) const { return mass(logit_of_bits(bits)); }
   JAX_TOPK_DEVICE Mass weight(KeyIndex item) const { return mass(logit(item)); }
 
-  // With a margin, since the exponential is not promised to be monotonic.
-  JAX_TOPK_DEVICE Mass at_least(KeyIndex item) const {
-    const Mass own = weight(item);
-    return own - min(own, (own >> 20) + 1);
-  }
+  JAX_TOPK_DEVICE Mass at_least(KeyIndex item) const { return less_rounding(weight(item)); }
 
  private:
   const LogitsProblem& problem_;

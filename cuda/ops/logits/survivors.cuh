@@ -32,13 +32,10 @@ struct Survivors {
   ItemRange range;
   ByMass<Bits> by_mass;
   float divisor;
-  float min_log2_ratio;
+  float least;                    // The lowest logit that meets min-p.
   Mass listed_if_unfinished = 0;  // The candidates' mass, where top-p has yet to be applied.
 
-  JAX_TOPK_DEVICE bool meets_min_p(KeyIndex item) const {
-    return key_of(item) == key_of(range.first) ||
-           !(by_mass.log2_ratio(by_mass.logit(item)) < min_log2_ratio);
-  }
+  JAX_TOPK_DEVICE bool meets_min_p(KeyIndex item) const { return !(by_mass.logit(item) < least); }
   JAX_TOPK_DEVICE bool holds(KeyIndex item) const { return range.holds(item) && meets_min_p(item); }
   JAX_TOPK_DEVICE float divided(KeyIndex item) const {
     return __fdiv_rn(by_mass.logit(item), divisor);
@@ -67,12 +64,33 @@ JAX_TOPK_DEVICE uint32_t max_survivors(const Request& request, int32_t n) {
   return request.top_k > 0 ? min(request.top_k, n) : n;
 }
 
+JAX_TOPK_DEVICE bool stays_undivided(const Request& request, float best) {
+  return is_greedy(request) || !(fabsf(__fdiv_rn(best, request.temperature)) < INFINITY);
+}
+JAX_TOPK_DEVICE float divisor_for(const Request& request, float best) {
+  return stays_undivided(request, best) ? 1 : request.temperature;
+}
+JAX_TOPK_DEVICE bool keeps_only_best(const Request& request, float best) {
+  return max_survivors(request, 2) == 1 || stays_undivided(request, best);
+}
+
+// A dropped NaN or -inf would take the division's slow path, and so would a zero.
+JAX_TOPK_DEVICE float divided_if(bool is_kept, float logit, float divisor) {
+  const float divided = __fdiv_rn(is_kept && logit != 0 ? logit : 1, divisor);
+  return !is_kept ? -INFINITY : logit != 0 ? divided : logit;
+}
+
 JAX_TOPK_DEVICE bool is_unranked(const Request& request, uint32_t n) {
   return max_survivors(request, n) == n && request.temperature < INFINITY && !(request.top_p < 1);
 }
 
-JAX_TOPK_DEVICE float min_log2_ratio(const Request& request) {
-  return request.min_p > 0 ? log2f(fminf(request.min_p, 1)) : -INFINITY;
+JAX_TOPK_DEVICE float log_of_min_p(const Request& request) {
+  return request.min_p > 0 ? logf(fminf(request.min_p, 1)) : -INFINITY;
+}
+
+// The lowest that meets min-p. It is never above `best`, and may be NaN where all do.
+JAX_TOPK_DEVICE float least_logit(float log_min_p, float best, float divisor) {
+  return __fmaf_ru(divisor, log_min_p, best);
 }
 
 // The mass that a nucleus must reach.
@@ -89,11 +107,9 @@ JAX_TOPK_DEVICE Survivors<Bits> survivors_from(const LogitsProblem& problem, con
       to_float<Bits>(problem.input.codec.bits<Bits>(key_of(best)), problem.type);
   Survivors<Bits> kept{{best, drawable_items<Bits>(problem.input.codec).last},
                        ByMass<Bits>(problem, best_logit, request.temperature),
-                       request.temperature,
-                       min_log2_ratio(request)};
-  if (best == kWorstItem || is_greedy(request) || !(fabsf(kept.divided(best)) < INFINITY)) {
-    most = 1, kept.divisor = 1;
-  }
+                       request.temperature};
+  if (best == kWorstItem || stays_undivided(request, best_logit)) most = 1, kept.divisor = 1;
+  kept.least = least_logit(log_of_min_p(request), best_logit, kept.divisor);
   return kept;
 }
 

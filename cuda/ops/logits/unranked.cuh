@@ -31,7 +31,7 @@ JAX_TOPK_DEVICE uint32_t write_divided(const LogitsProblem& problem, const Row<B
     const float logit = kept.by_mass.logit_of_bits(bits);
     const float divided = fmaxf(__fdiv_rn(logit, kept.divisor), -INFINITY);
     best = fmaxf(best, divided);
-    return kept.by_mass.log2_ratio(logit) < kept.min_log2_ratio ? -INFINITY : divided;
+    return logit < kept.least ? -INFINITY : divided;
   });
   if (cluster.blocks > 1) __threadfence();  // Another block may have to write here again.
   return key_of_float(best);
@@ -48,7 +48,7 @@ JAX_TOPK_DEVICE bool finish_unranked(const LogitsProblem& problem, const Request
   const Survivors<Bits> kept{drawable_items<Bits>(problem.input.codec),
                              {problem, best, request.temperature},
                              request.temperature,
-                             min_log2_ratio(request)};
+                             least_logit(log_of_min_p(request), best, request.temperature)};
   const auto is_finite = [&](uint32_t own_key) {
     return fabsf(best_of_cluster(cluster, own_key, shared<LogitsStorage>().unranked[1])) < INFINITY;
   };

@@ -23,7 +23,6 @@ from jax_topk._sampling.log_probs.reference import (
     survivors,
 )
 from jax_topk._sampling.reference import is_greedy, log_ratios, without_nans
-from jax_topk._select import tuning
 from jax_topk._select.keys import as_native_floats
 
 # The limits of the FFI target, as in cuda/ops/logits/logits.h.
@@ -66,14 +65,10 @@ def _why_unsuitable(operands: Operands, options: Options) -> str | None:
     return why_too_wide(operands, options)
 
 
-def _beats_xla(operands: Operands, _: Options) -> bool:
-    return operands.logits.shape[-1] >= tuning.MIN_ROW_FOR_LOG_PROBS_KERNEL
-
-
 _log_probs_p = Operation(
     "jax_topk_log_probs",
     rowwise(_in_xla, _result_types, keeps_scalars=True),
-    native_kernel("cuda", _in_cuda, _why_unsuitable, _beats_xla),
+    native_kernel("cuda", _in_cuda, _why_unsuitable),
 )
 
 

@@ -82,6 +82,13 @@ inline float __uint_as_float(uint32_t bits) {
   return value;
 }
 inline float __fdiv_rn(float a, float b) { return a / b; }
+inline float __fmaf_ru(float a, float b, float c) {
+  const float nearest = std::fma(a, b, c);
+  const long double rest = static_cast<long double>(c) - nearest;
+  const bool is_low = std::isinf(nearest) ? nearest < 0 && std::isfinite(double{a} * b + c)
+                                          : double{a} * b + rest > 0;
+  return is_low ? std::nextafter(nearest, INFINITY) : nearest;
+}
 inline uint64_t __float2ull_rn(float value) { return std::llrint(value); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
@@ -143,8 +150,10 @@ inline float float16_to_float(uint16_t bits) {
                      : std::ldexp(mantissa + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
   return bits >> 15 ? -magnitude : magnitude;
 }
-// The C library's does not pass over a signalling NaN, as a GPU's does.
-inline float fmaxf(float a, float b) { return a != a ? b : b != b ? a : std::fmax(a, b); }
+// The C library's neither passes over a signalling NaN nor prefers +0 to -0, as a GPU's does.
+inline float fmaxf(float a, float b) {
+  return a != a || a < b || (a == b && std::signbit(a)) ? b : a;
+}
 inline float quick_exp2(float exponent) { return std::exp2(exponent); }
 inline float quick_reciprocal(float value) { return 1 / value; }
 inline uint32_t warp_min(uint32_t value) {
