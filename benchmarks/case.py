@@ -104,4 +104,6 @@ def measure(cases: Mapping[str, Case]) -> Iterator[tuple[str, Times]]:
     with concurrent.futures.ThreadPoolExecutor() as pool:
         compiled = list(pool.map(_compile, cases.values()))
     for (name, case), parts in zip(cases.items(), compiled, strict=True):
+        # XLA tunes a product on arrays of its size, and other threads may have left no room.
+        parts = parts if all(parts[1].values()) else _compile(case)
         yield name, _time(case, *parts)

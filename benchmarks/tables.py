@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from benchmarks.case import Case, Times
 from benchmarks.cases import experts, reductions, routing, sampling, searches, selections
-from benchmarks.timing import written
+from benchmarks.timing import raft_options, written
 
 Column = Callable[[Times], str]
 
@@ -39,6 +39,22 @@ def _worst_on_other_data(times: Times) -> str:
     return f"{max(slowdowns):.2f}"
 
 
+def _with_raft(cases: Callable[[], dict[str, Case]]) -> dict[str, Case]:
+    """Plain JAX runs once more, where an option may make its lax.top_k quicker."""
+    if not (options := raft_options()):
+        return cases()
+    return {
+        name: case._replace(
+            runs=case.runs | {"raft": case.runs["plain"]._replace(compiler_options=options)}
+        )
+        for name, case in cases().items()
+    }
+
+
+def _selecting(cases: Callable[[], dict[str, Case]], columns: dict[str, Column]) -> Table:
+    return Table(functools.partial(_with_raft, cases), columns)
+
+
 def _whole_jobs() -> dict[str, Case]:
     return {
         # With 8192 tokens, plain JAX's backward pass would not fit on an H100.
@@ -65,11 +81,15 @@ def _layers(*runs: str, only: str = "", dtype: str = "bfloat16") -> Callable[[],
     return functools.partial(experts.layer_cases, models, runs, dtype)
 
 
-_PAIR = {"plain JAX": _time("plain"), "jax_topk": _bold("ours")}
+def _plain(times: Times) -> str:
+    return written(plain_at_its_best(times))
+
+
+_PAIR = {"plain JAX": _plain, "jax_topk": _bold("ours")}
 _OVER_FLOOR = {"floor": _time("floor")} | _PAIR
 _TOP_K = {
     "floor": _time("floor"),
-    "`lax.top_k`": lambda times: written(plain_at_its_best(times)),
+    "`lax.top_k`": _plain,
     "sorted": _bold("ours"),
     "`sorted=False`": _bold("unsorted"),
 }
@@ -82,14 +102,14 @@ _CUTE = {
 _PRODUCTS = {"products": _time("products")}
 
 TABLES = {
-    "jobs": Table(_whole_jobs, _PAIR),
-    "top_k": Table(selections.top_k_cases, _TOP_K | {"other data": _worst_on_other_data}),
+    "jobs": _selecting(_whole_jobs, _PAIR),
+    "top_k": _selecting(selections.top_k_cases, _TOP_K | {"other data": _worst_on_other_data}),
     "cute": Table(selections.cute_cases, _CUTE),
-    "selections": Table(selections.CASES.copy, _OVER_FLOOR),
-    "sampling": Table(sampling.CASES.copy, _OVER_FLOOR),
+    "selections": _selecting(selections.CASES.copy, _OVER_FLOOR),
+    "sampling": _selecting(sampling.CASES.copy, _OVER_FLOOR),
     "routing": Table(routing.CASES.copy, _OVER_FLOOR),
     "reductions": Table(reductions.CASES.copy, _OVER_FLOOR),
-    "searches": Table(searches.CASES.copy, _OVER_FLOOR),
+    "searches": _selecting(searches.CASES.copy, _OVER_FLOOR),
     "layers": Table(_layers("products", "plain", "ours"), _PRODUCTS | _PAIR),
     "products": Table(experts.product_cases, _PAIR),
     "other-kernels": Table(

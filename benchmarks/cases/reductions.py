@@ -56,7 +56,12 @@ def backward(tokens: int, k: int, n: int, **slots: Any) -> Case:
     def pull_back(function: Function, x: Any, indices: Any, weights: Any, dy: Any) -> Any:
         return jax.vjp(lambda x, weights: function(x, indices, weights), x, weights)[1](dy)
 
+    def in_float32(x: Any, indices: Any, weights: Any) -> Any:
+        return plain.reduce_grouped(x.astype(jnp.float32), indices, weights).astype(x.dtype)
+
     ours, theirs = (forward.runs[name].function for name in ("ours", "plain"))
+    if "skew" in slots:  # 16-bit atomics that contend take many times as long.
+        theirs = in_float32
     return beside_plain(
         forward.label.replace("`reduce_grouped`", "its gradients"),
         functools.partial(pull_back, ours),

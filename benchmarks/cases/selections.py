@@ -25,8 +25,6 @@ def _scores(workload: Workload, data: str = "normal") -> Any:
 def _top_k(workload: Workload, other_data: tuple[str, ...] = ()) -> Case:
     scores, theirs = _scores(workload), functools.partial(jax.lax.top_k, k=workload.k)
     runs = {"plain": Run(theirs, scores)}
-    if options := timing.raft_options():
-        runs["raft"] = Run(theirs, scores, options)
     ours = functools.partial(jax_topk.top_k, k=workload.k)
     orders = {"ours": ours, "unsorted": functools.partial(ours, sorted=False)}
     runs |= {order: Run(function, scores) for order, function in orders.items()}
