@@ -29,6 +29,18 @@ def mesh_of(operands: Any) -> AbstractMesh:
     return next((mesh for mesh in meshes if not mesh.empty), current)
 
 
+def is_mapped_over(mesh: AbstractMesh, entry: Any) -> bool:
+    """Whether an enclosing vmap is spread over a mesh axis that a PartitionSpec's entry names."""
+    others: list[Any] = []
+
+    def note_others() -> None:  # By default, shard_map takes all axes but those.
+        others.extend(jax.sharding.get_abstract_mesh().manual_axes)
+
+    if names := axes_in([entry]):
+        jax.eval_shape(jax.shard_map(note_others, mesh=mesh, in_specs=(), out_specs=None))
+    return not set(names) <= set(others)
+
+
 def on_own_tokens(
     function: Callable[[Any, Any], Any], per_token: Any, whole: Any, spec: Sequence[Any]
 ) -> Any:

@@ -20,6 +20,12 @@ def mesh():
         yield
 
 
+def assert_only_winners_move(compiled):
+    moved = re.findall(r"= (.*) all-(?:gather|reduce|to-all)\(", compiled.as_text())
+    assert moved
+    assert not re.search(r"\b(125|250|1000)\b", " ".join(moved))
+
+
 @pytest.mark.parametrize(
     "spec", [P(None, None, "b"), P("a", None, "b"), P(None, None, ("b", "a"))], ids=str
 )
@@ -41,9 +47,7 @@ def test_only_winners_move(spec, options, is_mapped):
 
     x = jax.device_put(ROWS, spec)
     compiled = jax.jit(with_gradient).lower(x).compile()
-    moved = re.findall(r"= (.*) all-(?:gather|reduce|to-all)\(", compiled.as_text())
-    assert moved
-    assert not re.search(r"\b(125|250|1000)\b", " ".join(moved))
+    assert_only_winners_move(compiled)
     values, indices, gradient = compiled(x)
     jax.tree.map(oracle.assert_same_bits, (values, indices), oracle.top_k(ROWS, 7, **options))
     np.testing.assert_array_equal(
@@ -79,8 +83,32 @@ def test_every_bit_arrives(dtype):
     jax.tree.map(oracle.assert_same_bits, got, oracle.top_k(x, 20))
 
 
-def test_vmap_may_spread_lengths_over_the_rows_own_mesh_axis():
+@pytest.mark.parametrize("spec", [P(), P("a")], ids=str)
+@pytest.mark.parametrize("is_mapped", [False, True])
+def test_only_winners_move_with_traced_windows(spec, is_mapped):
+    def select(x, starts, lengths):
+        return top_k(x, 7, starts=starts, lengths=lengths)
+
+    starts, lengths = np.arange(24).reshape(4, 6) * 41 - 9, np.arange(24).reshape(4, 6) ** 2
+    operands = jax.device_put((ROWS, starts, lengths), (P(*spec or [None], None, "b"), spec, spec))
+    compiled = jax.jit(jax.vmap(select) if is_mapped else select).lower(*operands).compile()
+    assert_only_winners_move(compiled)
+    want = oracle.top_k(ROWS, 7, starts=starts, lengths=lengths)
+    jax.tree.map(oracle.assert_same_bits, compiled(*operands), want)
+
+
+def test_windows_that_the_rows_own_mesh_axis_shards():
+    x, lengths = jax.device_put((ROWS[:, 0], np.array([9, 500, 3, 40])), (P(None, "b"), P("b")))
+    got = jax.jit(lambda x, lengths: top_k(x, 3, lengths=lengths))(x, lengths)
+    want = oracle.top_k(ROWS[:, 0], 3, lengths=np.asarray(lengths))
+    jax.tree.map(oracle.assert_same_bits, got, want)
+
+
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
+def test_vmap_may_spread_lengths_over_the_rows_own_mesh_axis(wrap):
     row, lengths = jax.device_put((ROWS[0, 0], np.array([9, 500, 3, 40])), P("b"))
-    got = jax.vmap(lambda own: top_k(row, 3, lengths=own))(lengths)
+    select = wrap(lambda row, own: top_k(row, 3, lengths=own))
+    select(row, jax.device_put(np.int32(9), P()))  # What it compiles must not serve the vmap.
+    got = jax.vmap(lambda own: select(row, own))(lengths)
     want = oracle.top_k(np.tile(ROWS[0, 0], (4, 1)), 3, lengths=np.asarray(lengths))
     jax.tree.map(oracle.assert_same_bits, got, want)

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_topk._core import arguments
+from jax_topk._core.placement import spec_of
+from jax_topk._core.tokens import is_mapped_over
 from jax_topk._select.keys import is_largest
 from jax_topk._select.top_k.primitive import IMPLEMENTATIONS, select_rows
 from jax_topk._select.top_k.split import checked_placing, select_sharded_rows, select_split_rows
@@ -71,9 +73,8 @@ def top_k(
         k=k,
         axis=position,
         axis_name=axis_name,
-        has_traced_window=any(
-            isinstance(bound, jax.core.Tracer) for bound in jax.tree.leaves((starts, lengths))
-        ),
+        gathers=(starts is not None or lengths is not None)
+        and is_mapped_over(jax.typeof(operand).sharding.mesh, spec_of(operand)[position]),
         largest=is_largest(mode),
         is_sorted=arguments.static_bool("sorted", sorted),
         implementation=implementation,
@@ -86,7 +87,7 @@ def top_k(
         "k",
         "axis",
         "axis_name",
-        "has_traced_window",
+        "gathers",
         "largest",
         "is_sorted",
         "implementation",
@@ -100,14 +101,14 @@ def _top_k(
     *,
     axis: int,
     axis_name: Hashable | None,
-    has_traced_window: bool,
+    gathers: bool,
     **selection: Any,
 ) -> tuple[jax.Array, jax.Array]:
     rows = jnp.moveaxis(operand, axis, -1)
     select: Any = select_sharded_rows
     if axis_name is not None:
         select = functools.partial(select_split_rows, axis_name=axis_name)
-    elif has_traced_window:  # vmap may yet spread it over the mesh axis that shards the rows.
+    elif gathers:  # One mesh axis cannot shard both the windows and the rows' entries.
         select = select_rows
     values, indices = select(rows, starts=starts, lengths=lengths, **selection)
     indices = offset_by(index_offset, indices)
