@@ -97,9 +97,16 @@ def test_only_winners_move_with_traced_windows(spec, is_mapped):
     jax.tree.map(oracle.assert_same_bits, compiled(*operands), want)
 
 
-def test_windows_that_the_rows_own_mesh_axis_shards():
-    x, lengths = jax.device_put((ROWS[:, 0], np.array([9, 500, 3, 40])), (P(None, "b"), P("b")))
-    got = jax.jit(lambda x, lengths: top_k(x, 3, lengths=lengths))(x, lengths)
+@pytest.mark.parametrize("wrap", [lambda function: function, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("name", ["a", "b"])
+def test_results_lie_like_their_windows_if_the_batch_is_whole(name, wrap):
+    x, lengths = jax.device_put((ROWS[:, 0], np.array([9, 500, 3, 40])), (P(None, "b"), P(name)))
+    got = wrap(lambda x, lengths: top_k(x, 3, lengths=lengths))(x, lengths)
+    assert [jax.typeof(each).sharding.spec for each in got] == [P(name, None)] * 2
+    gradient = jax.grad(lambda x: top_k(x, 3, lengths=lengths)[0].sum())(x)
+    np.testing.assert_array_equal(
+        gradient, oracle.top_k_mask(ROWS[:, 0], 3, lengths=np.asarray(lengths))
+    )
     want = oracle.top_k(ROWS[:, 0], 3, lengths=np.asarray(lengths))
     jax.tree.map(oracle.assert_same_bits, got, want)
 

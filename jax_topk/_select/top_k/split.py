@@ -125,7 +125,11 @@ def select_sharded_rows(
     parts = lax.reshape(rows, (*lead, devices, n), out_sharding=in_parts)
     firsts = lax.broadcast_to_rank(jnp.arange(devices, dtype=jnp.int32) * n, rows.ndim)
     if not is_dense:
-        bounds = jax.tree.map(lambda x: jnp.broadcast_to(x, lead)[..., None], (starts, lengths))
+        bounds = jax.tree.map(lambda x: jnp.broadcast_to(x, lead), (starts, lengths))
+        # As in `align_rows`, the results lie like the first operand whose batch is sharded.
+        specs = filter(any, (batch, *map(spec_of, jax.tree.leaves(bounds))))
+        bounds = jax.tree.map(lambda x: with_spec(x, batch)[..., None], bounds)
+        batch = list(next(specs, batch))
         begin, end = window_ends(n * devices, *bounds)
         starts, lengths = begin - firsts, end - begin
     values, indices = select_rows(
