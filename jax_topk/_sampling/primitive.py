@@ -172,10 +172,11 @@ def _define(
 
     def in_cuda(operands: Any, options: Options) -> list[jax.Array]:
         logits, *settings = jax.tree.leaves(operands)
-        call, more = choose_call(logits, options)
-        words = [to_bits(setting)[..., None] for setting in (*settings, *more)]
+        words = [to_bits(setting)[..., None] for setting in settings]
         if key := words[4:6]:  # XLA sees that this is the key as it came.
             words[4:6] = [jnp.concatenate(key, -1)]
+        call, more = choose_call(logits, options)
+        words += [to_bits(setting)[..., None] for setting in more]
         types = [result_type(full_type(logits, *settings), options)]
         return call([as_native_floats(logits), *words], types, logits.ndim - 1, in_words=True)
 
