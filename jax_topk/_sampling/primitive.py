@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_topk._core.bits import to_bits
-from jax_topk._core.choice import inner_implementation, native_kernel, why_too_wide
+from jax_topk._core.choice import Kernel, inner_implementation, native_kernel, why_too_wide
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.operation import Operation, Target
 from jax_topk._core.primitive import Rule
@@ -140,6 +140,20 @@ def _sample_beats_xla(operands: Any, options: Options) -> bool:
 _call_filter = partitionable_call("jax_topk_filter")
 _call_divide = partitionable_call("jax_topk_divide")
 _call_draw = partitionable_call("jax_topk_draw")
+_call_temper = partitionable_call("jax_topk_temper")
+
+
+def _temper(operands: tuple[jax.Array, Request], options: Options) -> list[jax.Array]:
+    logits, request = operands
+    types = [_filtered_type(full_type(logits, *request), options)]
+    temperature = request.temperature[..., None]
+    return _call_temper(
+        [as_native_floats(logits), temperature], types, logits.ndim - 1, in_words=True
+    )
+
+
+def _has_only_a_temperature(_: Any, options: Options) -> bool:
+    return options.max_k is None and not options.has_min_p
 
 
 def _choose_filter_call(logits: jax.Array, options: Options) -> tuple[Rule, list[jax.Array]]:
@@ -160,6 +174,7 @@ def _define(
     in_xla: Rule,
     beats_xla: Rule,
     jvp: Rule | None = None,
+    *other_kernels: Kernel,
 ) -> Operation:
     partitionable_call(name)  # The target of release 0.1.0, which saved programs call.
 
@@ -181,7 +196,8 @@ def _define(
         return call([as_native_floats(logits), *words], types, logits.ndim - 1, in_words=True)
 
     kernel = native_kernel("cuda", in_cuda, why_too_wide, beats_xla)
-    return Operation(name, rowwise(reference, result_type, jvp, keeps_scalars=True), kernel)
+    rules = rowwise(reference, result_type, jvp, keeps_scalars=True)
+    return Operation(name, rules, kernel, *other_kernels)
 
 
 def _filter_jvp(bind: Rule, operands: Any, tangents: Any, options: Options) -> Any:
@@ -206,6 +222,7 @@ filter_logits_p = _define(
     _filter_in_xla,
     lambda *_: True,
     _filter_jvp,
+    native_kernel(None, _temper, why_too_wide, _has_only_a_temperature, platform="cpu"),
 )
 sample_p = _define(
     "jax_topk_sample", lambda *_: (_call_draw, []), _token_type, _sample_in_xla, _sample_beats_xla

@@ -130,16 +130,15 @@ def filter_unranked(logits: jax.Array, request: Request) -> jax.Array:
 def filter_unranked_with_a_branch(
     logits: jax.Array, request: Request, has_min_p: bool
 ) -> jax.Array:
-    """Only a row that keeps one entry, or holds a NaN, needs all of that."""
-    best = logits.max(-1, keepdims=True)
+    """Only a row that keeps one entry needs all of that."""
+    best = without_nans(logits.astype(jnp.float32)).max(-1, keepdims=True)
 
     def usual() -> jax.Array:
-        is_kept = _meets_min_p(logits, best, request) if has_min_p else True
-        return jnp.where(is_kept, divide(logits, request.temperature[..., None]), -jnp.inf)
+        own = logits.astype(jnp.float32)
+        is_kept = (own > -jnp.inf) & (_meets_min_p(own, best, request) if has_min_p else True)
+        return jnp.where(is_kept, divide(own, request.temperature[..., None]), -jnp.inf)
 
     is_usual = ~is_greedy(best[..., 0], request.temperature) & ~(request.min_p > 1)
-    is_usual &= request.temperature < jnp.inf  # Or else -inf would become NaN.
-    is_usual &= ~jnp.isnan(logits.sum(-1))  # A CPU's maximum of a long row can miss a NaN.
     return lax.cond(is_usual.all(), usual, lambda: filter_unranked(logits, request))
 
 

@@ -84,9 +84,21 @@ def test_a_symbolic_batch_round_trips(name, platform):
 @platforms
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_program_that_was_saved_still_runs(name, platform):
-    (file,) = SAVED.glob(f"{name}-*.jaxexport")
-    saved = bytearray(file.read_bytes())
-    CHECKS[name](jax.export.deserialize(saved).call, 3, platform)
+    files = list(SAVED.glob(f"{name}-*.jaxexport"))
+    assert files
+    for file in files:
+        CHECKS[name](jax.export.deserialize(bytearray(file.read_bytes())).call, 3, platform)
+
+
+def test_every_ffi_target_is_called_by_a_saved_program():
+    called = {
+        "jax_topk_group_slots"
+    }  # It runs only beside a Triton kernel, which is tied to a GPU.
+    for file in SAVED.glob("*.jaxexport"):
+        text = jax.export.deserialize(bytearray(file.read_bytes())).mlir_module()
+        called.update(re.findall(r"custom_call @(jax_topk_\w+)", text))
+    modules = "".join(file.read_text() for file in ROOT.glob("c*/module.c*"))
+    assert called == set(re.findall(r'"(jax_topk_\w+)"', modules))
 
 
 def test_no_saved_program_holds_its_makers_paths():

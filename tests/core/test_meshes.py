@@ -95,6 +95,8 @@ ROW_WISE = {
     "filter_logits": lambda x: jnp.exp(
         jax_topk.filter_logits(x, temperature=x.mean(-1), top_p=0.7)
     ),
+    "one temperature": lambda x: jax_topk.filter_logits(x, temperature=0.7),
+    "temperatures": lambda x: jax_topk.filter_logits(x, temperature=x.mean(-1)),
     "sample": lambda x: (
         x * jax.vmap(lambda x: jax_topk.sample(jax.random.key(0), x, top_k=9))(x)[..., None]
     ),

@@ -72,6 +72,16 @@ def test_masks_filters_and_draws(implementation, pattern, n):
     np.testing.assert_array_equal(tokens, want)
 
 
+@patterns
+@pytest.mark.parametrize("least", [0, 0.5])
+def test_a_cpu_divides_by_each_temperature(pattern, least):
+    given, rows = rows_for(pattern, 9001)
+    temperatures = np.linspace(least, 2, 12, dtype="f4").reshape(SIZES)
+    divide = nested(lambda row, t: jax_topk.filter_logits(row, temperature=t), pattern)
+    got = divide(*jax.device_put((given, temperatures), jax.devices("cpu")[0]))
+    check_filtered(np.asarray(got), rows, temperature=temperatures)
+
+
 @pytest.mark.parametrize("implementation", EMULATED[2:])
 @pytest.mark.parametrize(("n", "k"), [(41, 30), (301, 5), (9001, 50), (2**18 + 1, 9000)])
 def test_the_kernels_find_their_rows(implementation, n, k):

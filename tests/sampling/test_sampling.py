@@ -14,6 +14,7 @@ from jax_topk._sampling import primitive
 from jax_topk._sampling.noise import _high_word_of_product, gumbel, noise_source
 from tests.support import emulated_operations, emulator
 from tests.support.implementations import (
+    CUDA_KERNELS,
     Implementation,
     cuda_everywhere,
     cuda_kernels,
@@ -205,13 +206,38 @@ def test_a_batch_with_one_wild_entry_or_none(implementation, n, dtype):
             check(implementation, logits, **options)
 
 
-@cuda_kernels
+dividing_kernels = pytest.mark.parametrize(
+    "implementation", [pytest.param(Implementation(None, "cpu"), id="cpu"), *CUDA_KERNELS]
+)
+
+
+@dividing_kernels
 @pytest.mark.parametrize("temperature", [0.3, 0.7, 1 - 2**-24, 3.0, 1e-18, 1e18])
 def test_a_quotient_is_correctly_rounded(implementation, temperature):
     logits = make_rows("normal", (9, 3001))
     logits[0, :2] = 0.0, -0.0
     filtered = implementation.run("filter_logits", logits, temperature=temperature)
     assert_same_bits(filtered, logits / np.float32(temperature))
+
+
+def test_a_cpu_divides_every_float16():
+    logits = np.arange(2**16, dtype="u2").view("f2").reshape(-1, 1)
+    with np.errstate(invalid="ignore"):
+        want = np.where(np.isnan(logits), -INF, logits.astype(F32) / np.float32(0.7))
+    assert_same_bits(
+        jax_topk.filter_logits(Implementation(None, "cpu").put(logits), temperature=0.7), want
+    )
+
+
+@pytest.mark.parametrize("shape", [(1, 200001), (5, 50001), (3001, 47)], ids=str)
+@pytest.mark.parametrize("dtype", NATIVE_TYPES[:3], ids=str)
+def test_a_cpus_threads_divide_across_the_ends_of_rows(shape, dtype):
+    logits, each = make_rows("normal", shape, dtype), np.linspace(0.5, 2, shape[0], dtype=F32)
+    for last in (1, INF):
+        logits[-1, -1] = last
+        for temperature in (0.7, each):
+            got = Implementation(None, "cpu").run("filter_logits", logits, temperature=temperature)
+            check_filtered(got, logits, temperature=temperature)
 
 
 @pytest.fixture

@@ -1,0 +1,108 @@
+// Divides logits in one pass, with no regard for rows. Only if a quotient overflows, or a
+// temperature is greedy, does it go on to find each row's best entry.
+#include "temper.h"
+
+#include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
+
+#include "tuning.h"
+#include "vectorised.h"
+
+namespace jax_topk {
+namespace {
+
+constexpr uint32_t kSign = 0x80000000, kInfinity = 0x7F800000, kMasked = kSign | kInfinity;
+
+template <typename To, typename From>
+To bit_cast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// The compiler does not vectorise a choice between floats that may trap.
+uint32_t choose(bool condition, uint32_t yes, uint32_t no) {
+  return no ^ (-uint32_t{condition} & (yes ^ no));
+}
+
+uint32_t widen_float16(uint32_t bits) {
+  const uint32_t magnitude = bits & 0x7FFF;
+  const uint32_t normal = (magnitude << 13) + choose(magnitude >= 0x7C00, 224 << 23, 112 << 23);
+  const uint32_t subnormal = bit_cast<uint32_t>(int32_t(magnitude) * 0x1p-24f);
+  return (bits << 16 & kSign) | choose(magnitude < 0x400, subnormal, normal);
+}
+
+// Calls `function` with a function from a place in `row` to that logit, as float32 bits.
+template <typename Function>
+auto with_logits(const TemperProblem& problem, int64_t row, Function function) {
+  const Window whole{0, problem.input.n};
+  if (problem.type == ElementType::kFloat32) {
+    const uint32_t* logits = problem.input.entries<uint32_t>(row, whole);
+    return function([=](int64_t i) { return logits[i]; });
+  }
+  const uint16_t* logits = problem.input.entries<uint16_t>(row, whole);
+  if (problem.type == ElementType::kBfloat16)
+    return function([=](int64_t i) { return uint32_t{logits[i]} << 16; });
+  return function([=](int64_t i) { return widen_float16(logits[i]); });
+}
+
+// The places may run on into later rows. False if a row may have to keep only its best entry.
+JAX_TOPK_VECTORISED bool divide(const TemperProblem& problem, int64_t row, int64_t first,
+                                int64_t end) {
+  const float temperature = problem.temperature(row);
+  if (!(temperature >= FLT_MIN)) return false;
+  float* __restrict divided = problem.divided + row * problem.input.n;
+  return with_logits(problem, row, [=](auto bits_at) {
+    uint32_t largest = 0;
+    for (int64_t i = first; i < end; ++i) {
+      const float logit = bit_cast<float>(bits_at(i));
+      const uint32_t quotient = bit_cast<uint32_t>(logit / temperature);
+      largest = max(largest, choose(logit > -INFINITY, quotient & ~kSign, 0));
+      divided[i] = bit_cast<float>(choose(logit > -INFINITY, quotient, kMasked));
+    }
+    return largest < kInfinity;
+  });
+}
+
+JAX_TOPK_VECTORISED void settle(const TemperProblem& problem, int64_t row) {
+  static constexpr KeyCodec kCodec = make_codec(ElementType::kFloat32, true);
+  const int64_t n = problem.input.n;
+  const float temperature = problem.temperature(row);
+  with_logits(problem, row, [&](auto bits_at) {
+    const auto logit = [&](int64_t i) {
+      return choose(bit_cast<float>(bits_at(i)) > -INFINITY, bits_at(i), kMasked);
+    };
+    uint32_t key = ~0u;
+    for (int64_t i = 0; i < n; ++i) key = min(key, kCodec.key<uint32_t>(logit(i)));
+    const uint32_t best = kCodec.bits<uint32_t>(key);
+    if (temperature >= FLT_MIN && std::isfinite(bit_cast<float>(best) / temperature)) return;
+    int64_t place = 0;
+    while (logit(place) != best) ++place;
+    std::fill_n(problem.divided + row * n, n, -INFINITY);
+    problem.divided[row * n + place] = bit_cast<float>(best);
+  });
+}
+
+}  // namespace
+
+void cpu_temper(const TemperProblem& problem, const Workers& workers) {
+  const TopKProblem& input = problem.input;
+  const int64_t entries = input.rows * input.n;
+  const bool is_one_run = problem.has_one_temperature && !input.shared_rows.rows;
+  const int64_t run = is_one_run ? entries : input.n;
+  std::atomic<bool> is_settled{true};
+  workers.for_each_row(entries, 1, [&](int64_t first, int64_t end) {
+    for (int64_t row = first / run; row * run < end; ++row) {
+      if (!divide(problem, row, max<int64_t>(first - row * run, 0), min(end - row * run, run)))
+        is_settled.store(false, std::memory_order_relaxed);
+    }
+  });
+  if (is_settled) return;
+  workers.for_each_row(input.rows, input.n, [&](int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row) settle(problem, row);
+  });
+}
+
+}  // namespace jax_topk
