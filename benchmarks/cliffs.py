@@ -25,6 +25,7 @@ class Allowance(NamedTuple):
 
 ON_A_GPU, ON_A_CPU = Allowance(1.1, 3), Allowance(1.5, 100)
 CALLS_AT_ONCE = 32  # They are compiled in parallel, and their arrays are all in memory.
+TURNS = 7  # A suspect is timed again, by turns with plain JAX, so that a busy moment slows both.
 
 
 class Timed(NamedTuple):
@@ -44,13 +45,24 @@ def prepare(name: str, number: int, seed: int, most_entries: int) -> tuple[str, 
     return f"{name} {number}: {call.description}", calls
 
 
-def measure(name: str, numbers: Sequence[int], seed: int, most_entries: int) -> list[Timed]:
+def _in_turns(description: str, pair: list[timing.Call]) -> Timed:
+    times = timing.measure(pair * TURNS)
+    return Timed(description, statistics.median(times[::2]), statistics.median(times[1::2]))
+
+
+def measure(
+    name: str, numbers: Sequence[int], seed: int, most_entries: int, allowed: Allowance
+) -> list[Timed]:
     with concurrent.futures.ThreadPoolExecutor() as pool:
         one = functools.partial(prepare, name, seed=seed, most_entries=most_entries)
         descriptions, pairs = zip(*pool.map(one, numbers), strict=True)
     with jax.enable_x64():  # Or else 64-bit arguments would be narrowed.
         times = timing.measure([call for pair in pairs for call in pair])
-    return list(map(Timed, descriptions, times[::2], times[1::2]))
+        first = map(Timed, descriptions, times[::2], times[1::2])
+        return [
+            _in_turns(timed.description, pair) if timed.is_cliff(allowed) else timed
+            for timed, pair in zip(first, pairs, strict=True)
+        ]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -70,7 +82,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         timed = [
             each
             for first in numbers[::CALLS_AT_ONCE]
-            for each in measure(name, numbers[first:][:CALLS_AT_ONCE], options.seed, most_entries)
+            for each in measure(
+                name, numbers[first:][:CALLS_AT_ONCE], options.seed, most_entries, allowed
+            )
         ]
         for each in timed:
             cliffs += (is_cliff := each.is_cliff(allowed))

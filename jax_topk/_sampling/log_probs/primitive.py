@@ -38,10 +38,11 @@ def _result_types(logits: Any, options: Options) -> Results:
 
 
 def _in_xla(operands: Operands, options: Options, target: Target) -> Results:
-    if target.platform == "cpu" and operands.logits.itemsize < 4:  # Or else every step converts.
+    is_cpu = target.platform == "cpu"
+    if is_cpu and operands.logits.itemsize < 4:  # Or else every step converts.
         operands = operands._replace(logits=operands.logits.astype(jnp.float32))
     arrays, tree = jax.tree.flatten(operands)
-    return log_probs_in_xla(jax.tree.unflatten(tree, unshared(*arrays)), options)
+    return log_probs_in_xla(jax.tree.unflatten(tree, unshared(*arrays)), options, is_cpu)
 
 
 def _in_cuda(operands: Operands, options: Options) -> list[jax.Array]:

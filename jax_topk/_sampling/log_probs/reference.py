@@ -61,12 +61,14 @@ def survivors(operands: Operands, options: Options) -> jax.Array:
     return _survives_dividing(without_nans(logits), request.temperature)
 
 
-def log_probs_in_xla(operands: Operands, options: Options) -> Results:
+def log_probs_in_xla(operands: Operands, options: Options, is_cpu: bool = False) -> Results:
     """A row that is not greedy keeps a prefix of its ranking, so a rank tells what survives."""
     logits, temperature = without_nans(operands.logits), operands.request.temperature
     tokens, vocabulary = operands.tokens[..., None], options.vocabulary
     ranked, top_tokens = vocabulary.best(logits, options.num_top, options.implementation)
     best, is_kept = ranked[..., :1], survivors(operands, options)
+    if is_cpu and options.num_top == 1:  # If `top` goes unused, XLA can then drop the ranking.
+        best = logits.max(-1, keepdims=True)
     masses = jnp.exp(log_ratios(logits, best, temperature[..., None]))
     log_total = jnp.log(vocabulary.sum(jnp.where(is_kept, masses, 0)))
     greedy = is_greedy(best[..., 0], temperature)[..., None]
