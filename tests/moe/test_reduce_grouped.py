@@ -22,7 +22,11 @@ def assert_rounds_from(got, exact, slack, dtype):
 
 
 def check(case, implementation):
-    got, exact = case.run(implementation), case.exact()
+    check_result(case, case.run(implementation))
+
+
+def check_result(case, got):
+    exact = case.exact()
     slack = 4e-6 * (1 + np.abs(exact).max())  # For sums in float32.
     if case.out.startswith("mx-"):
         element, rounding = case.out_type.element, case.out_type.rounding

@@ -1,24 +1,36 @@
 import sys
 
+import jax.numpy as jnp
 import pytest
 
 import jax_topk
-from tests import soak
 from tests.project.test_package import python
+from tests.soak import run
+from tests.soak.shapes import MAKERS
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads its memory from /proc")
 def test_a_short_soak():
-    arguments = "--cases", "24", "--threads", "2", "--repeats", "2"
+    arguments = "--shapes", str(len(MAKERS)), "--draws", "3", "--threads", "2", "--repeats", "2"
     report = python("-m", "tests.soak", *arguments, JAX_PLATFORMS="cpu").stdout
-    assert "24 cases from 2 threads are right" in report
+    assert f"{3 * len(MAKERS)} cases from 2 threads are right" in report
 
 
-def test_the_soak_notices_a_wrong_answer(monkeypatch):
+def test_the_oracle_notices_what_xla_gets_wrong_too(monkeypatch):
     exact = jax_topk.top_k
-    monkeypatch.setattr(
-        jax_topk, "top_k", lambda operand, **options: exact(operand[::-1, ::-1], **options)
-    )
-    with pytest.raises(AssertionError, match="seed 1 gives a wrong answer"):
-        soak.main(["--cases", "1", "--first-seed", "1"])
+    monkeypatch.setattr(jax_topk, "top_k", lambda x, **options: exact(x[::-1, ::-1], **options))
+    with pytest.raises(AssertionError, match=r"top_k is wrong on draw 0; .* --first-seed 1"):
+        run.main(["--shapes", "1", "--first-seed", "1"])
+
+
+def test_the_device_notices_a_wrong_answer_on_rare_data(monkeypatch):
+    exact = jax_topk.top_k
+
+    def wrong_on_constant_rows(x, implementation, **options):
+        values, indices = exact(x, implementation=implementation, **options)
+        return values, indices + ((x == x[0, 0]).all() & jnp.bool(implementation is None))
+
+    monkeypatch.setattr(jax_topk, "top_k", wrong_on_constant_rows)
+    with pytest.raises(AssertionError, match=r"top_k is wrong on draw [1-9]"):
+        run.main(["--shapes", "1", "--first-seed", "1"])

@@ -81,7 +81,7 @@ class Case:
         }
         return ",".join(f"{name}={value}" for name, value in values.items()).replace(" ", "")[:120]
 
-    def with_gradients(self, function, operands=None):
+    def with_gradients(self, function, operands=None, dy=None):
         """`function(**operands)`, and its gradients by name."""
 
         @jax.jit
@@ -90,7 +90,7 @@ class Case:
             y, pull_back = jax.vjp(lambda wrt: function(**(operands | wrt)), wrt)
             return y, pull_back(dy)[0]
 
-        return both(self.operands if operands is None else operands, self.dy)
+        return both(self.operands if operands is None else operands, self.dy if dy is None else dy)
 
     def check_all(self, y, gradients):
         assert y.dtype == self.dy.dtype
@@ -120,10 +120,11 @@ class Matmul(Case):
     bias: str | None = None
     activation: str | None = None
     out: str | None = None
+    seed: int = 0
 
     @functools.cached_property
     def _made(self):
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(self.seed)
         count = sum(max(size, 0) for size in self.sizes) + self.spare
         groups = expert_oracle.group_slices(self.sizes, count)
         is_used = np.array([own.start < own.stop for own in groups], bool)
@@ -177,10 +178,11 @@ class Layer(Case):
     activation: str = "swiglu"
     capacity: int | None = None
     devices: int = 1  # For the oracle, which needs them to apply a capacity.
+    seed: int = 0
 
     @functools.cached_property
     def _made(self):
-        rng = np.random.default_rng(0)
+        rng = np.random.default_rng(self.seed)
         # Some are popular, one is never chosen, and some tokens name one twice.
         experts = (rng.random((self.tokens, self.k)) ** 2 * (self.experts - 1)).astype(np.int32)
         experts[experts >= self.experts // 2] += 1

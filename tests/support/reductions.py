@@ -71,13 +71,14 @@ class Reduction:
     residual: str | None = None
     epilogue: str | None = None
     out: str = "f32"
+    seed: int | None = None
 
     def __str__(self):
         return "-".join(str(value) for value in dataclasses.astuple(self) if value is not None)
 
     @functools.cached_property
     def operands(self):
-        rng, activation = np.random.default_rng(0), FUNCTIONS[self.activation][0]
+        rng, activation = np.random.default_rng(self.seed or 0), FUNCTIONS[self.activation][0]
         shape = (
             self.splits or 1,
             self.rows,
