@@ -3,6 +3,7 @@
 
 #include "common/merge_ffi.h"
 #include "common/top_k_ffi.h"
+#include "dispatch.h"
 #include "merge.h"
 #include "temper.h"
 #include "top_k.h"
@@ -32,7 +33,7 @@ constexpr auto kDecodeMerge = decode_merge<ffi::ThreadPool, run_merge>;
 XLA_FFI_DEFINE_HANDLER(kMerge, kDecodeMerge,
                        binding_of<ffi::ThreadPool>(kDecodeMerge, {"largest"}));
 
-// `temperatures` is [*batch, 1], or one for all rows. Saved programs fix this signature.
+// `temperatures` is [*batch, 1], or one for all rows.
 ffi::Error run_temper(ffi::ThreadPool pool, ffi::AnyBuffer logits,
                       ffi::Buffer<ffi::F32> temperatures, ffi::ResultBuffer<ffi::F32> divided) {
   if (divided->element_count() == 0) return ffi::Error::Success();
@@ -50,15 +51,47 @@ ffi::Error run_temper(ffi::ThreadPool pool, ffi::AnyBuffer logits,
 
 XLA_FFI_DEFINE_HANDLER(kTemper, run_temper, binding_of<ffi::ThreadPool>(run_temper, {}));
 
+// The GPU's signature, whose workspace is larger than this needs.
+ffi::Error run_dispatch(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR3<ffi::S32> chosen,
+                        ffi::Result<ffi::AnyBuffer> rows, ffi::ResultBufferR2<ffi::S32> group_sizes,
+                        ffi::ResultBufferR3<ffi::S32> slots,
+                        ffi::ResultBufferR2<ffi::S32> row_experts,
+                        ffi::ResultBufferR2<ffi::S32> row_sources,
+                        ffi::ResultBufferR2<ffi::S32> workspace) {
+  CpuDispatchProblem p{chosen.dimensions()[0], chosen.dimensions()[1], chosen.dimensions()[2]};
+  p.experts = last_dimension(*group_sizes), p.capacity = last_dimension(*row_experts);
+  p.row_bytes = last_dimension(x) * ffi::ByteWidth(x.element_type());
+  const auto holds = [&](const auto& buffer, int64_t bytes) {
+    return static_cast<int64_t>(buffer.size_bytes()) == p.batches * bytes;
+  };
+  if (p.tokens * p.choices > INT32_MAX || !holds(x, p.tokens * p.row_bytes) ||
+      !holds(*rows, p.capacity * p.row_bytes) || !holds(*group_sizes, 4 * p.experts) ||
+      !holds(*slots, 4 * p.tokens * p.choices) || !holds(*row_experts, 4 * p.capacity) ||
+      !holds(*row_sources, 4 * p.capacity) || workspace->size_bytes() < group_sizes->size_bytes()) {
+    return mismatch("dispatch");
+  }
+  p.x = static_cast<const std::byte*>(x.untyped_data()), p.chosen = chosen.typed_data();
+  p.rows = static_cast<std::byte*>(rows->untyped_data()), p.slots = slots->typed_data();
+  p.group_sizes = group_sizes->typed_data(), p.next_rows = workspace->typed_data();
+  p.row_experts = row_experts->typed_data(), p.row_sources = row_sources->typed_data();
+  cpu_dispatch(p, workers_of(pool));
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER(kDispatch, run_dispatch, binding_of<ffi::ThreadPool>(run_dispatch, {}));
+
 }  // namespace
 }  // namespace jax_topk
 
 NB_MODULE(_cpu, module) {
   module.def("handlers", [] {
     nanobind::dict handlers;
-    handlers["jax_topk_top_k"] = nanobind::capsule(reinterpret_cast<void*>(jax_topk::kTopK));
-    handlers["jax_topk_merge"] = nanobind::capsule(reinterpret_cast<void*>(jax_topk::kMerge));
-    handlers["jax_topk_temper"] = nanobind::capsule(reinterpret_cast<void*>(jax_topk::kTemper));
+    for (const auto& [target, handler] : {std::pair{"jax_topk_top_k", jax_topk::kTopK},
+                                          {"jax_topk_merge", jax_topk::kMerge},
+                                          {"jax_topk_temper", jax_topk::kTemper},
+                                          {"jax_topk_dispatch", jax_topk::kDispatch}}) {
+      handlers[target] = nanobind::capsule(reinterpret_cast<void*>(handler));
+    }
     return handlers;
   });
   module.attr("description") = JAX_TOPK_DESCRIPTION;

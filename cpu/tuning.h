@@ -1,4 +1,4 @@
-// The tuned numbers of the CPU's top-k.
+// The tuned numbers of the CPU's kernels.
 #pragma once
 
 #include <cstdint>

@@ -23,6 +23,7 @@ class Kernel(NamedTuple):
     why_unsuitable: Callable[[Any, Any], str | None] = lambda *_: None
     is_default: Callable[[Any, Any], bool] = lambda *_: True  # False where it would be slower.
     takes_empty: bool = True  # Or else XLA stands in, which is no loss.
+    is_exported: bool = True  # False where users' programs are saved without `export_checks()`.
 
 
 def native_kernel(name: str | None, *how: Any, platform: str = "cuda", **more: Any) -> Kernel:

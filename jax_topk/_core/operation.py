@@ -80,9 +80,12 @@ class Operation:
         ]
 
     def _lower(self, platform: str | None, ctx: Any, *values: Any, tree: Any, options: Any) -> Any:
+        for_export = ctx.module_context.lowering_parameters.for_export
+        kernels = [kernel for kernel in self._kernels if kernel.is_exported or not for_export]
+
         def run(*arrays: jax.Array) -> list[jax.Array]:
             operands, target = tree.unflatten(arrays), Target(platform, split_count(ctx) > 1)
-            if kernel := choose_kernel(self._kernels, operands, options, platform):
+            if kernel := choose_kernel(kernels, operands, options, platform):
                 return jax.tree.leaves(kernel.run(operands, options))
             return jax.tree.leaves(self._rules.reference(operands, options, target))
 

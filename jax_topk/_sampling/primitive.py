@@ -222,7 +222,9 @@ filter_logits_p = _define(
     _filter_in_xla,
     lambda *_: True,
     _filter_jvp,
-    native_kernel(None, _temper, why_too_wide, _has_only_a_temperature, platform="cpu"),
+    native_kernel(
+        None, _temper, why_too_wide, _has_only_a_temperature, platform="cpu", is_exported=False
+    ),
 )
 sample_p = _define(
     "jax_topk_sample", lambda *_: (_call_draw, []), _token_type, _sample_in_xla, _sample_beats_xla

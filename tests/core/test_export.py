@@ -84,21 +84,35 @@ def test_a_symbolic_batch_round_trips(name, platform):
 @platforms
 @pytest.mark.parametrize("name", CHECKS)
 def test_a_program_that_was_saved_still_runs(name, platform):
-    files = list(SAVED.glob(f"{name}-*.jaxexport"))
-    assert files
-    for file in files:
-        CHECKS[name](jax.export.deserialize(bytearray(file.read_bytes())).call, 3, platform)
+    (file,) = SAVED.glob(f"{name}-*.jaxexport")
+    saved = bytearray(file.read_bytes())
+    CHECKS[name](jax.export.deserialize(saved).call, 3, platform)
 
 
 def test_every_ffi_target_is_called_by_a_saved_program():
-    called = {
-        "jax_topk_group_slots"
-    }  # It runs only beside a Triton kernel, which is tied to a GPU.
+    # One is never exported, and the other only with a Triton kernel, which is tied to one GPU.
+    called = {"jax_topk_temper", "jax_topk_group_slots"}
     for file in SAVED.glob("*.jaxexport"):
         text = jax.export.deserialize(bytearray(file.read_bytes())).mlir_module()
         called.update(re.findall(r"custom_call @(jax_topk_\w+)", text))
-    modules = "".join(file.read_text() for file in ROOT.glob("c*/module.c*"))
+    modules = "".join(file.read_text() for file in ROOT.glob("c*/module.cc"))
     assert called == set(re.findall(r'"(jax_topk_\w+)"', modules))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: jax_topk.filter_logits(x, temperature=0.7),
+        lambda x: jax_topk.dispatch(x, x.astype("i4"), 3).rows,
+    ],
+    ids=["filter_logits", "dispatch"],
+)
+def test_some_programs_for_a_cpu_are_saved_with_no_check_disabled(function):
+    x = jax.device_put(make_rows("few values", (5, 4)), jax.devices("cpu")[0])
+    jitted = jax.jit(function)
+    assert "custom_call @jax_topk" in jitted.lower(x).as_text()
+    saved = jax.export.export(jitted, platforms=["cpu"])(x)
+    np.testing.assert_allclose(saved.call(x), jitted(x), rtol=1e-6)
 
 
 def test_no_saved_program_holds_its_makers_paths():

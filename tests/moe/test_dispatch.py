@@ -1,3 +1,5 @@
+import operator
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -48,6 +50,21 @@ def test_any_choices(implementation, tokens, choices, num_experts, width, dtype,
     check(implementation, x, experts, num_experts, capacity)
     if capacity is not None:
         check(implementation, x, experts, num_experts, expert_capacity=-(-capacity // num_experts))
+
+
+@cuda_through_jax
+@pytest.mark.parametrize("capacity", [70, 400])
+def test_a_stack_of_wide_tokens(implementation, capacity):
+    x = make_rows("normal", (3, 101, 1001))
+    experts = np.random.default_rng(0).integers(-1, 6, (3, 101, 3), np.int32)
+
+    def send(x, experts):
+        options = {"capacity": capacity, "implementation": implementation.name}
+        return jax_topk.dispatch(x, experts, 5, **options)
+
+    got = jax.device_get(jax.vmap(send)(*implementation.put((x, experts))))
+    for i in range(len(x)):
+        check_dispatch(jax.tree.map(operator.itemgetter(i), got), x[i], experts[i], 5, capacity)
 
 
 @cuda_anywhere

@@ -36,7 +36,7 @@ def _beats_a_sort(operands: tuple[jax.Array, jax.Array], options: Options) -> bo
     return is_chunked or not is_quicker_to_sort(tokens * choices, options.experts)
 
 
-def _in_cuda(operands: tuple[jax.Array, jax.Array], options: Options) -> Dispatch:
+def _in_kernel(operands: tuple[jax.Array, jax.Array], options: Options) -> Dispatch:
     _, tokens, choices = operands[1].shape
     batches, count, chunks = stack_size(operands), tokens * choices, max_chunks(options.experts)
     x, experts = (jnp.broadcast_to(array, (batches, *array.shape[1:])) for array in operands)
@@ -58,7 +58,8 @@ def _in_cuda(operands: tuple[jax.Array, jax.Array], options: Options) -> Dispatc
 dispatch_p = Operation(
     "jax_topk_dispatch",
     stacked(dispatch_reference),
-    native_kernel("cuda", _in_cuda, _why_unsuitable, _beats_a_sort),
+    native_kernel("cuda", _in_kernel, _why_unsuitable, _beats_a_sort),
+    native_kernel(None, _in_kernel, _why_unsuitable, platform="cpu", is_exported=False),
 )
 
 
