@@ -1,15 +1,12 @@
 import sys
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import jax_topk
 from tests.project.test_package import python
 from tests.soak import run
-from tests.soak.shapes import MAKERS, check_any_draw
-from tests.support.expert_cases import Matmul
+from tests.soak.shapes import MAKERS
 
 
 @pytest.mark.slow
@@ -25,15 +22,6 @@ def test_the_oracle_notices_what_xla_gets_wrong_too(monkeypatch):
     monkeypatch.setattr(jax_topk, "top_k", lambda x, **options: exact(x[::-1, ::-1], **options))
     with pytest.raises(AssertionError, match=r"top_k is wrong on draw 0; .* --first-seed 1"):
         run.main(["--shapes", "1", "--first-seed", "1"])
-
-
-def test_a_later_draw_of_a_product_is_checked_too():
-    case = Matmul("bf16", seed=1)
-    y, gradients = jax.tree.map(np.copy, case.exact)
-    check_any_draw(case, (y, gradients))
-    gradients["weights"][0, 0, 0] += 0.5
-    with pytest.raises(AssertionError):
-        check_any_draw(case, (y, gradients))
 
 
 def test_the_device_notices_a_wrong_answer_on_rare_data(monkeypatch):

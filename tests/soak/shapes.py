@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -279,32 +278,15 @@ def reduction_gradients(rng):
     return exactly(function, right_answer, draw)
 
 
-def check_any_draw(case, got):
-    """A case's own tolerances go by an array's usual entry, and suit one draw.
-
-    Among billions of sums, some cancel far below their terms. So this goes by the largest entry.
-    """
-
-    def check(tolerance, ours, want):
-        slack = tolerance * (np.abs(want).max() + 4) * (want != 0)
-        assert (np.abs(float_oracle.wide(ours) - want) <= slack).all()
-
-    for tolerance, ours, want in zip(case.tolerances, got, case.exact, strict=True):
-        jax.tree.map(functools.partial(check, tolerance), ours, want)
-    if case.seed == 0:
-        case.check_all(*got)
-
-
 def with_gradients(first, draw_case):
     """The right answer comes with a case's data, so XLA's would save nothing."""
-    seeds = itertools.count()
 
     def function(implementation, operands, dy):
         return first.with_gradients(functools.partial(first.run, implementation), operands, dy)
 
     def draw(rng):
-        case = dataclasses.replace(draw_case(rng), seed=next(seeds))
-        return {"operands": case.operands, "dy": case.dy}, functools.partial(check_any_draw, case)
+        case = dataclasses.replace(draw_case(rng), seed=new_seed(rng))
+        return {"operands": case.operands, "dy": case.dy}, lambda got: case.check_all(*got)
 
     return Shape(function, draw, None)
 

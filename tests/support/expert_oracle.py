@@ -49,22 +49,30 @@ def within_capacity(experts, count, devices, capacity):
 
 
 def expert_mlp(x, experts, weights, up, down, up_bias, down_bias, residual, activation, dy, dtype):
-    """The result, and the gradients by name. The activation's input is rounded to `dtype`."""
+    """The result, and the gradients by name.
+
+    What the layer stores between the backward pass's products is rounded to `dtype` here too.
+    """
+
+    def stored(array):
+        return array.astype(dtype).astype(np.float64)
+
     y = residual.copy()
     named = {"x": x, "weights": weights, "up": up, "down": down}
     named |= {"up_bias": up_bias, "down_bias": down_bias}
     gradients = {name: np.zeros(array.shape) for name, array in named.items()} | {"residual": dy}
     for e in np.intersect1d(experts, np.arange(len(up))):
         tokens, slots = np.nonzero(experts == e)
-        sums = (x[tokens] @ up[e] + up_bias[e]).astype(dtype).astype(np.float64)
+        sums = stored(x[tokens] @ up[e] + up_bias[e])
         hidden, weight = activation(sums), weights[tokens, slots, None]
-        outputs, doutputs = hidden @ down[e] + down_bias[e], weight * dy[tokens]
+        outputs = hidden @ down[e] + down_bias[e]
         np.add.at(y, tokens, weight * outputs)
-        dsums = pull_back(activation, sums, doutputs @ down[e].T)
+        dsums = stored(pull_back(activation, sums, weight * stored(dy[tokens] @ down[e].T)))
         np.add.at(gradients["x"], tokens, dsums @ up[e].T)
         gradients["weights"][tokens, slots] = (outputs * dy[tokens]).sum(1)
         gradients["up"][e], gradients["up_bias"][e] = x[tokens].T @ dsums, dsums.sum(0)
-        gradients["down"][e], gradients["down_bias"][e] = hidden.T @ doutputs, doutputs.sum(0)
+        gradients["down"][e] = stored(weight * hidden).T @ dy[tokens]
+        gradients["down_bias"][e] = (weight * dy[tokens]).sum(0)
     return y, gradients
 
 
