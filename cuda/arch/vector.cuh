@@ -74,4 +74,25 @@ JAX_TOPK_DEVICE Vector<Bits> load_clipped(const Bits* entries, int first, int le
   return vector;
 }
 
+// `kCount` whole vectors of 16-bit entries, `stride` entries apart, from any address. All the loads
+// are under way before one is needed, which is not so with `load_clipped`. `stride` is even.
+template <int kCount>
+JAX_TOPK_DEVICE void load_unaligned(const uint16_t* entries, int stride,
+                                    Vector<uint16_t> (&vectors)[kCount]) {
+  const bool is_odd = reinterpret_cast<uintptr_t>(entries) % 4 != 0;
+  const auto* words = reinterpret_cast<const uint32_t*>(entries + is_odd);
+#pragma unroll
+  for (Vector<uint16_t>& vector : vectors) {
+    const uint32_t loaded[] = {is_odd ? __ldg(entries) : 0u, __ldg(words), __ldg(words + 1),
+                               __ldg(words + 2), is_odd ? __ldg(entries + 7) : __ldg(words + 3)};
+#pragma unroll
+    for (int i = 0; i < 4; ++i)
+      vector.words[i] = __byte_perm(loaded[i], loaded[i + 1],
+                                    !is_odd ? 0x7654
+                                    : i     ? 0x5432
+                                            : 0x5410);
+    entries += stride, words += stride / 2;
+  }
+}
+
 }  // namespace jax_topk

@@ -53,7 +53,7 @@ def log_ratios(logits: jax.Array, best: jax.Array, temperature: jax.Array) -> ja
     return divide(halves, temperature) * 2
 
 
-def _meets_min_p(logits: jax.Array, best: jax.Array, request: Request) -> jax.Array:
+def meets_min_p(logits: jax.Array, best: jax.Array, request: Request) -> jax.Array:
     ratios = log_ratios(logits, best, request.temperature[..., None])
     return ~(ratios < jnp.log(request.min_p)[..., None])
 
@@ -97,8 +97,8 @@ def filter_reference(
     logits = without_nans(logits)
     ranked, ranking, count, greedy = _survivors(logits, request, max_k, implementation)
     is_unranked = ~greedy & (request.ranks_needed(logits.shape[-1]) == 0)
-    meets_min_p = _meets_min_p(logits, ranked[..., :1], request)
-    is_kept = up_to_place(logits, ranking, count, True) | (is_unranked[..., None] & meets_min_p)
+    is_likely = meets_min_p(logits, ranked[..., :1], request)
+    is_kept = up_to_place(logits, ranking, count, True) | (is_unranked[..., None] & is_likely)
     return _divided_or_dropped(logits, is_kept, greedy, request)
 
 
@@ -123,7 +123,7 @@ def filter_unranked(logits: jax.Array, request: Request) -> jax.Array:
     logits = without_nans(logits)
     best = logits.max(-1, keepdims=True)
     greedy = is_greedy(best[..., 0], request.temperature)
-    is_kept = is_first | (~greedy[..., None] & _meets_min_p(logits, best, request))
+    is_kept = is_first | (~greedy[..., None] & meets_min_p(logits, best, request))
     return _divided_or_dropped(logits, is_kept, greedy, request)
 
 
@@ -135,7 +135,7 @@ def filter_unranked_with_a_branch(
 
     def usual() -> jax.Array:
         own = logits.astype(jnp.float32)
-        is_kept = (own > -jnp.inf) & (_meets_min_p(own, best, request) if has_min_p else True)
+        is_kept = (own > -jnp.inf) & (meets_min_p(own, best, request) if has_min_p else True)
         return jnp.where(is_kept, divide(own, request.temperature[..., None]), -jnp.inf)
 
     is_usual = ~is_greedy(best[..., 0], request.temperature) & ~(request.min_p > 1)
@@ -146,7 +146,7 @@ def draw_with_min_p(logits: jax.Array, request: Request, noise: NoiseSource) -> 
     """As `draw_unfiltered`, after one more pass."""
     logits = without_nans(logits)
     best = logits.max(-1, keepdims=True)
-    kept = jnp.where((logits == best) | _meets_min_p(logits, best, request), logits, -jnp.inf)
+    kept = jnp.where((logits == best) | meets_min_p(logits, best, request), logits, -jnp.inf)
     return draw_unfiltered(kept, jnp.where(request.min_p > 1, 0, request.temperature), noise)
 
 

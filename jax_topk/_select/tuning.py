@@ -17,8 +17,10 @@ MAX_FEW_ROWS = 8
 # From this length on, a mask of so few rows is quicker through top_k, if k is a small part of it.
 MIN_GIANT_ROW = 2**21
 MIN_GIANT_ROW_OVER_K = 16
-# From this one on, a draw with min_p alone is quicker in XLA.
+# From this one on, a draw or log_probs with min_p alone is quicker in XLA.
 MIN_GIANT_UNRANKED_ROW = 2**19
+# And from this one, log_probs with no filter.
+MIN_GIANT_UNFILTERED_ROW = 2**20 + 1
 
 # With no filter, the sampler's kernel skips most of the noise's arithmetic. That outweighs its
 # fixed costs only with rows this long, and more entries than this.
@@ -26,6 +28,11 @@ MIN_UNFILTERED_ROW_FOR_KERNEL = 2**14
 MAX_UNFILTERED_ENTRIES_FOR_XLA = 2**22
 # With min_p alone, it skips nearly all of that.
 MAX_MIN_P_ENTRIES_FOR_XLA = 2**21
+
+# Rows too long for log_probs to hold in registers, and too short to repay a block's fixed costs.
+# That counts once there are more of them than run at once.
+MIDDLING_LOG_PROBS_ROWS = range(2049, 6144)
+MAX_MIDDLING_ROWS_FOR_KERNEL = 512
 
 # As in cuda/ops/logits/logits.h. With min_p alone, XLA finds a longer row's best entry.
 MAX_WHOLE_ROW_TO_DIVIDE = 2**14

@@ -19,15 +19,21 @@ from tests.sampling.test_sampling import (
 )
 from tests.support import emulated_operations, emulator, real_data
 from tests.support.implementations import (
+    CUDA_THROUGH_JAX,
     Implementation,
     cuda_everywhere,
     cuda_kernels,
     cuda_through_jax,
+    on_gpu,
 )
 from tests.support.inputs import BF16, F32, KINDS, make_rows
 from tests.support.oracle import assert_same_bits
 from tests.support.sampling_oracle import check_filtered, check_log_probs
 
+# XLA has a form of its own for a GPU, which the default takes for some shapes.
+through_jax_on_both = pytest.mark.parametrize(
+    "implementation", [*CUDA_THROUGH_JAX, on_gpu(Implementation("xla", "gpu"), "gpu-xla")]
+)
 held_and_long = pytest.mark.parametrize("n", [1024, 9216])
 
 
@@ -80,6 +86,48 @@ def test_with_no_filter(implementation, kind, n, num_top):
 
 
 @cuda_everywhere
+@pytest.mark.parametrize("kind", ["normal", "few values", "mostly masked", "ascending"])
+@pytest.mark.parametrize(("n", "dtype"), [(2049, F32), (70001, BF16)], ids=str)
+def test_with_only_min_p(implementation, kind, n, dtype):
+    logits, min_p = make_rows(kind, (6, n), dtype), np.array([1, 0.5, 0.05, 1e-4, 0, 2], F32)
+    check(implementation, logits, some_tokens(logits), 20, temperature=0.8, min_p=min_p)
+
+
+SMALL_TOP_KS = [
+    (1, 1, 1, 0),
+    (0.7, 2, 1, 0),
+    (1, 33, 0.8, 0),
+    (2, 100, 0.99, 0.3),
+    (1, 128, 1, 0),
+    (1, 128, 0.5, 0),
+    (1, 129, 1, 0),
+]
+
+
+@cuda_everywhere
+@pytest.mark.parametrize("kind", ["normal", "few values", "mostly masked", "ascending"])
+@pytest.mark.parametrize(("n", "dtype"), [(2049, BF16), (9001, F32), (90001, F32)], ids=str)
+def test_with_a_small_top_k(implementation, kind, n, dtype):
+    """The tokens are the last that top_k keeps, the first that it drops, and some drawn."""
+    logits, options = make_rows(kind, (len(SMALL_TOP_KS), n), dtype), as_settings(SMALL_TOP_KS)
+    order = np.argsort(-logits.astype(F32), kind="stable").astype("i4")
+    for place in options["top_k"] - 1, options["top_k"]:
+        check(implementation, logits, order[np.arange(len(logits)), place], 40, **options)
+    drawn = implementation.run("sample", KEY, logits, **options)
+    assert np.isfinite(check(implementation, logits, drawn, **options).chosen).all()
+
+
+@through_jax_on_both
+@pytest.mark.parametrize("has_min_p", [False, True])
+def test_with_no_top(implementation, has_min_p):
+    options = {"temperature": np.array([0.8, 0, 1, 1, 2, 1], F32)}
+    options |= {"min_p": np.array([1, 0.5, 0.05, 1e-4, 0, 2], F32)} if has_min_p else {}
+    for kind in KINDS:
+        logits = make_rows(kind, (6, 3001))
+        check(implementation, logits, some_tokens(logits), 0, **options)
+
+
+@cuda_everywhere
 @held_and_long
 def test_a_long_run_of_masked_entries(implementation, n):
     logits = np.array([[-INF] * n + [0, 0]] * 3, F32)
@@ -119,7 +167,7 @@ def test_a_token_that_was_drawn_is_never_dropped(implementation, n):
 
 
 @cuda_kernels
-@pytest.mark.parametrize("options", [{}, {"top_p": 0.9}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9}, {"min_p": 0.01}], ids=str)
 @pytest.mark.parametrize("shape", [(40, 20011), (600, 700)], ids=str)
 def test_a_row_does_not_depend_on_its_batch(implementation, shape, options):
     logits = 3 * make_rows("normal", shape)
@@ -130,17 +178,38 @@ def test_a_row_does_not_depend_on_its_batch(implementation, shape, options):
 
 
 @cuda_kernels
+def test_a_row_does_not_depend_on_its_address(implementation):
+    logits = make_rows("normal", (1, 5121), BF16).repeat(8, 0)
+    for x in jax.tree.leaves(check(implementation, logits, np.full(8, 1023, "i4"), 128)):
+        assert_same_bits(x, x[:1].repeat(8, 0))
+
+
+@cuda_kernels
 @pytest.mark.parametrize(("rows", "n", "dtype"), SHORT_ROWS, ids=str)
 def test_many_short_rows(implementation, rows, n, dtype):
     for kind in ("normal", "few values", "mostly masked"):
         logits = make_rows(kind, (rows, n), dtype)
-        check(implementation, logits, some_tokens(logits), **mixed_settings(rows, n))
+        for options in mixed_settings(rows, n), {"min_p": 0.1}:
+            check(implementation, logits, some_tokens(logits), **options)
 
 
 def test_no_filter_takes_one_read():
     logits = make_rows("normal", (1, 151936))
     emulated_operations.log_probs(logits, [7], device=emulator.A100, num_top=5)
     assert 1 <= emulated_operations.bytes_read.value / logits.nbytes < 1.05
+
+
+@pytest.mark.parametrize(("deviation", "reads"), [(20, 1), (0.1, 2)])
+def test_min_p_reads_again_only_where_something_survives(deviation, reads):
+    logits = deviation * make_rows("normal", (1, 151936))
+    emulated_operations.log_probs(logits, [7], device=emulator.A100, num_top=5, min_p=0.05)
+    assert reads <= emulated_operations.bytes_read.value / logits.nbytes < reads + 0.1
+
+
+def test_a_small_top_k_reads_again_only_the_best_pieces():
+    logits = make_rows("normal", (1, 151936))
+    emulated_operations.log_probs(logits, [7], device=emulator.A100, num_top=5, top_k=20, top_p=0.9)
+    assert 1 <= emulated_operations.bytes_read.value / logits.nbytes < 1.1
 
 
 def runs_of_equals(rows, n):
@@ -219,21 +288,22 @@ def test_vmap(implementation, axes):
         jax.tree.map(close, jax.tree.map(lambda x, i=i: x[i], got), run(*implementation.put(own)))
 
 
-@cuda_through_jax
-@pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.7}], ids=str)
-def test_gradients(implementation, options):
+@through_jax_on_both
+@pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"top_p": 0.7}, {"min_p": 0.1}], ids=str)
+@pytest.mark.parametrize("num_top", [0, 4])
+def test_gradients(implementation, options, num_top):
     logits, tokens = 2 * make_rows("normal", (6, 1200)), np.zeros(6, int)
     logits[0, 100:], logits[1, ::2], logits[2], logits[3, 9] = -INF, NAN, -INF, INF
     temperature = np.array([0.7, 1, 1, 1, 0, 1.5], F32)
     tokens[[0, 5]] = logits[[0, 5]].argmax(1)
-    weights = np.arange(1, 6, dtype=F32)
+    weights = np.arange(1, num_top + 2, dtype=F32)
 
     def run(logits):
         found = jax_topk.log_probs(
             logits,
             tokens,
             temperature=temperature,
-            num_top=4,
+            num_top=num_top,
             implementation=implementation.name,
             **options,
         )

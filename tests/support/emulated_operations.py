@@ -40,7 +40,7 @@ def top_k_mask(x, k, *, device, mode="largest", starts=None, lengths=None):
 
 
 def _settings(x, more, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
-    """A row of words for each row, and whether any has a filter."""
+    """A row of words for each row, and whether any has top_k or top_p."""
     floats = per_row(len(x), temperature, top_p, min_p, dtype=np.float32)
     columns = [
         floats[0],
@@ -48,12 +48,12 @@ def _settings(x, more, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
         *floats[1:],
         *per_row(len(x), *more, dtype="u4"),
     ]
-    has_filter = not all(map(np.array_equal, (top_k, top_p, min_p), (0, 1, 0)))
-    return np.stack([column.view(np.uint32) for column in columns], -1), has_filter
+    is_ranked = not all(map(np.array_equal, (top_k, top_p), (0, 1)))
+    return np.stack([column.view(np.uint32) for column in columns], -1), is_ranked
 
 
 def log_probs(x, tokens, *, device, num_top, **request):
-    settings, has_filter = _settings(x, [np.asarray(tokens, "i4").view("u4")], **request)
+    settings, is_ranked = _settings(x, [np.asarray(tokens, "i4").view("u4")], **request)
     shapes = len(x), (len(x), num_top)
     results = [Guarded(shape, dtype) for shape in shapes for dtype in (np.float32, np.int32)]
     x = np.ascontiguousarray(x)
@@ -61,7 +61,7 @@ def log_probs(x, tokens, *, device, num_top, **request):
         *_rows(x, device),
         pointer(x),
         pointer(settings),
-        has_filter,
+        is_ranked,
         num_top,
         *(pointer(result.array) for result in results),
         ctypes.byref(bytes_read),
@@ -73,7 +73,7 @@ def _filter_or_draw(x, noise, device, **request):
     is_unranked = not noise and not request.keys() & {"top_k", "top_p"}
     has_best = is_unranked and "min_p" in request
     best = [np.fmax.reduce(x.astype("f4"), 1, initial=-np.inf).view("u4")] if has_best else []
-    settings, has_filter = _settings(x, [*noise, *best], **request)
+    settings, _ = _settings(x, [*noise, *best], **request)
     result = Guarded(len(x), np.int32) if noise else Guarded(x.shape, np.float32)
     results = (None, result.array) if noise else (result.array, None)
     x = np.ascontiguousarray(x)
@@ -82,7 +82,7 @@ def _filter_or_draw(x, noise, device, **request):
         pointer(x),
         pointer(settings),
         settings.shape[1],
-        has_best or (not noise and not has_filter),
+        is_unranked,
         *map(pointer, results),
         ctypes.byref(bytes_read),
     )

@@ -49,11 +49,12 @@ ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::Remaining
   return on_device(handle, kLaunch, problem);
 }
 
-// `chosen` and `rank` are [*batch, 1], and the other two [*batch, num_top].
+// `chosen` and `rank` are [*batch, 1], and the other two [*batch, num_top]. A row is ranked if it
+// has top-k or top-p; saved programs may say so of one that has only min-p.
 inline ffi::Error run_log_probs(cudaStream_t handle, ffi::AnyBuffer logits,
                                 ffi::RemainingArgs settings, ffi::ResultBuffer<ffi::F32> chosen,
                                 ffi::ResultBuffer<ffi::S32> rank, ffi::ResultBuffer<ffi::F32> top,
-                                ffi::ResultBuffer<ffi::S32> top_tokens, bool has_filter) {
+                                ffi::ResultBuffer<ffi::S32> top_tokens, bool has_ranked_rows) {
   if (top->element_count() == 0) return ffi::Error::Success();
   const auto type = float_type_of(logits);
   const auto input = rows_of(logits, *top, type, true);
@@ -69,7 +70,7 @@ inline ffi::Error run_log_probs(cudaStream_t handle, ffi::AnyBuffer logits,
                           rank->typed_data(), top->typed_data(), top_tokens->typed_data()};
   if (!take_settings(settings, problem) || problem.words != kLogProbsWords)
     return mismatch("log_probs");
-  return on_device(handle, launch_log_probs, problem, has_filter);
+  return on_device(handle, launch_log_probs, problem, has_ranked_rows);
 }
 
 JAX_TOPK_HANDLER(kLogProbs, run_log_probs, "has_filter");

@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kMaxHolders)
     filter_or_draw_held(const __grid_constant__ LogitsProblem problem, uint32_t holders) {
   const Request request = request_of(problem, Holders(holders).row_within(problem.input.rows));
   HeldRow<kEntries> row(problem, holders);
-  const HeldSurvivors kept = find_survivors(problem, request, row);
+  const HeldSurvivors kept = find_survivors<true>(problem, request, row);
   const float divisor = divisor_for(request, float_of_key(key_of(kept.best)));
   if constexpr (kWords != kFilterWords) {
     const Gumbel<kWords == kWideDrawWords> gumbel(problem, row.number);
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kMaxHolders)
 }
 
 // The survivors are a prefix of the ranking, so a rank tells what is among them.
-template <int kEntries>
+template <int kEntries, bool kIsRanked>
 __global__ void __launch_bounds__(kMaxHolders)
     log_probs_held(const __grid_constant__ LogProbsProblem problem, uint32_t holders) {
   const int64_t number = Holders(holders).row_within(problem.input.rows);
@@ -47,7 +47,7 @@ __global__ void __launch_bounds__(kMaxHolders)
   HeldRow<kEntries> row(problem, holders);
   const bool is_token = token < uint32_t(problem.input.n);
   const float chosen = row.logit_at(is_token ? token : 0);
-  const HeldSurvivors kept = find_survivors(problem, request, row);
+  const HeldSurvivors kept = find_survivors<kIsRanked>(problem, request, row);
 
   const uint32_t earlier = row.entries_before(is_token ? token : 0), own = key_of_float(chosen);
   const uint32_t ahead = __popc(row.up_to(own - 1) | (row.up_to(own) & earlier));
@@ -86,13 +86,14 @@ struct HeldPlan {
   LaunchShape shape;
 };
 
-HeldPlan plan_held(const LogitsProblem& problem, const DeviceLimits& device) {
+HeldPlan plan_held(const LogitsProblem& problem, bool is_bound_by_memory,
+                   const DeviceLimits& device) {
   const LogitsTuning tuning = tuning_for(device, kLogitsTuning);
   const TopKShape& input = problem.input;
   const int64_t idle =
       clamp<int64_t>(tuning.idle_lanes_per_row(input.rows, device), 1, kMaxHolders);
   const bool holds_few =
-      input.n <= idle * kFewEntries || (problem.filtered && input.n <= tuning.max_thinly_written);
+      input.n <= idle * kFewEntries || (is_bound_by_memory && input.n <= tuning.max_thinly_held);
   const int holders = ceil_power_of_two(ceil_div(input.n, holds_few ? kFewEntries : kManyEntries));
   if (holders <= 32) return {holds_few, uint32_t(holders), lane_group_launch(input.rows, holders)};
   return {holds_few, uint32_t(holders), {unsigned(input.rows), holders, sizeof(Holders::Storage)}};
@@ -101,7 +102,7 @@ HeldPlan plan_held(const LogitsProblem& problem, const DeviceLimits& device) {
 }  // namespace
 
 void launch_held_logits(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device) {
-  const HeldPlan plan = plan_held(problem, device);
+  const HeldPlan plan = plan_held(problem, problem.filtered != nullptr, device);
   with_kernel_types(problem, [&](auto, auto words) {
     stream.launch(plan.holds_few ? filter_or_draw_held<kFewEntries, words>
                                  : filter_or_draw_held<kManyEntries, words>,
@@ -109,11 +110,14 @@ void launch_held_logits(Stream& stream, const LogitsProblem& problem, const Devi
   });
 }
 
-void launch_held_log_probs(Stream& stream, const LogProbsProblem& problem,
+void launch_held_log_probs(Stream& stream, const LogProbsProblem& problem, bool has_ranked_rows,
                            const DeviceLimits& device) {
-  const HeldPlan plan = plan_held(problem, device);
-  stream.launch(plan.holds_few ? log_probs_held<kFewEntries> : log_probs_held<kManyEntries>,
-                plan.shape, problem, plan.holders);
+  const HeldPlan plan = plan_held(problem, !has_ranked_rows, device);
+  const auto many =
+      has_ranked_rows ? log_probs_held<kManyEntries, true> : log_probs_held<kManyEntries, false>;
+  const auto few =
+      has_ranked_rows ? log_probs_held<kFewEntries, true> : log_probs_held<kFewEntries, false>;
+  stream.launch(plan.holds_few ? few : many, plan.shape, problem, plan.holders);
 }
 
 }  // namespace jax_topk

@@ -210,7 +210,8 @@ JAX_TOPK_DEVICE uint32_t cut_to_nucleus(HeldRow<kEntries>& row, const HeldSurviv
       [&](uint32_t key) { return less_rounding(kept.by_mass.mass(float_of_key(key))); });
 }
 
-template <int kEntries>
+// Unless `kIsRanked`, no row may have top-k or top-p, whose masses take most of the registers.
+template <bool kIsRanked, int kEntries>
 JAX_TOPK_DEVICE HeldSurvivors find_survivors(const LogitsProblem& problem, const Request& request,
                                              HeldRow<kEntries>& row) {
   const KeyIndex best = row.best_of(~0u);
@@ -221,13 +222,13 @@ JAX_TOPK_DEVICE HeldSurvivors find_survivors(const LogitsProblem& problem, const
                      row.up_to(key_of_float(-FLT_MAX))};
   const uint32_t most = max_survivors(request, problem.input.n);
   const bool has_top_k = !kept.is_alone && most < uint32_t(problem.input.n);
-  if (__any_sync(kAllLanes, has_top_k)) {
+  if (kIsRanked && __any_sync(kAllLanes, has_top_k)) {
     kept.entries = row.shortest_prefix(
         kept.entries, key_of(best), most, has_top_k, [](uint32_t set) { return __popc(set); },
         [](uint32_t) { return 1; });
   }
   const bool has_top_p = !kept.is_alone && request.top_p < 1;
-  if (__any_sync(kAllLanes, has_top_p))
+  if (kIsRanked && __any_sync(kAllLanes, has_top_p))
     kept.entries = cut_to_nucleus(row, kept, request.top_p, has_top_p);
   if (kept.is_alone) {
     kept.entries &= row.entry_of(index_of(best));

@@ -34,9 +34,9 @@ struct LogitsTuning : CandidatesTuning {
   // A row stays in registers up to this length, since a block's radix select is then mostly fixed
   // costs. log_probs goes further, as that can save it a launch.
   int max_held = 512, max_held_for_log_probs = 2048;
-  // A thread holds few entries if the chip is idle, or if it is to write a row up to this long.
-  // More threads then repeat the row's fixed work, but their stores are adjacent.
-  int max_thinly_written = 32;
+  // A thread holds few entries if the chip is idle, or if a row up to this long is to be written or
+  // only summed. More threads then repeat the row's fixed work, but their accesses are adjacent.
+  int max_thinly_held = 32;
 
   // With neither top-k nor top-p, a tile's entries and its rows. More spread its barriers further,
   // and fill the chip later.
@@ -120,12 +120,12 @@ void with_kernel_types(const LogitsProblem& problem, Function function) {
 }
 
 void launch_held_logits(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device);
-void launch_held_log_probs(Stream& stream, const LogProbsProblem& problem,
+void launch_held_log_probs(Stream& stream, const LogProbsProblem& problem, bool has_ranked_rows,
                            const DeviceLimits& device);
 void launch_logits(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
 // For a filter whose rows have only a temperature or, with a word for their best logit, min-p too.
 void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
-void launch_log_probs(Stream& stream, const LogProbsProblem& problem, bool has_filter,
+void launch_log_probs(Stream& stream, const LogProbsProblem& problem, bool has_ranked_rows,
                       const DeviceLimits& device);
 void launch_renormalising(Stream& stream, LogProbsProblem problem, const DeviceLimits& device);
 

@@ -1,5 +1,5 @@
-// Corrects log_probs for the rows that have a filter. It finds the same survivors as a draw, so a
-// token that was drawn is never dropped here.
+// Corrects log_probs for the rows that have a large top-k, or top-p without one. It finds the same
+// survivors as a draw, so a token that was drawn is never dropped here.
 #include "ops/logits/log_probs.cuh"
 #include "ops/logits/nucleus.cuh"
 
@@ -25,7 +25,7 @@ JAX_TOPK_DEVICE Mass weigh_candidates(const LogitsProblem& problem, const Candid
   return summarize(candidates.scope(), own, shared<RenormalisingStorage>().kept).weight;
 }
 
-// With no top-k. `total` is the row's mass, as a multiple of the best entry's.
+// With top-p and no top-k. `total` is the row's mass, as a multiple of the best entry's.
 template <typename Bits>
 JAX_TOPK_DEVICE Mass weigh_row(const CandidatesPlan& plan, const Row<Bits>& row, Cluster cluster,
                                float top_p, float total, Survivors<Bits>& kept) {
@@ -34,11 +34,9 @@ JAX_TOPK_DEVICE Mass weigh_row(const CandidatesPlan& plan, const Row<Bits>& row,
   clear(&storage.candidates.bands);
   clear(&storage.nucleus);
   __syncthreads();
-  if (top_p < 1) {
-    Nucleus nucleus(row, cluster, kept.by_mass, plan, storage.nucleus);
-    const Mass mass = nucleus.find(top_p, total, kept.range.last);
-    if (kept.meets_min_p(kept.range.last)) return mass;
-  }
+  Nucleus nucleus(row, cluster, kept.by_mass, plan, storage.nucleus);
+  const Mass mass = nucleus.find(top_p, total, kept.range.last);
+  if (kept.meets_min_p(kept.range.last)) return mass;
   Summary own;
   for_each_entry(row, cluster, [&](uint32_t bits, uint32_t) {
     const float logit = kept.by_mass.logit_of_bits(bits);
@@ -60,7 +58,7 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   const int32_t* top_tokens = problem.top_tokens + row.number * problem.num_top;
   const float total = expf(-problem.top[row.number * problem.num_top]);
   uint32_t most = max_survivors(request, row.length());
-  if (most == row.length() && !(request.top_p < 1 || request.min_p > 0)) return;
+  if (most <= kMaxTop || (most == row.length() && !(request.top_p < 1))) return;
   const KeyIndex first = item_of(top_tokens[0]);
   Survivors<Bits> kept = survivors_from<Bits>(problem, request, first, most);
   const float best = kept.by_mass.logit(first);

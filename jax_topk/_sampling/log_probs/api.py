@@ -91,12 +91,14 @@ def log_probs(
         )
     tokens = checked_indices("tokens", tokens[..., None], vocabulary.size)[..., 0]
     num_top = arguments.static_size("num_top", arguments.static_int("num_top", num_top))
-    return _log_probs(Operands(logits, request, tokens), Options(filters, num_top, vocabulary))
+    return _log_probs(
+        Operands(logits, request, tokens), Options(filters, num_top, vocabulary, num_top > 0)
+    )
 
 
 def _of_whole_rows(operands: Operands, options: Options) -> Results:
     n = operands.logits.shape[-1]
-    whole = Options(options.filters, min(options.num_top, n), Vocabulary(n, None))
+    whole = options._replace(num_top=min(options.num_top, n), vocabulary=Vocabulary(n, None))
     return log_probs_of(operands, whole)
 
 

@@ -14,15 +14,17 @@ from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.operation import Operation, Target
 from jax_topk._core.primitive import jvp_in
 from jax_topk._core.rows import rows_like
-from jax_topk._core.rowwise import full_type, rowwise, unshared
+from jax_topk._core.rowwise import full_type, has_rows_up_to, rowwise, unshared
 from jax_topk._sampling.log_probs.reference import (
     Operands,
     Options,
     Results,
+    keeps_only_best,
     log_probs_in_xla,
     survivors,
 )
-from jax_topk._sampling.reference import is_greedy, log_ratios, without_nans
+from jax_topk._sampling.reference import log_ratios, without_nans
+from jax_topk._select import tuning
 from jax_topk._select.keys import as_native_floats
 
 # The limits of the FFI target, as in cuda/ops/logits/logits.h.
@@ -52,7 +54,7 @@ def _in_cuda(operands: Operands, options: Options) -> list[jax.Array]:
         _result_types(full_type(logits, *settings), options),
         logits.ndim - 1,
         in_words=True,
-        has_filter=options.has_filter(),
+        has_filter=options.filters.max_k is not None,  # min_p alone takes no second launch.
     )
 
 
@@ -66,10 +68,22 @@ def _why_unsuitable(operands: Operands, options: Options) -> str | None:
     return why_too_wide(operands, options)
 
 
+def _beats_xla(operands: Operands, options: Options) -> bool:
+    """With nothing to rank, XLA has only a few plain reductions to do."""
+    if options.gives_top or options.filters.max_k is not None:
+        return True
+    n = operands.logits.shape[-1]
+    if n in tuning.MIDDLING_LOG_PROBS_ROWS:
+        return has_rows_up_to(operands, tuning.MAX_MIDDLING_ROWS_FOR_KERNEL)
+    has_min_p = options.filters.has_min_p
+    giant = tuning.MIN_GIANT_UNRANKED_ROW if has_min_p else tuning.MIN_GIANT_UNFILTERED_ROW
+    return n < giant or not has_rows_up_to(operands, tuning.MAX_FEW_ROWS)
+
+
 _log_probs_p = Operation(
     "jax_topk_log_probs",
     rowwise(_in_xla, _result_types, keeps_scalars=True),
-    native_kernel("cuda", _in_cuda, _why_unsuitable),
+    native_kernel("cuda", _in_cuda, _why_unsuitable, _beats_xla),
 )
 
 
@@ -87,12 +101,13 @@ def _tangents(
     logits, temperature = without_nans(operands.logits), operands.request.temperature
     vocabulary, log_of_best = options.vocabulary, results.top[..., :1]
     best = vocabulary.take(logits, results.top_tokens[..., :1])
-    greedy = is_greedy(lax.stop_gradient(best[..., 0]), lax.stop_gradient(temperature))[..., None]
-    is_kept = survivors(lax.stop_gradient(operands), options) & ~greedy
-    best = jnp.where(greedy, 0, best)
+    fixed, fixed_best = lax.stop_gradient((operands, best))
+    is_alone = keeps_only_best(fixed_best, fixed.request)
+    is_kept = survivors(fixed, fixed_best, options) & ~is_alone
+    best = jnp.where(is_alone, 0, best)
 
     def ratios_of(logits: jax.Array, temperature: jax.Array) -> jax.Array:
-        divisor = jnp.where(greedy, 1, temperature[..., None])
+        divisor = jnp.where(is_alone, 1, temperature[..., None])
         return log_ratios(jnp.where(is_kept, logits.astype(best.dtype), best), best, divisor)
 
     ratios, by_ratios = jvp_in(ratios_of, (operands.logits, temperature), moved)

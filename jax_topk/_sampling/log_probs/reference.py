@@ -7,7 +7,14 @@ import jax.numpy as jnp
 
 from jax_topk._core.rows import columns_of
 from jax_topk._sampling import primitive as sampler
-from jax_topk._sampling.reference import Request, divide, is_greedy, log_ratios, without_nans
+from jax_topk._sampling.reference import (
+    Request,
+    divide,
+    is_greedy,
+    log_ratios,
+    meets_min_p,
+    without_nans,
+)
 from jax_topk._sampling.vocabulary import Vocabulary
 from jax_topk._select.keys import to_keys
 
@@ -22,6 +29,7 @@ class Options(NamedTuple):
     filters: sampler.Options
     num_top: int  # From 1 to the vocabulary's size.
     vocabulary: Vocabulary  # It is split only if there is no filter.
+    gives_top: bool  # Or else only a derivative reads the top, and XLA can drop it if none does.
 
     @property
     def implementation(self) -> str | None:
@@ -49,37 +57,53 @@ def rank_of(tokens: jax.Array, logits: jax.Array, vocabulary: Vocabulary) -> jax
     return jnp.where(exists, vocabulary.sum(is_ahead.astype(jnp.int32)), -1)
 
 
-def _survives_dividing(logits: jax.Array, temperature: jax.Array) -> jax.Array:
-    return divide(logits, temperature[..., None]) > -jnp.inf
+def _survives_unranked(
+    logits: jax.Array, best: jax.Array, request: Request, options: Options
+) -> jax.Array:
+    """With neither top_k nor top_p, in a row that keeps more than its best entry."""
+    is_kept = divide(logits, request.temperature[..., None]) > -jnp.inf
+    return is_kept & meets_min_p(logits, best, request) if options.filters.has_min_p else is_kept
 
 
-def survivors(operands: Operands, options: Options) -> jax.Array:
-    """A mask, for the rows that are not greedy."""
+def survivors(operands: Operands, best: jax.Array, options: Options) -> jax.Array:
+    """A mask, for the rows that keep more than their best entry."""
     logits, request, _ = operands
-    if options.has_filter():
-        return sampler.filter_logits_p((logits, request), options.filters) > -jnp.inf
-    return _survives_dividing(without_nans(logits), request.temperature)
+    if options.filters.max_k is None:
+        return _survives_unranked(without_nans(logits), best, request, options)
+    return sampler.filter_logits_p((logits, request), options.filters) > -jnp.inf
+
+
+def keeps_only_best(best: jax.Array, request: Request) -> jax.Array:
+    return (is_greedy(best[..., 0], request.temperature) | (request.min_p > 1))[..., None]
+
+
+def _top(logits: jax.Array, options: Options, is_cpu: bool) -> tuple[jax.Array, jax.Array]:
+    if options.gives_top or options.vocabulary.axis_name is not None:
+        return options.vocabulary.best(logits, options.num_top, options.implementation)
+    best = logits.max(-1, keepdims=True)
+    if is_cpu:  # There top_k is quicker than another reduction.
+        return best, options.vocabulary.best(logits, 1, options.implementation)[1]
+    places = jnp.where(logits == best, columns_of(logits), logits.shape[-1] - 1)
+    return best, places.min(-1, keepdims=True)
 
 
 def log_probs_in_xla(operands: Operands, options: Options, is_cpu: bool = False) -> Results:
-    """A row that is not greedy keeps a prefix of its ranking, so a rank tells what survives."""
-    logits, temperature = without_nans(operands.logits), operands.request.temperature
+    """A row keeps a prefix of its ranking, so a rank tells what survives."""
+    logits, request = without_nans(operands.logits), operands.request
     tokens, vocabulary = operands.tokens[..., None], options.vocabulary
-    ranked, top_tokens = vocabulary.best(logits, options.num_top, options.implementation)
-    best, is_kept = ranked[..., :1], survivors(operands, options)
-    if is_cpu and options.num_top == 1:  # If `top` goes unused, XLA can then drop the ranking.
-        best = logits.max(-1, keepdims=True)
-    masses = jnp.exp(log_ratios(logits, best, temperature[..., None]))
+    ranked, top_tokens = _top(logits, options, is_cpu)
+    best, temperature = ranked[..., :1], request.temperature[..., None]
+    is_kept, is_alone = survivors(operands, best, options), keeps_only_best(best, request)
+    masses = jnp.exp(log_ratios(logits, best, temperature))
     log_total = jnp.log(vocabulary.sum(jnp.where(is_kept, masses, 0)))
-    greedy = is_greedy(best[..., 0], temperature)[..., None]
 
     def log_prob(logits: jax.Array, ranks: jax.Array) -> jax.Array:
-        found = jnp.where(greedy, 0, log_ratios(logits, best, temperature[..., None]) - log_total)
-        if options.has_filter():
+        found = jnp.where(is_alone, 0, log_ratios(logits, best, temperature) - log_total)
+        if options.filters.max_k is None:  # That saves a pass.
+            survives = _survives_unranked(logits, best, request, options)
+        else:
             survives = ranks < vocabulary.sum(is_kept.astype(jnp.int32))
-        else:  # That saves a pass.
-            survives = _survives_dividing(logits, temperature)
-        return jnp.where(jnp.where(greedy, ranks == 0, (ranks >= 0) & survives), found, -jnp.inf)
+        return jnp.where(jnp.where(is_alone, ranks == 0, (ranks >= 0) & survives), found, -jnp.inf)
 
     rank = rank_of(tokens, logits, vocabulary)
     top = log_prob(ranked, columns_of(ranked))

@@ -186,7 +186,7 @@ const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, E
 }
 
 const char* emulate_log_probs(const TopKShape* shape, const DeviceLimits* device, ElementType type,
-                              const void* logits, const uint32_t* settings, bool has_filter,
+                              const void* logits, const uint32_t* settings, bool has_ranked_rows,
                               uint32_t num_top, float* chosen, int32_t* rank, float* top,
                               int32_t* top_tokens, int64_t* bytes_read) {
   LogProbsProblem problem{{whole_rows(*shape, type, true, logits), type, kLogProbsWords},
@@ -197,7 +197,7 @@ const char* emulate_log_probs(const TopKShape* shape, const DeviceLimits* device
                           top_tokens};
   for (int i = 0; i < kLogProbsWords; ++i) problem.settings[i] = {settings + i, kLogProbsWords};
   Stream stream = stream_watching(problem.input, *device);
-  launch_log_probs(stream, problem, has_filter, *device);
+  launch_log_probs(stream, problem, has_ranked_rows, *device);
   *bytes_read = stream.bytes_read();
   return stream.error();
 }
