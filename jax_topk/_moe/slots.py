@@ -36,6 +36,13 @@ def filled_or_last(indices: jax.Array, rows: int) -> jax.Array:
     return jnp.where((indices >= 0) & (indices < rows), indices, rows)
 
 
+def first_slots(indices: jax.Array, m: int) -> jax.Array:
+    """For each slot, the first that names the same row. For an empty one, their number."""
+    count, rows = len(indices), filled_or_last(indices, m)
+    firsts = jnp.full(m + 1, count, jnp.int32)
+    return firsts.at[rows].min(jnp.where(rows < m, jnp.arange(count, dtype=jnp.int32), count))[rows]
+
+
 def count_below(ascending: jax.Array, values: jax.Array, *, unroll: bool = False) -> jax.Array:
     """`jnp.searchsorted`, which before jax 0.12 fails in a shard_map over only some mesh axes."""
     length = len(ascending)

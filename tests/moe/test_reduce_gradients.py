@@ -93,6 +93,20 @@ def test_few_rows_in_use_and_narrow_rows(backend, case):
     check(case, backend.name)
 
 
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, jnp.float16])
+def test_a_few_repeated_rows_of_many_are_summed_before_they_are_rounded(backend, dtype):
+    indices = np.array([[7, 7, -1], [99, 7, 100], [0, 7, 99]], "i4")
+    weights = np.array([[2048, 1, 5], [2, 1, 5], [3, -2048, 4]], F32)
+
+    def total(x):
+        y = reduce_grouped(x, indices, weights, split_axis=0, implementation=backend.name)
+        return y.sum(dtype=F32)
+
+    want = np.zeros((2, 100, 3), dtype)
+    want[:, 0], want[:, 7], want[:, 99] = 3, 2, 6
+    assert_same_bits(jax.jit(jax.grad(total))(np.full(want.shape, np.nan, dtype)), want)
+
+
 FEW_SLOTS = [
     Reduction(rows=3, width=256, tokens=2, slots=1),
     Reduction("bf16", rows=4, width=700, tokens=9, slots=5, scale=0.5),

@@ -10,8 +10,8 @@ from jax import lax
 from jax_topk._core.bits import bit_width
 from jax_topk._moe.reduce import flexpoint, fused
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
-from jax_topk._moe.reduce.tuning import MAX_ORDERED_TERMS, XLA_UNROLL
-from jax_topk._moe.slots import filled_or_last
+from jax_topk._moe.reduce.tuning import MAX_ORDERED_TERMS, XLA_ROWS_PER_SLOT_TO_SKIP, XLA_UNROLL
+from jax_topk._moe.slots import filled_or_last, first_slots
 from jax_topk.mx import _reference as mx_reference
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._format import Format
@@ -35,10 +35,13 @@ def _may_regroup(terms: Any) -> bool:
 
 
 def sum_splits(x: Any) -> jax.Array:
-    values = mx_reference.decode(x) if isinstance(x, MXArray) else x.astype(jnp.float32)
-    if isinstance(splits := values.shape[0], int) and splits <= MAX_ORDERED_TERMS:
-        return sum(values[1:], values[0]) if splits else values.sum(0)
-    if _may_regroup(splits):
+    values = mx_reference.decode(x) if isinstance(x, MXArray) else x
+    if isinstance(splits := values.shape[0], int) and 0 < splits <= MAX_ORDERED_TERMS:
+        # Widened all at once, they would be written out on a CPU.
+        first, *rest = (values[split].astype(jnp.float32) for split in range(splits))
+        return sum(rest, first)
+    values = values.astype(jnp.float32)
+    if isinstance(splits, int):
         return values.sum(0)
     return lax.fori_loop(1, splits, lambda split, total: total + values[split], values[0])
 
@@ -136,11 +139,35 @@ def _sum_by_row(rows: jax.Array, terms: jax.Array, m: int, scatter_is_ordered: b
     return jnp.where(lasts[:, None] >= 0, _running_sums(rows, terms[order])[lasts], zeros)
 
 
+def _sum_named_rows(
+    rows: jax.Array, terms: jax.Array, x: jax.Array, scatter_is_ordered: bool
+) -> jax.Array:
+    """The gradient of `x`, with no float32 array of its size: a row's first slot holds its sum."""
+    count, m = len(rows), x.shape[1]
+    firsts = first_slots(rows, m)
+    sums = _sum_by_row(firsts, terms, count, scatter_is_ordered).astype(x.dtype)
+    targets = jnp.where(firsts == lax.iota(jnp.int32, count), rows, m)
+    dx = jnp.zeros_like(sums, shape=x.shape[1:]).at[targets].set(sums, mode="drop")
+    return jnp.broadcast_to(dx, x.shape)
+
+
+def _is_linear(operands: Operands, options: Options) -> bool:
+    return operands.scale is None and options.activation is None
+
+
+def _names_few_16_bit_rows(operands: Operands, slots: Any) -> bool:
+    m = operands.x.shape[1]
+    is_few = isinstance(m * slots, int) and 0 < slots * XLA_ROWS_PER_SLOT_TO_SKIP <= m
+    return is_few and bit_width(operands.x.dtype) == 16
+
+
 def pull_back_rows(
     operands: Operands, options: Options, wanted: Gradients, row_gradients: jax.Array
 ) -> tuple[jax.Array | None, jax.Array | None]:
     """The gradients of `x` and `scale`, from those of the activated rows."""
     m = operands.x.shape[1]
+    if wanted.x and _is_linear(operands, options):  # It needs no mask, which is slow on a CPU.
+        return jnp.broadcast_to(round_to(row_gradients, operands.x.dtype), operands.x.shape), None
     is_named = jnp.ones(m, bool)
     if operands.indices is not None:
         rows = filled_or_last(operands.indices, m)
@@ -177,13 +204,21 @@ def backward(
 ) -> Gradients:
     """`dy` is the gradient of the sum over slots."""
     row_gradients = dy = dy.astype(jnp.float32)
+    dweights = _pull_back_weights(operands, options, dy) if wanted.weights else None
     if operands.indices is not None:
         m, shape = operands.x.shape[1], (*operands.indices.shape, dy.shape[1])
         terms = jnp.broadcast_to(dy[:, None], shape)
         if operands.weights is not None:
             terms *= operands.weights.astype(jnp.float32)[..., None]
         rows = filled_or_last(operands.indices, m).ravel()
-        row_gradients = _sum_by_row(rows, terms.reshape(rows.size, shape[2]), m, scatter_is_ordered)
-    dweights = _pull_back_weights(operands, options, dy) if wanted.weights else None
+        terms = terms.reshape(rows.size, shape[2])
+        if (
+            wanted.x
+            and _is_linear(operands, options)
+            and _names_few_16_bit_rows(operands, rows.size)
+        ):
+            named = _sum_named_rows(rows, terms, operands.x, scatter_is_ordered)
+            return Gradients(named, dweights, None)
+        row_gradients = _sum_by_row(rows, terms, m, scatter_is_ordered)
     dx, dscale = pull_back_rows(operands, options, wanted, row_gradients)
     return Gradients(dx, dweights, dscale)

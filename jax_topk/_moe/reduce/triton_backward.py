@@ -18,7 +18,7 @@ from jax_topk._moe.reduce.triton_backward_kernels import (
 )
 from jax_topk._moe.reduce.triton_rows import Source, source_of, stride_of
 from jax_topk._moe.reduce.tuning import tuning
-from jax_topk._moe.slots import filled_or_last, group_slots
+from jax_topk._moe.slots import filled_or_last, first_slots, group_slots
 from jax_topk.mx._storage import buffer_shapes, from_buffers, storage, storage_of, to_buffers
 
 
@@ -79,13 +79,6 @@ def _weight_gradients(dots: jax.Array, operands: Operands, spec: Spec) -> jax.Ar
     return jnp.where(is_filled, total, 0).astype(operands.weights.dtype)
 
 
-def _first_slots(indices: jax.Array, m: int) -> jax.Array:
-    """For each slot, the first that names the same row. For an empty one, their number."""
-    count, rows = len(indices), filled_or_last(indices, m)
-    firsts = jnp.full(m + 1, count, jnp.int32)
-    return firsts.at[rows].min(jnp.where(rows < m, jnp.arange(count, dtype=jnp.int32), count))[rows]
-
-
 def _run_kernels(
     operands: Operands, dy: jax.Array, options: Options, wanted: Gradients
 ) -> Gradients:
@@ -98,7 +91,7 @@ def _run_kernels(
     if operands.indices is not None and not spec.searched_slots:
         groups = operands.indices.reshape(-1, slots)
         if spec.skips_rows:
-            groups = jax.vmap(lambda own: _first_slots(own, source.rows))(groups)
+            groups = jax.vmap(lambda own: first_slots(own, source.rows))(groups)
         inverse = group_slots(groups, spec.groups, on_gpu=True)
     dots_shape = _floats(stack, spec.column_tiles, slots) if wanted.weights else None
     sums = dots = None

@@ -6,6 +6,8 @@ from jax_topk._core.capability import tuning_for
 
 # Slots in one fused pass of the reference. More would mean fewer passes, but longer to compile.
 XLA_UNROLL = 8
+# From this many rows for each slot, the reference sums a 16-bit gradient only where it is named.
+XLA_ROWS_PER_SLOT_TO_SKIP = 4
 # A sum of up to this many slots or splits is promised to be made in order.
 MAX_ORDERED_TERMS = 64
 # A kernel deals a longer one out to lanes, and adds those in pairs. These numbers decide how it
