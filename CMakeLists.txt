@@ -32,7 +32,8 @@ function(add_ffi_module name description)
 endfunction()
 
 add_ffi_module(_cpu "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
-               cpu/dispatch.cc cpu/merge.cc cpu/module.cc cpu/select.cc cpu/temper.cc cpu/top_k.cc)
+               cpu/dispatch.cc cpu/merge.cc cpu/module.cc cpu/ranks.cc cpu/select.cc
+               cpu/temper.cc cpu/top_k.cc)
 
 include(cmake/cuda.cmake)
 if(JAX_TOPK_WITH_CUDA)

@@ -2,9 +2,11 @@
 #include <nanobind/nanobind.h>
 
 #include "common/merge_ffi.h"
+#include "common/ranks_ffi.h"
 #include "common/top_k_ffi.h"
 #include "dispatch.h"
 #include "merge.h"
+#include "ranks.h"
 #include "temper.h"
 #include "top_k.h"
 
@@ -32,6 +34,16 @@ ffi::Error run_merge(ffi::ThreadPool pool, const MergeProblem& problem) {
 constexpr auto kDecodeMerge = decode_merge<ffi::ThreadPool, run_merge>;
 XLA_FFI_DEFINE_HANDLER(kMerge, kDecodeMerge,
                        binding_of<ffi::ThreadPool>(kDecodeMerge, {"largest"}));
+
+ffi::Error run_max_over_ranks(ffi::ThreadPool pool, const RanksProblem& problem) {
+  if (!problem.winners) return mismatch("max_over_ranks");
+  cpu_max_over_ranks(problem, workers_of(pool));
+  return ffi::Error::Success();
+}
+
+constexpr auto kDecodeRanks = decode_ranks<ffi::ThreadPool, run_max_over_ranks>;
+XLA_FFI_DEFINE_HANDLER(kMaxOverRanks, kDecodeRanks,
+                       binding_of<ffi::ThreadPool>(kDecodeRanks, {"axis"}));
 
 // `temperatures` is [*batch, 1], or one for all rows.
 ffi::Error run_temper(ffi::ThreadPool pool, ffi::AnyBuffer logits,
@@ -88,6 +100,7 @@ NB_MODULE(_cpu, module) {
     nanobind::dict handlers;
     for (const auto& [target, handler] : {std::pair{"jax_topk_top_k", jax_topk::kTopK},
                                           {"jax_topk_merge", jax_topk::kMerge},
+                                          {"jax_topk_max_over_ranks", jax_topk::kMaxOverRanks},
                                           {"jax_topk_temper", jax_topk::kTemper},
                                           {"jax_topk_dispatch", jax_topk::kDispatch}}) {
       handlers[target] = nanobind::capsule(reinterpret_cast<void*>(handler));

@@ -17,5 +17,9 @@ constexpr int kMaxUnevenPartitions = 8;
 constexpr int64_t kTaskEntries = 1 << 16, kPartEntries = 1 << 18;
 // Sorting an item costs about as much as reading this many entries.
 constexpr int64_t kSortingCost = 16;
+// Columns whose ranks are read side by side. More would not stay in the first cache.
+constexpr int kRanksTile = 512;
+// Fewer columns fill no vector. They are gathered if they are short, and else read one by one.
+constexpr int kMinAdjacentColumns = 16, kMaxGatheredRanks = 64;
 
 }  // namespace jax_topk

@@ -104,8 +104,9 @@ def test_every_ffi_target_is_called_by_a_saved_program():
     [
         lambda x: jax_topk.filter_logits(x, temperature=0.7),
         lambda x: jax_topk.dispatch(x, x.astype("i4"), 3).rows,
+        lambda x: jax_topk.max_over_ranks(x, stacked=True),
     ],
-    ids=["filter_logits", "dispatch"],
+    ids=["filter_logits", "dispatch", "max_over_ranks"],
 )
 def test_some_programs_for_a_cpu_are_saved_with_no_check_disabled(function):
     x = jax.device_put(make_rows("few values", (5, 4)), jax.devices("cpu")[0])

@@ -24,6 +24,7 @@ def through_jax(name, platform):
 
 THROUGH_JAX = [
     pytest.param(through_jax("xla", "cpu"), id="xla"),
+    pytest.param(through_jax(None, "cpu"), id="cpu"),
     on_gpu(through_jax("xla", "gpu"), "gpu-xla"),
     on_gpu(through_jax("cuda", "gpu"), "gpu-cuda"),
 ]
@@ -75,6 +76,12 @@ def test_special_values(run, dtype):
     for rows in (x, np.tile(x, (7, 1))):
         assert run(rows)[1].tolist() == [0, 1, 0, 1, 1]
         check(run, rows)
+
+
+@in_jax
+@pytest.mark.parametrize("shape", [(70001, 3, 1), (9000, 5, 7), (3, 50, 1025), (1, 300, 513)])
+def test_enough_entries_for_several_threads(run, shape):
+    check(run, make_rows("few values", shape, BF16), axis=1)
 
 
 @in_jax

@@ -1,8 +1,6 @@
 // The largest value over the ranks and the first rank that holds it, in one read.
 #include "ops/ranks/ranks.h"
 
-#include <type_traits>
-
 #include "arch/floats.cuh"
 #include "arch/shared_memory.cuh"
 #include "arch/vector.cuh"
@@ -13,32 +11,12 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kInFlight = 4;
 
-// Unlike top-k's keys, these follow numpy.argmax: the larger wins, all NaNs tie above everything,
-// and the two zeros tie.
 template <ElementType kType>
-struct Element {
-  using Bits = std::conditional_t<bytes_of(kType) == 2, uint16_t, uint32_t>;
-
-  JAX_TOPK_DEVICE static int32_t key(uint32_t bits) {
-    if constexpr (kType == ElementType::kInt32) {
-      return bits;
-    } else if constexpr (kType == ElementType::kUint32) {
-      return bits ^ 0x80000000u;
-    } else {
-      constexpr uint32_t kSign = 1u << (8 * sizeof(Bits) - 1);
-      constexpr int32_t kInfinity = make_codec(kType, false).padding;
-      const int32_t magnitude = bits & (kSign - 1);
-      if (magnitude > kInfinity) return INT32_MAX;
-      return bits & kSign ? -magnitude : magnitude;
-    }
-  }
-
-  JAX_TOPK_DEVICE static uint32_t as_float32(uint32_t bits) {
-    if constexpr (kType == ElementType::kInt32) return __float_as_uint(static_cast<int32_t>(bits));
-    if constexpr (kType == ElementType::kUint32) return __float_as_uint(bits);
-    return __float_as_uint(to_float<Bits>(bits, kType));
-  }
-};
+JAX_TOPK_DEVICE uint32_t as_float32(uint32_t bits) {
+  if constexpr (kType == ElementType::kInt32) return __float_as_uint(static_cast<int32_t>(bits));
+  if constexpr (kType == ElementType::kUint32) return __float_as_uint(bits);
+  return __float_as_uint(to_float<BitsOf<kType>>(bits, kType));
+}
 
 struct Winner {
   int32_t key;
@@ -56,7 +34,7 @@ JAX_TOPK_DEVICE Vector<Bits> load_unit(const Bits* first) {
 template <ElementType kType, int kLength>
 JAX_TOPK_DEVICE void scan_ranks(const RanksProblem& problem, int64_t first, uint32_t slice,
                                 uint32_t slices, Winner (&best)[kLength]) {
-  using Bits = typename Element<kType>::Bits;
+  using Bits = BitsOf<kType>;
   const int64_t outer = problem.outer == 1 ? 0 : first / problem.inner;
   const Bits* x = static_cast<const Bits*>(problem.x) + first;
   x += outer * (problem.ranks - 1) * problem.inner;
@@ -75,7 +53,7 @@ JAX_TOPK_DEVICE void scan_ranks(const RanksProblem& problem, int64_t first, uint
       if (rank >= ranks) break;
 #pragma unroll
       for (int place = 0; place < kLength; ++place) {
-        const Winner entry{Element<kType>::key(units[i][place]), units[i][place], rank};
+        const Winner entry{argmax_key<kType>(units[i][place]), units[i][place], rank};
         if ((i == 0 && done == slice) || entry.key > best[place].key) best[place] = entry;
       }
     }
@@ -108,14 +86,14 @@ JAX_TOPK_DEVICE void merge_slices(Winner (&best)[kLength], uint32_t units) {
 template <ElementType kType, int kLength>
 JAX_TOPK_DEVICE void write_winners(const RanksProblem& problem, int64_t first,
                                    const Winner (&best)[kLength]) {
-  using Bits = typename Element<kType>::Bits;
+  using Bits = BitsOf<kType>;
   Pack<Bits, kLength> values;
   Pack<int32_t, kLength> ranks;
   Pack<uint32_t, 2 * kLength> pairs;
 #pragma unroll
   for (int place = 0; place < kLength; ++place) {
     values.elements[place] = best[place].bits, ranks.elements[place] = best[place].rank;
-    pairs.elements[2 * place] = Element<kType>::as_float32(best[place].bits);
+    pairs.elements[2 * place] = as_float32<kType>(best[place].bits);
     pairs.elements[2 * place + 1] = __float_as_uint(best[place].rank);
   }
   if (!problem.winners)
@@ -162,13 +140,7 @@ void launch(Stream& stream, const RanksProblem& problem, const DeviceLimits& dev
 
 void launch_max_over_ranks(Stream& stream, const RanksProblem& problem,
                            const DeviceLimits& device) {
-  using Type = ElementType;
-  const auto chosen = problem.type == Type::kFloat32    ? launch<Type::kFloat32>
-                      : problem.type == Type::kBfloat16 ? launch<Type::kBfloat16>
-                      : problem.type == Type::kFloat16  ? launch<Type::kFloat16>
-                      : problem.type == Type::kInt32    ? launch<Type::kInt32>
-                                                        : launch<Type::kUint32>;
-  chosen(stream, problem, device);
+  with_element_type(problem.type, [&](auto type) { launch<type>(stream, problem, device); });
 }
 
 }  // namespace jax_topk

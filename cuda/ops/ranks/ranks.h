@@ -3,7 +3,7 @@
 
 #include "arch/device_limits.h"
 #include "arch/stream.h"
-#include "common/keys.h"
+#include "common/ranks_problem.h"
 
 namespace jax_topk {
 
@@ -16,17 +16,6 @@ struct RanksTuning {
 };
 
 constexpr TuningRow<RanksTuning> kRanksTuning[] = {{90}};  // Measured on an H100.
-
-// `x` is [outer, ranks, inner], and the results are [outer, inner].
-struct RanksProblem {
-  int64_t outer;
-  int64_t inner;
-  int32_t ranks;
-  ElementType type;
-  const void* x;
-  void* values;  // Pairs of float32 value and rank, if `winners` is null.
-  int32_t* winners;
-};
 
 void launch_max_over_ranks(Stream& stream, const RanksProblem& problem, const DeviceLimits& device);
 

@@ -15,7 +15,7 @@ from jax_topk._core.operation import Operation, Rules, Target
 from jax_topk._core.placement import spec_of, with_spec
 from jax_topk._select import tuning
 from jax_topk._select.keys import NATIVE_TYPES
-from jax_topk._select.ranks.reference import max_over_ranks_reference, take_rank
+from jax_topk._select.ranks.reference import max_over_ranks_reference, stack, take_rank
 
 _call = partitionable_call("jax_topk_max_over_ranks")
 
@@ -62,9 +62,14 @@ def _jvp(bind: Any, x: jax.Array, moved: jax.Array | None, options: Options) -> 
     return results, [jnp.where(np.array([True, False]), tangent.astype(jnp.float32)[..., None], 0)]
 
 
-def _in_cuda(x: jax.Array, options: Options) -> list[jax.Array]:
+def _in_a_kernel(x: jax.Array, options: Options) -> list[jax.Array]:
     types = _result_types(jax.typeof(x), options)
     return _call([x], types, options.axis, axis=np.int32(options.axis))
+
+
+def _on_a_cpu(x: jax.Array, options: Options) -> list[jax.Array]:
+    results = _in_a_kernel(x, options._replace(stacked=False))
+    return [stack(*results)] if options.stacked else results
 
 
 def _why_unsuitable(x: jax.Array, _: Options) -> str | None:
@@ -82,5 +87,6 @@ def _beats_xla(x: jax.Array, options: Options) -> bool:
 max_over_ranks_p = Operation(
     "jax_topk_max_over_ranks",
     Rules(_in_xla, _result_types, _with_whole_ranks, _batch, _jvp),
-    native_kernel("cuda", _in_cuda, _why_unsuitable, _beats_xla),
+    native_kernel("cuda", _in_a_kernel, _why_unsuitable, _beats_xla),
+    native_kernel(None, _on_a_cpu, _why_unsuitable, platform="cpu", is_exported=False),
 )

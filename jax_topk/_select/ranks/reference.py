@@ -21,6 +21,10 @@ def take_rank(x: jax.Array, ranks: jax.Array, axis: int) -> jax.Array:
     return take_or(jnp.moveaxis(x, axis, -1), ranks[..., None], jnp.zeros((), x.dtype))[..., 0]
 
 
+def stack(values: jax.Array, ranks: jax.Array) -> jax.Array:
+    return jnp.stack([values.astype(jnp.float32), ranks.astype(jnp.float32)], -1)
+
+
 def _exact_order(x: jax.Array) -> jax.Array:
     """Integers that order as numpy.argmax does: the zeros tie, and NaNs tie above all."""
     keys = to_keys(x, largest=False)
@@ -65,6 +69,4 @@ def max_over_ranks_reference(
         values, ranks = _by_argmax(x, axis)
     else:
         values, ranks = _first_largest(x, axis, (lambda x: x) if keeps_subnormals else _exact_order)
-    if stacked:
-        return [jnp.stack([values.astype(jnp.float32), ranks.astype(jnp.float32)], -1)]
-    return [values, ranks]
+    return [stack(values, ranks)] if stacked else [values, ranks]
