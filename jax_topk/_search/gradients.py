@@ -10,6 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jax_topk._core.pullback import tangent_of
 from jax_topk._moe.dispatch.reference import take_or_zero
+from jax_topk._moe.matmul.problem import uses_tensor_cores
 from jax_topk._moe.reduce import problem as reduction
 from jax_topk._moe.reduce.primitive import BackwardOptions, backward_p, float_sum_p
 from jax_topk._search import tuning
@@ -80,13 +81,54 @@ def _pull_back_heads(search: Search, indices: jax.Array, dy: jax.Array, options:
     return dqueries, dkeys.astype(keys.dtype)
 
 
-def _pull_back(search: Search, indices: jax.Array, dy: jax.Array, options: Options) -> Search:
+def _pull_back_winners(
+    search: Search, indices: jax.Array, dy: jax.Array, options: Options
+) -> Search:
     has_heads = search.queries.head_weights is not None
     pull_back = _pull_back_heads if has_heads else _pull_back_plain
     dqueries, dkeys = pull_back(search, indices, dy, options)
     if (dbias := search.keys.bias) is not None:
         dbias = _add_to_keys(dbias[:, None], indices, dy, jnp.ones_like(dy[:, :1]), options)[:, 0]
     return Search(dqueries, Keys(dkeys, dbias))
+
+
+def _pull_back_all(search: Search, indices: jax.Array, dy: jax.Array, options: Options) -> Search:
+    """Through every score, as plain JAX does.
+
+    There a loser's zero times an infinity would be NaN. So what is not finite is set to zero, and
+    the winners that it had a part in pass on NaN.
+    """
+    queries, keys = Queries(*search.queries[:2]), search.keys
+    is_finite = jnp.isfinite(keys.vectors).all(1)[indices]
+    for x in jax.tree.leaves(queries):
+        is_finite &= jnp.isfinite(x).all(tuple(range(1, x.ndim)))[:, None]
+
+    @jax.vmap
+    def spread(values: jax.Array, places: jax.Array) -> jax.Array:
+        zeros = jnp.zeros(keys.vectors.shape[0], values.dtype)
+        return zeros.at[places].set(values, mode="drop", wrap_negative_indices=False)
+
+    def scores(own: Search) -> jax.Array:
+        found = scores_of(own, options.precision, spread(indices >= 0, indices)[:, None])
+        if queries.head_weights is None:
+            return found
+        sums = own.queries.vectors.sum((1, 2))[:, None] + own.keys.vectors.sum(1)[None]
+        return found + 0 * sums.astype(found.dtype)  # A way around the relu, for NaN alone.
+
+    finite = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), Search(queries, keys))
+    return jax.vjp(scores, finite)[1](spread(jnp.where(is_finite, dy, jnp.nan), indices))[0]
+
+
+def _are_many_winners(search: Search, options: Options) -> bool:
+    """Whether products with all the keys fit, and are quicker than gathering the winners'."""
+    (count, heads, depth), n = search.queries.vectors.shape, search.keys.vectors.shape[0]
+    has_heads = search.queries.head_weights is not None
+    is_fast = uses_tensor_cores(search.product_type(), options.precision)
+    size = 4 * count * n * (1 + 3 * heads * has_heads)
+    product = depth * (1 if is_fast else tuning.SLOW_MULTIPLICATION) + tuning.STORED_PRODUCT
+    entry = tuning.GATHERED_ENTRY_FOR_HEADS if has_heads else tuning.GATHERED_ENTRY
+    fits = isinstance(size, int) and size <= tuning.ROOM_BYTES
+    return fits and n * heads * product <= options.k * depth * entry
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -102,7 +144,8 @@ def _find_best_jvp(options: Options, primals: tuple[Search], tangents: tuple[Sea
         return _scores_of_own_keys(search.queries, own, indices >= 0, options.precision)
 
     def backward(search: Search, indices: jax.Array, dy: jax.Array, _: Any) -> Search:
-        return _pull_back(search, indices, dy, options)
+        pull_back = _pull_back_all if _are_many_winners(search, options) else _pull_back_winners
+        return pull_back(search, indices, dy, options)
 
     by_scores = tangent_of(scores, primals[0], indices, tangents[0], again, backward)
     return (scores, indices), (by_scores, SymbolicZero(jax.typeof(indices).to_tangent_aval()))

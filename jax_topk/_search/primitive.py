@@ -19,7 +19,7 @@ from jax_topk._search.reference import search_in_xla
 from jax_topk._search.tuning import tuning
 
 MAX_KERNEL_HEADS = 128
-_VECTOR_BYTES = 16
+_WORD_BYTES, _VECTOR_BYTES = 4, 16
 
 
 def _shapes(search: Search, options: Options) -> Selection:
@@ -40,7 +40,7 @@ def _why_not_triton(search: Search, options: Options) -> str | None:
 
 
 def _beats_xla(search: Search, options: Options) -> bool:
-    """Triton needs the tensor cores, whole vectors to load, and work for many tiles."""
+    """Triton needs the tensor cores, vectors that load well, and work for many tiles."""
     keys: jax.Array = search.keys.vectors
     is_fast = uses_tensor_cores(search.product_type(), options.precision)
     size, tuned = keys.shape[-1] * keys.dtype.itemsize, tuning()
@@ -48,7 +48,9 @@ def _beats_xla(search: Search, options: Options) -> bool:
     are_few = isinstance(products, int) and products < size * tuned.max_products_per_byte_to_split
     is_long_sum = size >= tuned.min_bytes_to_split and are_few
     least = tuned.min_keys if search.queries.head_weights is None else tuned.min_keys_for_heads
-    return is_fast and size % _VECTOR_BYTES == 0 and keys.shape[1] >= least and not is_long_sum
+    most_unaligned = tuned.max_held_bytes if size % _WORD_BYTES else tuned.max_unaligned_bytes
+    loads_well = size % _VECTOR_BYTES == 0 or size <= most_unaligned
+    return is_fast and loads_well and keys.shape[1] >= least and not is_long_sum
 
 
 _STACKED = stacked(_shapes, lowered=search_in_xla)

@@ -16,6 +16,13 @@ MIN_KEYS_PER_WINNER = 16
 SYMBOLIC_QUERIES = 256
 SYMBOLIC_STACK = 16
 
+# What the steps of a backward pass cost, in multiplications on tensor cores. On a CPU, too, they
+# choose well between gathering the winners' keys and products with all the keys.
+GATHERED_ENTRY = 64
+GATHERED_ENTRY_FOR_HEADS = 384  # It is stored, and so is its gradient.
+STORED_PRODUCT = 400
+SLOW_MULTIPLICATION = 8  # Of float32 at the highest precision.
+
 
 class Held(NamedTuple):
     """A tile for vectors so short that a program keeps its queries, while keys pass through."""
@@ -55,6 +62,9 @@ class Tuning(NamedTuple):
     # With fewer keys, most of a tile is padding.
     min_keys: int = 16
     min_keys_for_heads: int = 64
+    # A vector that is not a multiple of 16 bytes is loaded in small parts, with no pipeline.
+    # That pays if it is held, or if the parts are whole words and it is no longer than this.
+    max_unaligned_bytes: int = 1024
     # A sum is never split, as cuBLAS does to fill the chip. That counts with vectors this long, and
     # fewer products than this for each of their bytes.
     min_bytes_to_split: int = 4096

@@ -16,6 +16,15 @@ def search_backend(backend, monkeypatch):
     return backend
 
 
+@pytest.fixture(params=[0, 2**30], ids=["through the winners", "through all the keys"])
+def either_backward_pass(request, monkeypatch):
+    monkeypatch.setattr(tuning, "GATHERED_ENTRY", request.param)
+    monkeypatch.setattr(tuning, "GATHERED_ENTRY_FOR_HEADS", request.param)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
 @pytest.fixture
 def set_room(monkeypatch):
     def set_to(size):

@@ -94,6 +94,17 @@ def test_vmap_over_queries_shares_one_gradient_of_the_keys():
     assert "50x1000x16" not in jax.jit(jax.grad(loss)).lower(keys, queries).as_text()
 
 
+@pytest.mark.parametrize(
+    ("count", "k", "stores_all"), [(50, 2, False), (50, 300, True), (2**20, 300, False)]
+)
+def test_the_backward_pass_takes_all_the_keys_only_if_many_win_and_they_fit(count, k, stores_all):
+    def backward(operands):
+        return with_gradients(lambda own: top_k_dot(k=k, **own), operands)[1]
+
+    text = str(jax.make_jaxpr(backward)(types_of(count, 1000, 64, None, "f4")))
+    assert (f"f32[{count},1000]" in text) == stores_all
+
+
 @pytest.mark.sweep
 @pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
 @pytest.mark.parametrize("architecture", [80, 89, 90])
@@ -128,6 +139,9 @@ def test_tiles_fit(monkeypatch, architecture, case, dtype, kernels):
         (300, 100003, 128, None, 100),
         (1100, 300001, 128, None, 100),  # With no windows, this takes the tiles' peaks.
         (17, 2**20, 40, None, 10),
+        (300, 100003, 25, None, 10),
+        (130, 100003, 301, None, 10),
+        (37, 9001, 50, 8, 300),
         (513, 20000, 776, None, 32),
         (130, 300000, 264, None, 5),
         (37, 9001, 128, 64, 2048),
@@ -172,7 +186,7 @@ def specs(operands, *sharded):
 @pytest.mark.parametrize(
     "options", [{}, {"lengths": np.arange(8) * 7, "starts": 3, "sorted": False}]
 )
-def test_keys_split_over_devices(mesh, heads, options):
+def test_keys_split_over_devices(mesh, either_backward_pass, heads, options):
     operands = make_search(8, 48, 4, heads, has_bias=True)
     placed = specs(operands, "keys", "bias")
 
@@ -189,7 +203,7 @@ def test_keys_split_over_devices(mesh, heads, options):
 
 
 @pytest.mark.parametrize("heads", [None, 2])
-def test_queries_stay_where_they_are(mesh, heads):
+def test_queries_stay_where_they_are(mesh, either_backward_pass, heads):
     operands, lengths = make_search(8, 48, 4, heads, has_bias=True), np.arange(8) * 7
     placed = jax.device_put(operands, specs(operands, "queries", "head_weights"))
     search = jax.jit(lambda own: top_k_dot(k=5, lengths=lengths, **own))

@@ -149,7 +149,7 @@ def test_it_misses_nothing_among_near_duplicates(search_backend):
 
 @pytest.mark.parametrize("heads", [None, 3])
 @pytest.mark.parametrize("room", [2**20, 3000], ids=["whole", "in chunks"])
-def test_gradients(search_backend, set_room, heads, room):
+def test_gradients(search_backend, either_backward_pass, set_room, heads, room):
     set_room(room)
     operands, lengths = make_search(7, 40, 8, heads, has_bias=True), np.arange(7) * 6
     search = functools.partial(top_k_dot, k=5, lengths=lengths, implementation=search_backend.name)
@@ -159,7 +159,7 @@ def test_gradients(search_backend, set_room, heads, room):
     jax.tree.map(np.testing.assert_array_equal, pull_back(dy)[0], want)
 
 
-def test_a_query_with_no_keys_may_hold_nan():
+def test_a_query_with_no_keys_may_hold_nan(either_backward_pass):
     operands = make_search(2, 6, 4, 3)
     operands["queries"][0] = np.nan
     _, pull_back, _ = jax.vjp(
@@ -169,7 +169,24 @@ def test_a_query_with_no_keys_may_hold_nan():
 
 
 @pytest.mark.parametrize("heads", [None, 3])
-def test_forward_mode_and_second_derivatives(heads):
+@pytest.mark.parametrize("wild", [np.nan, np.inf, 3e38])
+def test_only_winners_reach_the_gradients(either_backward_pass, heads, wild):
+    """The first query alone meets the last key, and the bias masks all but three."""
+    tame = make_search(4, 20, 8, heads, has_bias=True)
+    tame["bias"][2:-1], lengths = -np.inf, np.array([20, 19, 19, 0])
+    operands = tame | {"keys": np.concatenate([tame["keys"][:-1], np.full((1, 8), wild, "f4")])}
+    search = functools.partial(top_k_dot, k=20, lengths=lengths)
+    _, pull_back, indices = jax.vjp(lambda own: search(**own), operands, has_aux=True)
+    dy = np.ones((4, 20), "f4")
+    got, want = pull_back(dy)[0], search_oracle.gradients(indices, dy, **tame)
+    for name in got:
+        others = slice(-1) if name in ("keys", "bias") else slice(1, None)
+        np.testing.assert_array_equal(got[name][others], want[name][others])
+    assert np.isfinite(wild) or not np.isfinite(got["queries"][0]).all()
+
+
+@pytest.mark.parametrize("heads", [None, 3])
+def test_forward_mode_and_second_derivatives(either_backward_pass, heads):
     rng = np.random.default_rng(0)
     operands, moved = (
         jax.tree.map(
