@@ -153,10 +153,13 @@ def _lower(ctx: mlir.LoweringRuleContext, *operands: Any, launch: Launch) -> Any
         "maxnreg": launch.registers,
     }
     lower = _lower_old if _jax_triton().__version__ == _OLD else _lower_new
-    settings = importlib.import_module("triton.knobs").compilation
-    with _compiling, settings.scope():  # The process's state is changed for a while.
-        # For sm_90, CUDA 12.0's ptxas can crash on the line numbers of inlined functions.
-        settings.disable_line_info |= launch.ptx_version == _PTX_OF_CUDA_12_0
+    with _compiling, contextlib.ExitStack() as changes:  # They are to the whole process's state.
+        # For sm_90, CUDA 12.0's ptxas can crash on the line numbers of inlined functions. Only then
+        # is this set: it writes to the environment, which can break another thread's compilation.
+        if launch.ptx_version == _PTX_OF_CUDA_12_0:
+            settings = importlib.import_module("triton.knobs").compilation
+            changes.enter_context(settings.scope())
+            settings.disable_line_info = True
         return lower(ctx, operands, launch, options)
 
 

@@ -1,6 +1,7 @@
 """The Triton kernels, lowered for GPUs that need not be there."""
 
 import functools
+import os
 import re
 
 import jax
@@ -105,6 +106,17 @@ def test_each_parameter_is_given_its_own_buffer():
     for kernel in kernels:
         assert len(set(kernel.pointer_types)) == 3
         assert kernel.pointer_types == kernel.buffer_types[: len(kernel.pointer_types)]
+
+
+def test_compiling_leaves_the_environment_alone(architecture, monkeypatch):
+    """A change to it can make another thread fail to start ptxas."""
+    if triton_kernels(both_passes())[0].ptx_version == "8.0":
+        pytest.skip("CUDA 12.0's ptxas needs a setting")
+    jax.clear_caches()
+    written = []
+    monkeypatch.setattr(os, "putenv", lambda name, _: written.append(name))
+    both_passes()
+    assert written == []
 
 
 def test_the_target_is_one_that_command_buffers_capture(architecture):
