@@ -110,13 +110,14 @@ def test_masks_and_samplers(rows, n, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("n", "dtype"), [(301, F32), (4100, BF16), (20011, F32), (40008, BF16)], ids=str
+    ("n", "dtype"), [(301, F32), (4100, BF16), (3073, BF16), (20011, F32), (40008, BF16)], ids=str
 )
 def test_log_probabilities(n, dtype):
     settings = test_sampling.as_settings(test_sampling.REQUESTS)
     for kind in ("normal", "few values"):
         x, tokens = make_rows(kind, (8, n), dtype), np.linspace(-1, n, 8).astype("i4")
-        test_log_probs.check(GPU, x, tokens, 20, **settings)
+        for options in settings, {"min_p": 0.1}, {"top_k": 128, "top_p": 0.9}:
+            test_log_probs.check(GPU, x, tokens, 20, **options)
 
 
 @pytest.mark.gpu
@@ -124,7 +125,8 @@ def test_log_probabilities(n, dtype):
 def test_rows_of_which_a_thread_holds_many_entries(rows, n):
     x, settings = make_rows("normal", (rows, n), BF16), test_sampling.mixed_settings(rows, n)
     test_sampling.check(GPU, x, **settings)
-    test_log_probs.check(GPU, x, np.arange(rows, dtype="i4"), **settings)
+    for options in settings, {}:
+        test_log_probs.check(GPU, x, np.arange(rows, dtype="i4"), **options)
 
 
 @pytest.mark.gpu
@@ -136,7 +138,7 @@ def test_a_nucleus_that_the_sample_misses():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("depth", "heads", "k"),
-    [(16, None, 2), (136, None, 1), (136, None, 9), (16, None, 400), (24, 3, 9)],
+    [(16, None, 2), (136, None, 1), (136, None, 9), (25, None, 2), (16, None, 400), (24, 3, 9)],
 )
 def test_searches(monkeypatch, depth, heads, k):
     skip_unless_it_multiplies("triton")
