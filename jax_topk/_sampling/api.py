@@ -133,6 +133,5 @@ def _filter_logits(logits: jax.Array, request: Request, options: Options) -> jax
 
 @functools.partial(jax.jit, static_argnums=3)
 def _sample(keys: jax.Array, logits: jax.Array, request: Request, options: Options) -> jax.Array:
-    for_kernel = options.max_k is not None or options.has_min_p
-    noise = noise_source(keys, logits.shape[:-1], for_kernel)
+    noise = noise_source(keys, logits.shape[:-1], for_kernel=options.has_filter())
     return sample_p((logits, request, noise), options)[..., 0]

@@ -39,6 +39,9 @@ class Options(NamedTuple):
     has_min_p: bool
     implementation: str | None
 
+    def has_filter(self) -> bool:
+        return self.max_k is not None or self.has_min_p
+
 
 def _filtered_type(logits: Any, _: Options) -> Any:
     return rows_like(logits, logits.shape[-1], jnp.float32)
@@ -153,7 +156,7 @@ def _temper(operands: tuple[jax.Array, Request], options: Options) -> list[jax.A
 
 
 def _has_only_a_temperature(_: Any, options: Options) -> bool:
-    return options.max_k is None and not options.has_min_p
+    return not options.has_filter()
 
 
 def _choose_filter_call(logits: jax.Array, options: Options) -> tuple[Rule, list[jax.Array]]:

@@ -47,6 +47,10 @@ def is_greedy(best: jax.Array, temperature: jax.Array) -> jax.Array:
     return ~(is_positive & jnp.isfinite(divide(best, temperature)))
 
 
+def keeps_only_best(best: jax.Array, request: Request) -> jax.Array:
+    return (is_greedy(best[..., 0], request.temperature) | (request.min_p > 1))[..., None]
+
+
 def log_ratios(logits: jax.Array, best: jax.Array, temperature: jax.Array) -> jax.Array:
     """Of each probability to the best one. Halves cannot overflow when they are subtracted."""
     halves = logits.astype(jnp.float32) / 2 - best.astype(jnp.float32) / 2
@@ -138,7 +142,7 @@ def filter_unranked_with_a_branch(
         is_kept = (own > -jnp.inf) & (meets_min_p(own, best, request) if has_min_p else True)
         return jnp.where(is_kept, divide(own, request.temperature[..., None]), -jnp.inf)
 
-    is_usual = ~is_greedy(best[..., 0], request.temperature) & ~(request.min_p > 1)
+    is_usual = ~keeps_only_best(best, request)
     return lax.cond(is_usual.all(), usual, lambda: filter_unranked(logits, request))
 
 

@@ -126,7 +126,7 @@ def _log_probs(operands: Operands, options: Options) -> LogProbs:
         found = Results(*pad_to(nothing[0], nothing[1], 1, True), *nothing)
     elif vocabulary.axis_name is None:
         found = log_probs_of(Operands(logits, request, tokens), options)
-    elif not options.has_filter():
+    elif not options.filters.has_filter():
         found = log_probs_of(operands, options)
     elif needs_whole_rows(vocabulary, options.filters):
         found = _of_whole_rows(operands._replace(logits=vocabulary.whole(operands.logits)), options)

@@ -19,11 +19,10 @@ from jax_topk._sampling.log_probs.reference import (
     Operands,
     Options,
     Results,
-    keeps_only_best,
     log_probs_in_xla,
     survivors,
 )
-from jax_topk._sampling.reference import log_ratios, without_nans
+from jax_topk._sampling.reference import keeps_only_best, log_ratios, without_nans
 from jax_topk._select import tuning
 from jax_topk._select.keys import as_native_floats
 

@@ -10,7 +10,7 @@ from jax_topk._sampling import primitive as sampler
 from jax_topk._sampling.reference import (
     Request,
     divide,
-    is_greedy,
+    keeps_only_best,
     log_ratios,
     meets_min_p,
     without_nans,
@@ -34,9 +34,6 @@ class Options(NamedTuple):
     @property
     def implementation(self) -> str | None:
         return self.filters.implementation
-
-    def has_filter(self) -> bool:
-        return self.filters.max_k is not None or self.filters.has_min_p
 
 
 class Results(NamedTuple):
@@ -71,10 +68,6 @@ def survivors(operands: Operands, best: jax.Array, options: Options) -> jax.Arra
     if options.filters.max_k is None:
         return _survives_unranked(without_nans(logits), best, request, options)
     return sampler.filter_logits_p((logits, request), options.filters) > -jnp.inf
-
-
-def keeps_only_best(best: jax.Array, request: Request) -> jax.Array:
-    return (is_greedy(best[..., 0], request.temperature) | (request.min_p > 1))[..., None]
 
 
 def _top(logits: jax.Array, options: Options, is_cpu: bool) -> tuple[jax.Array, jax.Array]:
