@@ -1,4 +1,4 @@
-"""The derivatives of the winners' scores, at a cost that follows k."""
+"""The derivatives of the winners' scores: through their keys alone, unless many keys win."""
 
 import functools
 from typing import Any
