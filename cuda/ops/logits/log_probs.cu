@@ -230,8 +230,11 @@ template <typename Bits>
 JAX_TOPK_DEVICE uint32_t list_best(const PieceItems<Bits>& pieces, KeyRange all, uint32_t wanted,
                                    PiecesStorage& storage) {
   KeyIndex cutoff = kWorstItem;
-  if (wanted <= all.inside)
-    cutoff = select_rank(pieces, all, wanted, wanted + kSparePieces, storage.select).worst;
+  if (wanted <= all.inside) {
+    // The worst piece is never a spare: it may be all but empty, and its best would bound nothing.
+    const uint32_t most = max(wanted, min(wanted + kSparePieces, all.inside - 1));
+    cutoff = select_rank(pieces, all, wanted, most, storage.select).worst;
+  }
   pieces.for_each([&](KeyIndex item) {
     if (item <= cutoff)
       storage.chosen[atomicAdd(&storage.chosen_count, 1u)] = pieces.row.index(item);
