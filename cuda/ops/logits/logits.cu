@@ -21,8 +21,7 @@ __global__ void __launch_bounds__(1024)
     if (is_ranked && draw_from_ranking<Noise>(problem, plan, request, row, cluster)) return;
   }
 
-  const bool lists_for_min_p = request.min_p > 0 && row.length() >= plan.min_n_to_list_for_min_p;
-  if (is_unranked(request, row.length()) && !lists_for_min_p &&
+  if (is_unranked(request, row.length()) &&
       finish_unranked<Bits, kWords>(problem, request, row, cluster)) {
     return;
   }
@@ -55,7 +54,6 @@ void launch_logits(Stream& stream, LogitsProblem problem, const DeviceLimits& de
   const LogitsTuning tuning = tuning_for(device, kLogitsTuning);
   if (problem.input.n <= tuning.max_held) return launch_held_logits(stream, problem, device);
   LogitsPlan plan{plan_survivors(problem.input, device)};
-  plan.min_n_to_list_for_min_p = tuning.min_n_to_list_for_min_p;
   if (problem.words != kFilterWords && problem.input.n <= tuning.ranked_max_n) {
     plan.max_ranked = min(min(tuning.max_ranked, plan.threads), problem.input.n - 1);
     plan.ranking =

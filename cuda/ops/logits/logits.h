@@ -29,8 +29,6 @@ struct LogitsTuning : CandidatesTuning {
   // A draw among up to this many sorts them, if the row is not so long that its candidates
   // overflow. More take more shared memory, and a thread each.
   int max_ranked = 512, ranked_capacity = 4096, ranked_max_n = 1 << 22;
-  // With min-p alone, a shorter row is quicker to read twice than to sample.
-  int min_n_to_list_for_min_p = 1 << 15;
   // A row stays in registers up to this length, since a block's radix select is then mostly fixed
   // costs. log_probs goes further, as that can save it a launch.
   int max_held = 512, max_held_for_log_probs = 2048;

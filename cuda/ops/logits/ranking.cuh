@@ -8,7 +8,7 @@ namespace jax_topk {
 
 struct LogitsPlan : CandidatesPlan {
   SortLayout ranking;  // It takes the memory that LogitsStorage and the candidates otherwise have.
-  uint32_t max_ranked, min_n_to_list_for_min_p;
+  uint32_t max_ranked;
 };
 
 struct RankedStorage {
