@@ -61,6 +61,13 @@ def test_the_merging_kernels(implementation, dtype, rows, widths):
 
 
 @pytest.mark.parametrize("implementation", DEFAULTS[:2])
+@pytest.mark.parametrize("width", [4300, 9000, 14000])
+def test_many_long_lists(implementation, width):
+    for kind, index_end, k in (("normal", 2**31, width), ("constant", 2, 9)):
+        check(implementation, pairs_of(kind, 40, (width, width + 1), BF16, index_end), k)
+
+
+@pytest.mark.parametrize("implementation", DEFAULTS[:2])
 @pytest.mark.parametrize("width", [2**19, 2**21, 2**21 + 1])
 def test_merges_of_millions(implementation, width):
     if implementation.platform == "cpu" and width > 2**19:

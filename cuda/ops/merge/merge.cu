@@ -96,7 +96,8 @@ void launch(Stream& stream, const MergeProblem& problem, const DeviceLimits& dev
                          lanes);
   }
   const SortLayout layout(power_of_two_within(n, kMinSortBins, tuning.max_sort_bins), n, wanted);
-  if (n <= kMaxSortTile && layout.bytes <= device.shared_bytes) {
+  const bool fills_chip = rows * tuning.multiprocessors_per_block_row >= device.multiprocessors;
+  if ((n <= kMaxSortTile || fills_chip) && layout.bytes <= device.shared_bytes) {
     const int64_t wanted_threads = max<int64_t>(
         n / tuning.sorted_items_per_thread, min<int64_t>(n, tuning.threads_per_row(rows, device)));
     return stream.launch(

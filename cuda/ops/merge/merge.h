@@ -10,6 +10,9 @@ namespace jax_topk {
 struct MergeTuning : SelectTuning {
   // A network's cost for each entry grows with n, and a block's sort's does not. At most 512.
   int network_max_n = 256;
+  // A block takes a third of the grid's work. So with a row for every so many multiprocessors, it
+  // sorts whatever it can hold.
+  int multiprocessors_per_block_row = 4;
 };
 
 constexpr TuningRow<MergeTuning> kMergeTuning[] = {{90}};  // Measured on an H100.
