@@ -37,9 +37,11 @@ MAX_MIDDLING_ROWS_FOR_KERNEL = 512
 # As in cuda/ops/logits/logits.h. With min_p alone, XLA finds a longer row's best entry.
 MAX_WHOLE_ROW_TO_DIVIDE = 2**14
 
-# Past so many ranks, XLA's reduction is quicker unless the columns are both adjacent and many.
-MAX_RANKS_FOR_ANY_COLUMNS = 16
-MIN_ADJACENT_COLUMNS = 32
+# XLA's reduction over ranks is quicker unless the columns are adjacent and, past a few ranks, many.
+# With few entries, only the number of launches counts.
+MAX_FEW_RANKS = 16
+MAX_ENTRIES_FOR_ANY_COLUMNS = 2**17
+MIN_ADJACENT_COLUMNS = 512
 MIN_COLUMNS_PER_RANK = 64
 # On a CPU, from so many on, it pays to find the rank alone, and then to fetch its value.
 MIN_RANKS_FOR_CPU_ARGMAX = 10

@@ -153,3 +153,11 @@ def test_callers_at_once_beside_a_long_kernel():
         calls = [pool.submit(select, *shape) for shape in ((4, 131072, 2048), (1, 2**23, 20000))]
         for call in (*calls, held):
             call.result(timeout=120)
+
+
+@through_jax
+@pytest.mark.parametrize("dtype", NATIVE_TYPES, ids=str)
+def test_the_best_of_a_few(implementation, dtype):
+    for n, mode in ((2, "largest"), (3, "smallest"), (4, "largest"), (5, "smallest")):
+        for kind in ("bits", "few values"):
+            implementation.check(make_rows(kind, (99, n), dtype), 1, mode=mode)

@@ -17,6 +17,8 @@ from jax_topk._select import tuning
 from jax_topk._select.keys import NATIVE_TYPES
 from jax_topk._select.ranks.reference import max_over_ranks_reference, stack, take_rank
 
+_VECTOR_BYTES = 16
+
 _call = partitionable_call("jax_topk_max_over_ranks")
 
 
@@ -77,11 +79,13 @@ def _why_unsuitable(x: jax.Array, _: Options) -> str | None:
 
 
 def _beats_xla(x: jax.Array, options: Options) -> bool:
-    """The kernel gives threads neighbouring columns, and splits no column over blocks."""
+    """The kernel gives threads vectors of columns, and splits no column over blocks."""
     ranks, inner = x.shape[options.axis], math.prod(x.shape[options.axis + 1 :])
-    if not isinstance(x.size, int) or ranks <= tuning.MAX_RANKS_FOR_ANY_COLUMNS:
+    are_few = ranks <= tuning.MAX_FEW_RANKS
+    if not isinstance(x.size, int) or (are_few and x.size <= tuning.MAX_ENTRIES_FOR_ANY_COLUMNS):
         return True
-    return inner >= tuning.MIN_ADJACENT_COLUMNS and x.size >= tuning.MIN_COLUMNS_PER_RANK * ranks**2
+    has_vectors = inner >= tuning.MIN_ADJACENT_COLUMNS and inner * x.itemsize % _VECTOR_BYTES == 0
+    return has_vectors and (are_few or x.size >= tuning.MIN_COLUMNS_PER_RANK * ranks**2)
 
 
 max_over_ranks_p = Operation(

@@ -17,6 +17,7 @@ from jax_topk._select.gather import take_exactly
 from jax_topk._select.keys import NATIVE_TYPES, to_keys
 from jax_topk._select.top_k import wide
 from jax_topk._select.top_k.cute import call as cute
+from jax_topk._select.top_k.reference import is_best_of_few
 from jax_topk._select.top_k.tuning import tuning
 
 BITONIC_KERNELS = ("bitonic", "cute")
@@ -51,11 +52,13 @@ def _why_not_bitonic(operands: Operands, options: Options) -> str | None:
 
 
 def _beats_xla(operands: Operands, options: Options) -> bool:
-    """On a GPU, XLA wins at a plain copy, and where there is very much to sort."""
+    """On a GPU, XLA wins at a plain copy, at the best of a few, and with very much to sort."""
     (*batch, n), k, tuned = operands.rows.shape, options.k, tuning()
     count = math.prod(batch)
     if operands.starts is not None or operands.lengths is not None:
         return True
+    if is_best_of_few(operands.rows, k):
+        return False
     if not options.is_sorted:
         return k < n
     if k < tuned.min_k_for_xla or not isinstance(count, int):

@@ -6,6 +6,8 @@ from jax_topk._core.capability import tuning_for
 
 
 class Tuning(NamedTuple):
+    # For the best of so few, a kernel's fixed work for each row outweighs reading it.
+    max_n_for_argmax: int = 4
     # Past this k, ordering the winners costs so much that XLA's radix sort of the row may win.
     min_k_for_xla: int = 4097
     # It does with fewer entries than this for each winner. Its sort fills the chip with one row or
