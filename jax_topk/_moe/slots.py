@@ -87,5 +87,7 @@ def group_slots(indices: jax.Array, rows: int, *, on_gpu: bool) -> tuple[jax.Arr
         starts, slots = _call([indices], types, 1)
         return starts, slots
     numbers = lax.broadcasted_iota(jnp.int32, indices.shape, 1)
-    named, slots = lax.sort((filled_or_last(indices, rows), numbers), num_keys=1)
-    return jax.vmap(lambda own: _starts_of_runs(own, rows))(named), slots
+    # A radix sort takes a pass for each byte of the keys.
+    keys = filled_or_last(indices, rows).astype(np.min_scalar_type(rows))
+    named, slots = lax.sort((keys, numbers), num_keys=1)
+    return jax.vmap(lambda own: _starts_of_runs(own.astype(jnp.int32), rows))(named), slots

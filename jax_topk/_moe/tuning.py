@@ -9,8 +9,8 @@ class Tuning(NamedTuple):
     # Each block of the kernel reads every slot, for a few hundred rows. Past this product a sort is
     # quicker.
     max_slots_times_rows: int = 2**35
-    # Fewer rows take no less time, since their blocks all run at once.
-    rows_that_fill_a_gpu: int = 2**16
+    # Fewer rows count as this many: their blocks all run at once, and they are sorted sooner too.
+    rows_that_fill_a_gpu: int = 2**17
 
 
 _TABLE = {90: Tuning()}  # Measured on an H100.

@@ -73,7 +73,7 @@ def dispatch_reference(operands: tuple[jax.Array, jax.Array], options: Options) 
         part[0] for part in group_slots(experts.reshape(1, count), options.experts, on_gpu=False)
     )
     starts = jnp.minimum(starts, capacity)
-    _, places = lax.sort((order, lax.iota(jnp.int32, count)), num_keys=1, is_stable=False)
+    places = jnp.zeros_like(order).at[order].set(lax.iota(jnp.int32, count), unique_indices=True)
     rows = lax.iota(jnp.int32, capacity)
     is_used = rows < starts[-1]
     sources = jnp.where(is_used, take_or_zero(order, rows), -1)
