@@ -12,7 +12,7 @@ from jax_topk._moe.reduce import reference
 from jax_topk._moe.reduce.flexpoint import FlexFormat
 from jax_topk._moe.reduce.fused import why_no_kernel
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
-from jax_topk._moe.reduce.tuning import MAX_KERNEL_TERMS, XLA_UNROLL
+from jax_topk._moe.reduce.tuning import MAX_KERNEL_TERMS, MAX_ORDERED_TERMS, XLA_UNROLL
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._format import Format
 from jax_topk.mx._storage import PLAIN_TYPES
@@ -41,7 +41,9 @@ def _forward_in_triton(operands: Operands, options: Options) -> Any:
 
 
 def _forward_beats_xla(operands: Operands, _: Options) -> bool:
-    return max(operands.x.shape[1], operands.slots_per_row()) <= MAX_KERNEL_TERMS
+    """The kernel adds splits in order, and XLA shares a long sum of whole arrays out."""
+    most_splits = MAX_ORDERED_TERMS if operands.indices is None else MAX_KERNEL_TERMS
+    return operands.x.shape[1] <= most_splits and operands.slots_per_row() <= MAX_KERNEL_TERMS
 
 
 _FORWARD = triton_kernel(_forward_in_triton, why_unsuitable, is_default=_forward_beats_xla)

@@ -39,6 +39,10 @@ def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.T
     skips_rows = source.has_indices and source.rows >= least
     groups = slots if skips_rows else source.rows
     is_small = tile.programs(groups, source.x.columns) <= tuned.max_programs_to_walk_ahead
+    are_few = groups <= tuned.max_programs_to_walk_ahead
+    crowd = max(tuned.min_slots_abreast, 0 if are_few else tile.rows)
+    abreast = tile.rows if slots >= crowd * groups else 1
+    walk_steps = tuned.walk_steps if is_small or slots > 2 * source.rows else 1
     searched = ceil_power_of_two(slots)
     searches = (
         source.has_indices
@@ -54,7 +58,9 @@ def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.T
         groups=groups,
         skips_rows=skips_rows,
         searched_slots=searched if searches else 0,
-        walk_steps=tuned.walk_steps if is_small or slots > 2 * source.rows else 1,
+        walk_steps=walk_steps,
+        chunk_steps=tuned.walk_steps if tile.rows > 1 else walk_steps,
+        abreast=abreast,
         chunk=tuned.chunk,
         chunk_step=min(tuned.chunk_step_entries // tile.columns, tuned.chunk),
         chunks=slots // tuned.chunk if has_chunks else 0,
@@ -62,7 +68,7 @@ def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.T
         wants_weights=wanted.weights,
         wants_scale=wanted.scale,
         reads_x=wanted.weights or wanted.scale or source.activation is not None,
-        height=tile.rows,
+        height=tile.rows // abreast,
         width=tile.columns,
         column_tiles=tile.programs(1, source.x.columns),
     )
@@ -105,7 +111,7 @@ def _run_kernels(
             registers=tuning().backward_registers,
             spec=spec,
         )
-    programs = tile.programs(spec.groups, source.x.columns)
+    programs = -(-spec.groups // spec.height) * spec.column_tiles
     dots, dx, dscale = runtime.launch(
         jax_topk_reduce_grouped_backward,
         [*x, operands.indices, weights, scale, dy, *inverse, sums, dots],

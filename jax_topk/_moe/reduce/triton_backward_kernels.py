@@ -40,6 +40,8 @@ class Spec:
     chunk_step: int
     chunks: int  # 0 if the first kernel does not run.
     walk_steps: int
+    chunk_steps: int
+    abreast: int  # Slots of one row that a step takes. If there are several, `height` is 1.
     wants_x: bool
     wants_weights: bool
     wants_scale: bool
@@ -219,7 +221,13 @@ def jax_topk_reduce_grouped_backward(
     factor = load_scale(scale, stack, source)
     total, activated = _read_row(x, x_scales, factor, stack, row, is_named, tile, spec)
 
-    loaded = _load_slots(weights, dy, stack, tile, slot, is_named, spec)
+    lanes = 0
+    is_first = is_named
+    if spec.abreast > 1:
+        lanes = tl.arange(0, spec.abreast)[:, None]
+        slot, is_first = slot + 0 * lanes, is_named & (lanes == 0)
+    stride: tl.constexpr = spec.abreast
+    loaded = _load_slots(weights, dy, stack, tile, slot, is_first, spec)
     gradient = _visit_slots(loaded, dots, stack, tile, activated, spec)
     if source.has_indices:
         place += is_named.to(tl.int32)
@@ -232,20 +240,25 @@ def jax_topk_reduce_grouped_backward(
             while _any(place < stop):
                 steps = ()  # type: tuple[tuple[tl.tensor, ...], ...]
                 for step in tl.static_range(spec.walk_steps):
-                    live = place + step < stop
-                    slot = _slot_at(order, place + step, live, spec)
+                    own = place + step * stride + lanes
+                    live = own < stop
+                    slot = _slot_at(order, own, live, spec)
                     steps += (_load_slots(weights, dy, stack, tile, slot, live, spec),)
                 for step in tl.static_range(spec.walk_steps):
                     gradient += _visit_slots(steps[step], dots, stack, tile, activated, spec)
-                place = tl.minimum(place + spec.walk_steps, stop)
+                place = tl.minimum(place + spec.walk_steps * stride, stop)
             if spec.chunks > 0:
                 while _any(end - place >= spec.chunk):
-                    for _ in tl.static_range(spec.walk_steps):
-                        live, chunk = end - place >= spec.chunk, place // spec.chunk
+                    left = (end - place) // spec.chunk
+                    first = stack * spec.chunks + place // spec.chunk
+                    for step in tl.static_range(spec.chunk_steps):
+                        chunk = step * stride + lanes
                         gradient += load_elements(
-                            sums, stack * spec.chunks + chunk, live, tile * width, width, spec.sums
+                            sums, first + chunk, chunk < left, tile * width, width, spec.sums
                         )
-                        place += tl.where(live, spec.chunk, 0)
+                    place += tl.minimum(left, spec.chunk_steps * stride) * spec.chunk
+    if spec.abreast > 1:
+        gradient = tl.sum(gradient, 0, keep_dims=True)
 
     if source.activation is not None:
         gradient = swiglu_backward(factor * total, gradient, *source.activation.args)

@@ -27,7 +27,6 @@ from jax_topk._moe.reduce.triton_rows import (
 )
 from jax_topk._moe.reduce.tuning import LANE_TERMS, MAX_LANES, MAX_ORDERED_TERMS, tuning
 from jax_topk.mx._codec import (
-    apply_scales,
     encode_keeping_infinity,
     load_elements,
     magnitude_bits,
@@ -101,26 +100,6 @@ def _sum_slots(
 
 
 @triton.jit
-def _sum_split_lanes(
-    x: tl.tensor,
-    x_scales: tl.tensor,
-    stack: tl.tensor,
-    token: tl.tensor,
-    first: tl.tensor,
-    spec: tl.constexpr,
-) -> tl.tensor:
-    source: tl.constexpr = spec.source
-    lanes: tl.constexpr = 1 << spec.lane_bits
-    total = tl.zeros((lanes, spec.width), tl.float32)
-    for split in tl.range(0, source.splits, lanes, loop_unroll_factor=spec.slot_unroll):
-        splits = split + tl.arange(0, lanes)[:, None]
-        rows = (stack * (source.x_stride * source.splits) + splits) * source.rows + token
-        part = load_elements(x, rows, splits < source.splits, first, spec.width, source.x)
-        total += apply_scales(part, x_scales, rows, splits < source.splits, first, source.x)
-    return _add_lanes(total, spec.lane_bits)
-
-
-@triton.jit
 def _store_flexpoint(
     out: tl.tensor,
     summary: tl.tensor,
@@ -172,8 +151,6 @@ def jax_topk_reduce_grouped(
     factor = load_scale(scale, stack, source)
     if source.has_indices:
         y = _sum_slots(x, x_scales, indices, weights, factor, stack, tokens, first, spec)
-    elif spec.lane_bits > 0:
-        y = activate(_sum_split_lanes(x, x_scales, stack, tokens, first, spec), factor, source)
     else:
         total = sum_splits(x, x_scales, stack, tokens, live, first, spec.width, source)
         y = activate(total, factor, source)
@@ -199,10 +176,9 @@ def _repeats_rows(source: Source) -> bool:
 
 
 def _lanes(source: Source) -> int:
-    terms = source.slots if source.has_indices else source.splits
-    if terms <= MAX_ORDERED_TERMS:
+    if source.slots <= MAX_ORDERED_TERMS:
         return 1
-    return min(ceil_power_of_two(-(-terms // LANE_TERMS)), MAX_LANES)
+    return min(ceil_power_of_two(-(-source.slots // LANE_TERMS)), MAX_LANES)
 
 
 def _entries(source: Source, stack: int) -> int:

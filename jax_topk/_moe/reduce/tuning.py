@@ -10,7 +10,7 @@ XLA_UNROLL = 8
 XLA_ROWS_PER_SLOT_TO_SKIP = 4
 # A sum of up to this many slots or splits is promised to be made in order.
 MAX_ORDERED_TERMS = 64
-# A kernel deals a longer one out to lanes, and adds those in pairs. These numbers decide how it
+# A kernel deals more slots out to lanes, and adds those in pairs. These numbers decide how it
 # rounds, so they hold on every device. Still longer sums are XLA's, which splits them over blocks.
 LANE_TERMS = 32
 MAX_LANES = 128
@@ -51,6 +51,9 @@ class Tuning(NamedTuple):
     # or where programs are so few that registers are spare.
     walk_steps: int = 4
     max_programs_to_walk_ahead: int = 2048
+    # Narrow rows share a tile, unless each has this many slots on average. Then its slots do, if
+    # they fill it or the rows are few.
+    min_slots_abreast: int = 4
     # Of a chunk, whose loads are in flight together.
     chunk_step_entries: int = 2048
     # For a kernel that has several slots in flight.
