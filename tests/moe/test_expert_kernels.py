@@ -13,12 +13,14 @@ from jax_topk import grouped_matmul, mx
 from jax_topk._core import capability
 from jax_topk._core import triton as runtime
 from jax_topk._core.native import LIBRARIES
+from jax_topk._moe.matmul import reference
 from tests.support import float_oracle
 from tests.support.expert_cases import LAYERS, MATMULS, Layer, Matmul, wide
+from tests.support.implementations import on_gpu
 from tests.support.inputs import BF16
 from tests.support.lowered import SHARED_KIB, triton_kernels
 from tests.support.oracle import assert_same_bits
-from tests.support.triton_backends import skip_unless_it_multiplies
+from tests.support.triton_backends import needs_triton, running_on, skip_unless_it_multiplies
 
 needs_compilers = pytest.mark.skipif(
     bool(runtime.why_missing() or LIBRARIES["cuda"].problem),
@@ -198,6 +200,76 @@ HOPPER_CASES = [
 def test_many_tiles(name, case):
     skip_unless_it_multiplies(name)
     case.check_all(*training(case, name)())
+
+
+def check_small_integers(name, sizes, depth, width, types=("f4", "f4"), transposed=False):
+    """Their sums are exact at any precision, so that no error can pass for rounding."""
+    rng, count, ends = np.random.default_rng(0), sum(sizes), np.cumsum(sizes)[:-1]
+    shapes = (count, depth), (len(sizes), depth, width), (count, width)
+    rows, weights, dy = (rng.integers(-3, 4, shape).astype("f4") for shape in shapes)
+    groups = list(zip(np.split(rows, ends), weights, np.split(dy, ends), strict=True))
+    want = (
+        np.concatenate([x @ matrix for x, matrix, _ in groups]),
+        np.concatenate([by_y @ matrix.T for _, matrix, by_y in groups]).astype(types[0]),
+        np.stack([x.T @ by_y for x, _, by_y in groups]).astype(types[1]),
+    )
+
+    @jax.jit
+    def both(rows, weights, dy):
+        def multiply(rows, weights):
+            weights = weights.mT if transposed else weights
+            return grouped_matmul(rows, weights, sizes, transposed=transposed, implementation=name)
+
+        y, pull_back = jax.vjp(multiply, rows, weights)
+        return y, *pull_back(dy)
+
+    for got, right in zip(
+        both(rows.astype(types[0]), weights.astype(types[1]), dy), want, strict=True
+    ):
+        np.testing.assert_array_equal(wide(got), wide(right))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("types", [("f4", "f4"), (BF16, "f4"), ("f4", "f2")], ids=str)
+@pytest.mark.parametrize("sizes", [(5000, 0, 3191), (40, 77, 3)])
+def test_float32_products_that_fill_the_chip(sizes, types, transposed):
+    skip_unless_it_multiplies("triton")
+    check_small_integers("triton", sizes, 1028, 1024, types, transposed)
+
+
+@needs_triton
+@pytest.mark.slow
+def test_turning_float32_as_on_hopper(monkeypatch):
+    with running_on("triton", "cpu"):
+        monkeypatch.setattr("jax_topk._moe.matmul.triton_launch.is_hopper", lambda: True)
+        check_small_integers("triton", (70, 0, 61), 68, 44)
+
+
+LONG_SUMS = [
+    Matmul(depth=2050, width=9, bias="f32", activation="swiglu"),
+    Matmul("bf16", sizes=(3, -1, 2**31 - 1), spare=9 - 2**31, depth=4096, transposed=True),
+    Layer(tokens=5, width=2048, hidden=8, is_pair=True, bias="f32"),
+]
+
+
+@needs_compilers
+@pytest.mark.parametrize(("rows", "depth", "xla"), [(16, 8192, 1), (16, 512, 0), (4096, 8192, 0)])
+def test_a_few_long_sums_go_to_xla(lower_for, rows, depth, xla):
+    operands = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(rows, depth), (2, depth, 64)])
+    text = lower_for(90, grouped_matmul, *operands, np.ones(2, "i4")).as_text()
+    assert products_in(text)["xla"] == xla
+    assert "stablehlo.while" not in text
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", LONG_SUMS, ids=str)
+@pytest.mark.parametrize("platform", ["cpu", on_gpu("gpu", "gpu")])
+def test_a_few_long_sums(monkeypatch, platform, case):
+    if platform == "cpu":
+        monkeypatch.setattr(reference, "product", reference.dense_product)
+    with running_on(None, platform):
+        case.check_all(*training(case)())
 
 
 @pytest.mark.gpu

@@ -17,7 +17,7 @@ from jax_topk._moe.matmul import hopper, reference
 from jax_topk._moe.matmul.activation import activate
 from jax_topk._moe.matmul.problem import MIN_CAPABILITY, Factors, Options, OuterFactors, Product
 from jax_topk._moe.matmul.tiles import group_bounds
-from jax_topk._moe.matmul.tuning import is_small, outer_splits
+from jax_topk._moe.matmul.tuning import has_few_long_sums, is_small, outer_splits
 from jax_topk._moe.reduce.fused import is_swiglu, why_no_kernel
 from jax_topk.mx._array import MXArray
 
@@ -43,6 +43,8 @@ def _in_xla(factors: Any, options: Options, target: Target) -> Any:
     function: Any = reference.ragged_outer if is_ragged else reference.outer
     if isinstance(factors, Factors):
         function = reference.ragged_product if is_ragged else reference.product
+        if target.platform == "cuda" and has_few_long_sums(factors, options):
+            function = reference.dense_product
     return over_stack(lambda one: function(one, options), factors)
 
 
@@ -68,8 +70,14 @@ def _is_built_in(options: Options) -> bool:
     return options.activation is None or is_swiglu(options.activation)
 
 
+def _beats_xla(factors: Factors, options: Options) -> bool:
+    return not has_few_long_sums(factors, options)
+
+
 def _prefers_hopper(factors: Factors, options: Options) -> bool:
     """Only Triton can fuse a user's activation, but it is slow to decode MX weights."""
+    if has_few_long_sums(factors, options):
+        return False
     if isinstance(factors.weights[0], MXArray) or runtime.why_missing():
         return True
     if options.activation:
@@ -120,7 +128,7 @@ product_p = Operation(
     "jax_topk_grouped_product",
     stacked(reference.product, lowered=_in_xla),
     _hopper_kernel(_product_on_hopper, hopper.why_no_product, is_default=_prefers_hopper),
-    runtime.triton_kernel(_product_in_triton, why_no_tensor_cores),
+    runtime.triton_kernel(_product_in_triton, why_no_tensor_cores, is_default=_beats_xla),
 )
 outer_p = Operation(
     "jax_topk_grouped_outer",

@@ -137,6 +137,21 @@ def outer(factors: OuterFactors, options: Options) -> jax.Array:
     return lax.scan(add_tile, first, list_tiles(sizes, rows, height))[0][0]
 
 
+def dense_product(factors: Factors, options: Options) -> Product:
+    """Every row meets every matrix, in one product whose sums cuBLAS can split."""
+    count, bounds = len(factors.sizes), group_bounds(factors.sizes, factors.row_count())
+    places = lax.iota(jnp.int32, factors.row_count())
+    groups = (bounds[None, 1:] <= places[:, None]).sum(1, jnp.int32)
+    axes = ((2,), (1 + options.transposed,)), ((0,), (0,))
+
+    def multiply(left: jax.Array, weights: Weights) -> jax.Array:
+        lefts, rights = lax.broadcast(left, (count,)), _values(weights, left.dtype)
+        sums = lax.dot_general(lefts, rights, axes, options.precision, jnp.float32)
+        return jnp.take_along_axis(sums, groups[None, :, None], 0, mode="clip")[0]
+
+    return _finish(factors, options, jnp.where(places < bounds[-1], places, -1), groups, multiply)
+
+
 def ragged_product(factors: Factors, options: Options) -> Product:
     """For a TPU, whose `lax.ragged_dot` is a real one."""
     bounds = group_bounds(factors.sizes, factors.row_count())

@@ -28,6 +28,7 @@ class Tiling:
     band: int  # Tiles one above the other that run at once, and share columns in the L2 cache.
     dtype: str
     precision: str
+    turns: bool  # See `load_step`.
 
 
 @triton.constexpr_function
@@ -67,6 +68,38 @@ def load(
         columns = tl.multiple_of(first, width) + tl.arange(0, width)[None, :]
         mask = live[:, None] & ((columns < stored.columns) | (stored.columns % width == 0))
         values = tl.load(elements + rows * stored.columns + columns, mask, other=0)
+    return values
+
+
+@triton.jit
+def load_step(
+    elements: tl.tensor,
+    scales: tl.tensor,
+    stack: tl.tensor,
+    top: tl.tensor,
+    count: tl.tensor,
+    first: tl.tensor,
+    width: tl.constexpr,
+    matrix: tl.constexpr,
+    tiling: tl.constexpr,
+) -> tl.tensor:
+    """`[depth, width]` of a matrix whose rows are summed over, and has `count` from `top` on.
+
+    Hopper needs float32 the other way round, and Triton would turn it an entry at a time. With
+    `tiling.turns`, each thread loads four rows, and so holds whole vectors either way.
+    """
+    if tiling.turns:
+        parts = ()  # type: tuple[tl.tensor, ...]
+        for i in tl.static_range(4):
+            rows = 4 * tl.arange(0, tiling.depth // 4) + i
+            parts += (
+                load(elements, scales, stack, top + rows, rows < count, first, width, matrix),
+            )
+        fours = tl.join(tl.join(parts[0], parts[2]), tl.join(parts[1], parts[3]))
+        values = tl.reshape(tl.permute(fours, (1, 0, 2, 3)), (width, tiling.depth)).T
+    else:
+        rows = tl.arange(0, tiling.depth)
+        values = load(elements, scales, stack, top + rows, rows < count, first, width, matrix)
     return values
 
 

@@ -8,7 +8,15 @@ import dataclasses
 import triton
 import triton.language as tl
 
-from jax_topk._moe.matmul.triton_blocks import Matrix, Tiling, add_product, load, place, type_named
+from jax_topk._moe.matmul.triton_blocks import (
+    Matrix,
+    Tiling,
+    add_product,
+    load,
+    load_step,
+    place,
+    type_named,
+)
 from jax_topk._moe.matmul.triton_tiles import Listing, find_group, find_tile
 from jax_topk._moe.reduce.triton_rows import Function, apply
 
@@ -75,15 +83,17 @@ def _load_weights(
     """`[depth, width]`, whichever way they are stored."""
     tiling: tl.constexpr = spec.tiling
     count: tl.constexpr = matrix.rows // spec.groups
-    height: tl.constexpr = tiling.width if spec.transposed else tiling.depth
-    rows = (column if spec.transposed else depth) + tl.arange(0, height)
-    live = (rows < count) | (count % height == 0)
-    rows = group * count + rows
     if spec.transposed:
+        rows = column + tl.arange(0, tiling.width)
+        live = (rows < count) | (count % tiling.width == 0)
+        rows = group * count + rows
         weights = load(elements, scales, stack, rows, live, depth, tiling.depth, matrix)
         weights = weights.to(type_named(tiling.dtype)).T
     else:
-        weights = load(elements, scales, stack, rows, live, column, tiling.width, matrix)
+        top, left = group * count + depth, count - depth if count % tiling.depth else tiling.depth
+        weights = load_step(
+            elements, scales, stack, top, left, column, tiling.width, matrix, tiling
+        )
     return weights
 
 
@@ -184,7 +194,7 @@ def jax_topk_grouped_outer(
 ) -> None:
     tiling: tl.constexpr = spec.tiling
     result, down, across = place(tiling)
-    matrix, top = result // spec.splits, down * tiling.height
+    matrix, top, column = result // spec.splits, down * tiling.height, across * tiling.width
     stack = matrix // spec.groups
     first, count = find_group(bounds, stack, matrix % spec.groups, spec.listing)
     if spec.splits > 1:
@@ -193,10 +203,9 @@ def jax_topk_grouped_outer(
         first, count = first + skipped, tl.minimum(count - skipped, share)
     sums = tl.zeros((tiling.height, tiling.width), tl.float32)
     for step in range(0, tl.cdiv(count, tiling.depth)):
-        offsets = step * tiling.depth + tl.arange(0, tiling.depth)
-        rows, live = first.to(tl.int64) + offsets, offsets < count
-        a = load(left, left, stack, rows, live, top, tiling.height, spec.left)
-        b = load(right, right, stack, rows, live, across * tiling.width, tiling.width, spec.right)
+        row, rest = first.to(tl.int64) + step * tiling.depth, count - step * tiling.depth
+        a = load_step(left, left, stack, row, rest, top, tiling.height, spec.left, tiling)
+        b = load_step(right, right, stack, row, rest, column, tiling.width, spec.right, tiling)
         sums = add_product(a.T, b, sums, tiling)
     height: tl.constexpr = spec.left.storage.columns
     rows = top + tl.arange(0, tiling.height)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from jax_topk._core import triton as runtime
 from jax_topk._core.bits import ceil_power_of_two
-from jax_topk._core.capability import MIN_SHARED_BYTES_FROM_SM_80, shared_bytes
+from jax_topk._core.capability import MIN_SHARED_BYTES_FROM_SM_80, is_hopper, shared_bytes
 from jax_topk._core.stacked import over_stack, stack_size
 from jax_topk._moe.matmul import triton_kernels as kernels
 from jax_topk._moe.matmul.problem import (
@@ -29,6 +29,7 @@ from jax_topk.mx._array import MXArray
 from jax_topk.mx._storage import storage_of, to_buffers
 
 MIN_SIDE, _MIN_WIDTH = 16, 32  # Of a product on the tensor cores, and of an MX block.
+_MIN_WGMMA_HEIGHT = 64  # A lower tile takes older instructions, which read any layout.
 
 
 class Shape(NamedTuple):
@@ -37,6 +38,7 @@ class Shape(NamedTuple):
     depth: int
     warps: int
     stages: int
+    turns: bool = False
 
 
 def choose_shape(
@@ -71,10 +73,27 @@ def choose_shape(
     return Shape(height, width, depth, warps, max(1, min(stages, tuned.max_stages)))
 
 
+def _turning(shape: Shape, operands: Sequence[Any], precision: Any) -> Shape:
+    """For a product that sums over the rows of some operand."""
+    has_vectors = all(
+        not isinstance(x, MXArray) and x.dtype == jnp.float32 and x.shape[-1] % 4 == 0
+        for x in operands
+    )
+    if (
+        is_hopper()
+        and has_vectors
+        and shape.height >= _MIN_WGMMA_HEIGHT
+        and uses_tensor_cores(jnp.float32, precision)
+    ):
+        return shape._replace(turns=True, stages=min(shape.stages, tuning().max_turning_stages))
+    return shape
+
+
 def tiling_of(shape: Shape, down: int, columns: int, dtype: Any, precision: Any) -> Tiling:
     arithmetic = "tf32" if uses_tensor_cores(dtype, precision) else "ieee"
     across = -(-columns // shape.width)
-    return Tiling(*shape[:3], down, across, tuning().band_tiles, jnp.dtype(dtype).name, arithmetic)
+    band, name = tuning().band_tiles, jnp.dtype(dtype).name
+    return Tiling(*shape[:3], down, across, band, name, arithmetic, shape.turns)
 
 
 def matrix_of(x: Any) -> Any:
@@ -116,6 +135,8 @@ def product(factors: Factors, options: Options) -> Product:
         min_width=max(count * _MIN_WIDTH, reduction),
     )
     shape = shape._replace(width=shape.width // count)
+    if not options.transposed:
+        shape = _turning(shape, [*factors.rows, *factors.weights], options.precision)
     tiling = tiling_of(
         shape, max_tiles(groups, rows, shape.height), columns, dtype, options.precision
     )
@@ -173,6 +194,7 @@ def outer(factors: OuterFactors, options: Options) -> jax.Array:
     shape = choose_shape(
         height, width, stack * groups * splits, dtype, options.precision, converts=converts
     )
+    shape = _turning(shape, [left, right], options.precision)
     tiling = tiling_of(shape, -(-height // shape.height), width, dtype, options.precision)
     programs, rows = stack * groups * splits * tiling.down * tiling.across, left.shape[1]
     bounds, listing = _listed(sizes, rows, programs, lambda one: group_bounds(one, rows))

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from jax_topk._core.capability import tuning_for
 from jax_topk._core.stacked import stack_size
-from jax_topk._moe.matmul.problem import OuterFactors
+from jax_topk._moe.matmul.problem import Factors, Options, OuterFactors
+from jax_topk.mx._array import MXArray
 
 # In the reference, fetching a tile's matrix costs about as much as multiplying it by so many rows.
 XLA_FETCH_ROWS = 64
@@ -21,6 +22,11 @@ class Tuning(NamedTuple):
     # more multiplications than this, or more entries in its matrices.
     max_small_multiplications: int = 2**29
     max_small_entries: int = 2**24
+    # No kernel splits a product's sum, as cuBLAS does to fill the chip. That counts with vectors
+    # this long, if no more than so many have to move for every row to meet every matrix.
+    min_dense_depth: int = 4096
+    min_dense_float32_depth: int = 1024
+    max_dense_vectors: int = 4096
 
     # The rest are the Triton kernels'. Larger tiles read each operand less often, and take more
     # registers and shared memory. The widest needs operands that are not converted.
@@ -37,6 +43,8 @@ class Tuning(NamedTuple):
     max_low_height: int = 32
     # More stages hide more latency, and leave room for fewer programs.
     max_stages: int = 4
+    # One that turns its operands waits for each product, so a second program must fit beside it.
+    max_turning_stages: int = 3
     # A tile takes eight warps, not four, from this size on; from half of it if it converts.
     entries_for_eight_warps: int = 128 * 256
     # A matrix's gradient has its sum split where whole sums would take no more tiles than this, and
@@ -69,6 +77,18 @@ def is_small(stack: int, rows: int, groups: int, height: int, width: int) -> boo
         and multiplications <= tuning().max_small_multiplications
         and entries <= tuning().max_small_entries
     )
+
+
+def has_few_long_sums(factors: Factors, options: Options) -> bool:
+    """Whether every row can meet every matrix sooner than one tile gets through its sum."""
+    depth, weights, tuned = factors.rows[0].shape[-1], factors.weights[0], tuning()
+    groups = stack_size(factors) * factors.sizes.shape[1]
+    vectors = groups * (2 * factors.row_count() + options.columns(weights))
+    if isinstance(weights, MXArray) or not isinstance(vectors * depth, int):
+        return False
+    is_wide = factors.product_type().itemsize > 2
+    least = tuned.min_dense_float32_depth if is_wide else tuned.min_dense_depth
+    return depth >= least and 0 < vectors <= tuned.max_dense_vectors
 
 
 def outer_splits(factors: OuterFactors) -> int:
