@@ -108,15 +108,17 @@ def _pull_back_all(search: Search, indices: jax.Array, dy: jax.Array, options: O
         zeros = jnp.zeros(keys.vectors.shape[0], values.dtype)
         return zeros.at[places].set(values, mode="drop", wrap_negative_indices=False)
 
+    by_scores = spread(jnp.where(is_finite, dy, jnp.nan), indices)
+
     def scores(own: Search) -> jax.Array:
-        found = scores_of(own, options.precision, spread(indices >= 0, indices)[:, None])
+        found = scores_of(own, options.precision, by_scores[:, None] != 0)
         if queries.head_weights is None:
             return found
         sums = own.queries.vectors.sum((1, 2))[:, None] + own.keys.vectors.sum(1)[None]
         return found + 0 * sums.astype(found.dtype)  # A way around the relu, for NaN alone.
 
     finite = jax.tree.map(lambda x: jnp.where(jnp.isfinite(x), x, 0), Search(queries, keys))
-    return jax.vjp(scores, finite)[1](spread(jnp.where(is_finite, dy, jnp.nan), indices))[0]
+    return jax.vjp(scores, finite)[1](by_scores)[0]
 
 
 def _are_many_winners(search: Search, options: Options) -> bool:

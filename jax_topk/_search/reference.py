@@ -18,7 +18,7 @@ _NAN_BITS = np.float32("nan").view(np.uint32)
 
 
 def scores_of(search: Search, precision: Any, counts: Any = True) -> jax.Array:
-    """`[Q, n]`, of unstacked operands. A head's product is 0 where `counts` is false."""
+    """`[Q, n]`, of unstacked operands. A head's NaN or infinity is 0 where `counts` is false."""
     (queries, head_weights, *_), (keys, bias) = search
     dtype = search.product_type()
     products = jnp.einsum(
@@ -32,9 +32,8 @@ def scores_of(search: Search, precision: Any, counts: Any = True) -> jax.Array:
         scores = products[:, 0]
     else:
         # Not a maximum, which on a CPU can lose a NaN.
-        scores = (jnp.where(~(products <= 0) & counts, products, 0) * head_weights[..., None]).sum(
-            1
-        )
+        is_active = ~(products <= 0) & (counts | jnp.isfinite(products))
+        scores = (jnp.where(is_active, products, 0) * head_weights[..., None]).sum(1)
     return scores if bias is None else scores + bias[None]
 
 

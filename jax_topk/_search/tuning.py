@@ -65,6 +65,9 @@ class Tuning(NamedTuple):
     # A vector that is not a multiple of 16 bytes is loaded in small parts, with no pipeline.
     # That pays if it is held, or if the parts are whole words and it is no longer than this.
     max_unaligned_bytes: int = 1024
+    # Others are padded, if this many queries share the copy. It comes on top of a chunk's room.
+    min_queries_to_pad: int = 48
+    max_bytes_to_pad: int = 64 << 20
     # A sum is never split, as cuBLAS does to fill the chip. That counts with vectors this long, and
     # fewer products than this for each of their bytes.
     min_bytes_to_split: int = 4096

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_topk import top_k_dot
+from jax_topk._search import tuning
 from tests.support import search_oracle
 from tests.support.inputs import BF16
 from tests.support.oracle import assert_same_bits
@@ -46,6 +47,16 @@ def test_exact_sums_give_the_same_bits(search_backend, n, depth, k, windows, is_
 @pytest.mark.parametrize("windows", [{}, WINDOWS], ids=["whole", "windows"])
 def test_weighted_heads(search_backend, heads, depth, windows):
     check(search_backend, make_search(7, 650, depth, heads, heads % 2), 33, **windows)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("room", [0, 2**20], ids=["as they lie", "padded"])
+@pytest.mark.parametrize("heads", [None, 3])
+def test_long_vectors_of_an_odd_length(search_backend, monkeypatch, room, heads):
+    tuned = tuning.tuning()._replace(min_queries_to_pad=1, max_bytes_to_pad=room)
+    monkeypatch.setitem(tuning._TABLE, 90, tuned)
+    jax.clear_caches()
+    check(search_backend, make_search(7, 301, 131, heads, dtype="f2"), 9)
 
 
 @pytest.mark.sweep
