@@ -79,10 +79,12 @@ def test_top_k_with_a_misled_sample(n, k):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("width", [20, 700, 9000])
-def test_merges(width):
+@pytest.mark.parametrize(("rows", "width"), [(2, 20), (2, 700), (2, 9000), (33, 4100)])
+def test_merges(rows, width):
     for kind, indices in (("normal", 2**31), ("constant", 3)):
-        test_merge.check(GPU, test_merge.pairs_of(kind, 2, (width, width + 1), F32, indices), width)
+        test_merge.check(
+            GPU, test_merge.pairs_of(kind, rows, (width, width + 1), F32, indices), width
+        )
 
 
 @pytest.mark.gpu
@@ -110,7 +112,9 @@ def test_masks_and_samplers(rows, n, dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("n", "dtype"), [(301, F32), (4100, BF16), (3073, BF16), (20011, F32), (40008, BF16)], ids=str
+    ("n", "dtype"),
+    [(301, F32), (4100, BF16), (2049, BF16), (3073, BF16), (20011, F32), (40008, BF16)],
+    ids=str,
 )
 def test_log_probabilities(n, dtype):
     settings = test_sampling.as_settings(test_sampling.REQUESTS)
@@ -186,7 +190,8 @@ def test_the_triton_kernels():
     test_reduce_gradients.check(
         Reduction(rows=300, width=7, tokens=700, slots=6, scale=2), "triton"
     )
-    for case in Reduction(rows=17000, width=7), *test_reduce_gradients.FEW_SLOTS:
+    crowded = Reduction(rows=5, width=7, tokens=200, slots=6)
+    for case in Reduction(rows=17000, width=7), crowded, *test_reduce_gradients.FEW_SLOTS:
         test_reduce_gradients.check(case, "triton")
     x = np.full((3, 70), 3, F32)
     np.testing.assert_array_equal(mx.dequantize(mx.quantize(x, mx.Format("e2m1"))), x)
@@ -212,3 +217,9 @@ EXPERT_CASES = [
 def test_the_grouped_products(as_if_large, name, case):
     skip_unless_it_multiplies(name)
     case.check_all(*test_expert_kernels.training(case, name)())
+
+
+@pytest.mark.gpu
+def test_float32_on_the_tensor_cores():
+    skip_unless_it_multiplies("triton")
+    test_expert_kernels.check_small_integers("triton", (70, 0, 61), 68, 44)
