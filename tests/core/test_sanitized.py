@@ -96,7 +96,9 @@ def test_ranks(shape):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("rows", "n", "dtype"), [(8, 18, F32), (8, 301, F32), (8, 4101, BF16), (8, 20011, F32)], ids=str
+    ("rows", "n", "dtype"),
+    [(8, 18, F32), (8, 301, F32), (8, 300, BF16), (8, 4101, BF16), (8, 20011, F32)],
+    ids=str,
 )
 def test_masks_and_samplers(rows, n, dtype):
     for kind in ("normal", "mostly masked"):

@@ -188,7 +188,7 @@ def check_wild_rows(implementation, n, **static):
 
 
 @cuda_everywhere
-@pytest.mark.parametrize("n", [18, 3001, 16401])
+@pytest.mark.parametrize("n", [18, 100, 3000, 3001, 16401])
 @pytest.mark.parametrize("static", [{}, {"top_k": 1}, {"min_p": 0.0}, {"min_p": 7.0}], ids=str)
 def test_a_temperature_alone_on_wild_rows(implementation, n, static):
     check_wild_rows(implementation, n, **static)
@@ -196,7 +196,9 @@ def test_a_temperature_alone_on_wild_rows(implementation, n, static):
 
 @cuda_everywhere
 @pytest.mark.parametrize(
-    ("n", "dtype"), [(1, F32), (3, F32), (70, BF16), (9000, F32), (17001, BF16)], ids=str
+    ("n", "dtype"),
+    [(1, F32), (3, F32), (70, BF16), (72, BF16), (9000, F32), (17001, BF16)],
+    ids=str,
 )
 def test_a_batch_with_one_wild_entry_or_none(implementation, n, dtype):
     for wild in (0, NAN, -NAN, INF, -INF):

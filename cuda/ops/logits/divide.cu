@@ -28,6 +28,7 @@ struct DividePlan {
   bool has_one_request;     // For a whole tile.
   uint32_t row_threads;     // That look for its best entry.
   SharedArray<uint32_t> best_keys;
+  SharedArray<float> leasts;  // The lowest logit of each row that meets min-p.
   SharedArray<Verdict> verdicts;
 };
 
@@ -66,16 +67,12 @@ class LogitsTile {
     __syncthreads();
     const uint32_t threads = plan_.row_threads, shift = __ffs(threads) - 1;
     const uint32_t member = threadIdx.x & (threads - 1);
+    const bool has_runs = length % kRun == 0 && Pack<Bits, kRun>::is_aligned(entries_);
 #pragma unroll 1
     for (uint32_t first = 0; first < rows; first += blockDim.x >> shift) {
       const uint32_t row = first + (threadIdx.x >> shift), end = row < rows ? length : 0;
-      float best = -INFINITY;
-#pragma unroll 1
-      for (uint32_t column = member; column < end; column += kInFlight * threads) {
-#pragma unroll
-        for (uint32_t i = 0; i < kInFlight; ++i)
-          best = fmaxf(best, logit(row * length + min(column + i * threads, end - 1)));
-      }
+      float best =
+          has_runs ? best_of_share<kRun>(row, member, end) : best_of_share<1>(row, member, end);
       best =
           LaneGroup(min(threads, 32u)).reduce(best, [](float a, float b) { return fmaxf(a, b); });
       if (end && member % 32 == 0) atomicMin(plan_.best_keys.data() + row, key_of_float(best));
@@ -87,7 +84,7 @@ class LogitsTile {
   // `make`, and may wait for memory: the first loads are on their way by then.
   template <typename Prepare>
   JAX_TOPK_DEVICE void map(Prepare prepare) const {
-    constexpr uint32_t kRun = 4, kRunsInFlight = kInFlight / kRun;
+    constexpr uint32_t kRunsInFlight = 2;
     using Read = Pack<Bits, kRun>;
     using Written = Pack<float, kRun>;
     const uint32_t count = rows * length;
@@ -125,7 +122,25 @@ class LogitsTile {
   }
 
  private:
-  static constexpr uint32_t kInFlight = 8;
+  static constexpr uint32_t kRun = 4;
+
+  template <uint32_t kLength>
+  JAX_TOPK_DEVICE float best_of_share(uint32_t row, uint32_t member, uint32_t end) const {
+    constexpr uint32_t kInFlight = kLength == 1 ? 8 : 4;
+    const auto* runs = reinterpret_cast<const Pack<Bits, kLength>*>(entries_ + row * length);
+    const uint32_t count = end / kLength, threads = plan_.row_threads;
+    float best = -INFINITY;
+#pragma unroll 1
+    for (uint32_t first = member; first < count; first += kInFlight * threads) {
+#pragma unroll
+      for (uint32_t i = 0; i < kInFlight; ++i) {
+        const auto run = runs[min(first + i * threads, count - 1)];
+#pragma unroll
+        for (const Bits bits : run.elements) best = fmaxf(best, to_float<Bits>(bits, type_));
+      }
+    }
+    return best;
+  }
 
   const DividePlan& plan_;
   ElementType type_;
@@ -146,13 +161,19 @@ JAX_TOPK_DEVICE bool divide_quickly(const LogitsProblem& problem, const DividePl
   tile.map([&] {
     if (kHasMinP && plan.pieces == 1) tile.find_bests(), best = tile.best(0);
     const float reciprocal = __fdiv_rn(1, divisor), log_min_p = log_of_min_p(request);
-    return [&, reciprocal, log_min_p](float logit, uint32_t i) {
+    float* leasts = plan.leasts.data();
+    if constexpr (kBests == Bests::kMany) {
+      for (uint32_t row = threadIdx.x; row < tile.rows; row += blockDim.x)
+        leasts[row] = least_logit(log_min_p, tile.best(row), divisor);
+      __syncthreads();
+    }
+    return [&, reciprocal, leasts, least = least_logit(log_min_p, best, divisor)](float logit,
+                                                                                  uint32_t i) {
       const float rough = logit * reciprocal;
       const float divided = fmaf(-fmaf(rough, divisor, -logit), reciprocal, rough);
       overflows |= (logit > -INFINITY) & !(fabsf(divided) < INFINITY);
-      const float own = kBests == Bests::kMany ? tile.best(tile.row_of(i)) : best;
-      return kHasMinP && logit < least_logit(log_min_p, own, divisor) ? -INFINITY
-                                                                      : fmaxf(divided, -INFINITY);
+      const float own = kBests == Bests::kMany ? leasts[tile.row_of(i)] : least;
+      return kHasMinP && logit < own ? -INFINITY : fmaxf(divided, -INFINITY);
     };
   });
   const bool is_usual = divisor > 0x1p-60f && divisor < 0x1p60f && !(request.min_p > 1);
@@ -269,13 +290,15 @@ void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& de
   plan.has_one_request =
       plan.rows == 1 || !(varies(Word::kTemperature) || (has_min_p && varies(Word::kMinP)));
   const int64_t blocks = ceil_div<int64_t>(input.rows, plan.rows) * plan.pieces;
-  const int each = blocks <= 2 * device.multiprocessors ? tuning.divided_per_idle_thread
-                   : has_min_p                          ? tuning.divided_per_thread_with_min_p
-                                                        : tuning.divided_per_thread;
+  int each = has_min_p ? tuning.divided_per_thread_with_min_p : tuning.divided_per_thread;
+  if (has_min_p && plan.pieces == 1 && (plan.rows == 1 || input.element_bytes == 2))
+    each = tuning.searched_per_thread;
+  if (blocks <= 2 * device.multiprocessors) each = tuning.divided_per_idle_thread;
   const int threads = power_of_two_within(plan.rows * plan.length / each, 128, kMaxBlockThreads);
   plan.row_threads = floor_power_of_two(max(threads / plan.rows, 1u));
   LaunchShape shape{static_cast<unsigned>(blocks), threads};
   append(plan.best_keys, plan.rows, shape.shared_bytes);
+  append(plan.leasts, plan.rows, shape.shared_bytes);
   append(plan.verdicts, plan.rows, shape.shared_bytes);
   with_element_bits(input.element_bytes, [&](auto bits) {
     using Bits = decltype(bits);

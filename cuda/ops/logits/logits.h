@@ -40,6 +40,8 @@ struct LogitsTuning : CandidatesTuning {
   // and fill the chip later.
   int min_divide_tile = 1024, divide_tile = 4096, max_divide_rows = 512;
   int divided_per_thread = 8, divided_per_thread_with_min_p = 16, divided_per_idle_thread = 4;
+  // Where a tile finds its rows' best entries. Several rows of float32 are quicker with fewer.
+  int searched_per_thread = 32;
   // Of a row that its pieces could not settle. Few need that, and a cluster takes longer to launch.
   int settled_per_block = 1 << 19, settled_per_thread = 256;
 };
