@@ -158,6 +158,6 @@ def test_callers_at_once_beside_a_long_kernel():
 @through_jax
 @pytest.mark.parametrize("dtype", NATIVE_TYPES, ids=str)
 def test_the_best_of_a_few(implementation, dtype):
-    for n, mode in ((2, "largest"), (3, "smallest"), (4, "largest"), (5, "smallest")):
+    for n, k, mode in ((1, 1, "largest"), (2, 2, "largest"), (3, 1, "smallest"), (4, 1, "largest")):
         for kind in ("bits", "few values"):
-            implementation.check(make_rows(kind, (99, n), dtype), 1, mode=mode)
+            implementation.check(make_rows(kind, (99, n), dtype), k, mode=mode)

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import jax_topk
+from jax_topk._select.top_k import wide
 from tests.support import oracle
 from tests.support.implementations import GPU_KERNELS, Implementation
 
@@ -36,6 +37,21 @@ def test_ties_in_either_word(implementation, dtype, mode):
             implementation.check(rows_of_words(dtype), k, mode=mode)
         lengths = np.array([0, 1, 49, 50, 51, 4000] * 2)
         implementation.check(rows_of_words(dtype), 50, mode=mode, starts=3, lengths=lengths)
+
+
+@defaults
+@pytest.mark.parametrize("dtype", ["f8", "i8"])
+def test_small_arrays(implementation, dtype):
+    with jax.enable_x64():
+        for n, k in ((16, 3), (200, 100), (900, 850)):
+            implementation.check(rows_of_words(dtype)[:, :n].copy(), k)
+
+
+def test_ordering_by_counting():
+    x = rows_of_words("f8")[:, :200]
+    with jax.enable_x64():
+        got = wide.ordered_by_counting(jax.device_put(x), jax.device_put(oracle.top_k(x, 9)[1]))
+    jax.tree.map(oracle.assert_same_bits, got, oracle.top_k(x, 9, sorted=False))
 
 
 @defaults

@@ -57,7 +57,7 @@ def _beats_xla(operands: Operands, options: Options) -> bool:
     count = math.prod(batch)
     if operands.starts is not None or operands.lengths is not None:
         return True
-    if is_best_of_few(operands.rows, k):
+    if is_best_of_few(operands.rows, k, options.is_sorted):
         return False
     if not options.is_sorted:
         return k < n

@@ -14,6 +14,7 @@ from jax_topk._core.placement import align_rows
 from jax_topk._core.rows import rows_like
 from jax_topk._core.rowwise import over_shared_axes, rowwise, unshared
 from jax_topk._select.gather import pad_to, take_or
+from jax_topk._select.top_k import wide
 from jax_topk._select.top_k.kernels import KERNELS, Operands, Options
 from jax_topk._select.top_k.reference import top_k_reference
 
@@ -22,11 +23,11 @@ IMPLEMENTATIONS = (None, "xla", *(kernel.name for kernel in KERNELS if kernel.na
 
 def _in_xla(operands: Operands, options: Options, target: Target) -> tuple[jax.Array, jax.Array]:
     k, largest, is_sorted, implementation = options
-    is_plain = largest and is_sorted and len(jax.tree.leaves(operands)) == 1
-    is_wide = bit_width(operands.rows.dtype) == 64 and target == Target("cuda", is_split=False)
-    if is_plain and is_wide and implementation is None:  # It spares the passes to keys and back.
-        values, indices = lax.top_k(operands.rows, k)
-        return values, indices
+    rows, is_plain = operands.rows, largest and len(jax.tree.leaves(operands)) == 1
+    is_wide = bit_width(rows.dtype) == 64 and target == Target("cuda", is_split=False)
+    if is_plain and is_wide and implementation is None and (is_sorted or wide.are_few(rows, k)):
+        values, indices = lax.top_k(rows, k)  # It spares the passes to keys and back.
+        return (values, indices) if is_sorted else wide.ordered_by_counting(rows, indices)
     select = functools.partial(
         top_k_reference, k=k, largest=largest, is_sorted=is_sorted, on_gpu=target.platform == "cuda"
     )

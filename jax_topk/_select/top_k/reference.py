@@ -18,17 +18,21 @@ def _is_sorted_by_radix(keys: jax.Array) -> bool:
     return not isinstance(keys.size, int) or (keys.shape[-1] > least and keys.size > 2 * least)
 
 
-def is_best_of_few(rows: jax.Array, k: int) -> bool:
-    return k == 1 and rows.shape[-1] <= tuning().max_n_for_argmax and rows.dtype in NATIVE_TYPES
+def is_best_of_few(rows: jax.Array, k: int, is_sorted: bool) -> bool:
+    """Whether each result is quicker to work out on its own, from the whole row."""
+    is_few = k * rows.shape[-1] <= tuning().max_n_times_k_for_xla
+    return is_few and (is_sorted or k == 1) and rows.dtype in NATIVE_TYPES
 
 
-def _first_best(keys: jax.Array) -> tuple[jax.Array, jax.Array]:
+def _best_of_few(keys: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """Column by column: once it is fused, XLA may give a reduction a warp for each row."""
-    best, index = keys[..., :1], jnp.zeros_like(keys[..., :1], jnp.int32)
-    for column in range(1, keys.shape[-1]):
-        key = keys[..., column : column + 1]
-        best, index = jnp.minimum(best, key), jnp.where(key < best, column, index)
-    return best, index
+    each = [keys[..., i : i + 1] for i in range(keys.shape[-1])]
+    best, indices = jnp.zeros_like(keys[..., :k]), jnp.zeros_like(keys[..., :k], jnp.int32)
+    for i, key in enumerate(each):
+        ahead = [other <= key for other in each[:i]] + [other < key for other in each[i + 1 :]]
+        is_here = sum(x.astype(jnp.int32) for x in ahead) == columns_of(indices)
+        best, indices = jnp.where(is_here, key, best), jnp.where(is_here, i, indices)
+    return best, indices
 
 
 def top_k_reference(
@@ -49,9 +53,9 @@ def top_k_reference(
     if starts is None and lengths is None:
         if k == n and not is_sorted:
             return rows, indices
-        if is_best_of_few(rows, k):
-            key, index = _first_best(keys)
-            return from_bits(from_keys(key, rows.dtype, largest), rows.dtype), index
+        if is_best_of_few(rows, k, is_sorted):
+            keys, indices = _best_of_few(keys, k)
+            return from_bits(from_keys(keys, rows.dtype, largest), rows.dtype), indices
         narrow = keys.astype(jnp.uint16) if bit_width(rows.dtype) <= 16 else keys
         # A GPU's other stable sorts carry a second set of indices.
         is_stable = not on_gpu or _is_sorted_by_radix(narrow)

@@ -7,7 +7,7 @@ from jax_topk._core.capability import tuning_for
 
 class Tuning(NamedTuple):
     # For the best of so few, a kernel's fixed work for each row outweighs reading it.
-    max_n_for_argmax: int = 4
+    max_n_times_k_for_xla: int = 4
     # Past this k, ordering the winners costs so much that XLA's radix sort of the row may win.
     min_k_for_xla: int = 4097
     # It does with fewer entries than this for each winner. Its sort fills the chip with one row or
@@ -27,6 +27,8 @@ class Tuning(NamedTuple):
     # unsorted result takes three selections and no sort.
     wide_entries_per_winner: int = 6
     wide_min_sorting_work: int = 2**19
+    # Of winners in all rows, that XLA compares to put them by index.
+    wide_max_pairs: int = 2**23
 
     # The rest are the CuTe kernel's. A longer share of a row spares merges between lanes, but
     # leaves fewer warps to hide latency.

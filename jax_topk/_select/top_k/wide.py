@@ -9,8 +9,10 @@ from jax import lax
 
 from jax_topk._core.bits import to_bits
 from jax_topk._core.rows import columns_of
+from jax_topk._core.rowwise import has_rows_up_to
 from jax_topk._select.gather import take_exactly, take_or, values_of_keys
 from jax_topk._select.keys import to_keys
+from jax_topk._select.top_k.tuning import tuning
 
 _WORST_WORD = np.uint32(2**32 - 1)
 Select = Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # The k smallest of uint32 rows.
@@ -56,3 +58,16 @@ def by_index(rows: jax.Array, select: Select, largest: bool) -> tuple[jax.Array,
     last_low = last_winner(beside(last_high, high, low))
     indices = select(beside(last_high, high, beside(last_low, low, np.uint32(1))))[1]
     return take_exactly(rows, indices, largest), indices
+
+
+def are_few(rows: jax.Array, k: int) -> bool:
+    """Whether the winners are few enough to compare in pairs, and not simply the rows."""
+    return k < rows.shape[-1] and has_rows_up_to(rows, tuning().wide_max_pairs // k**2)
+
+
+def ordered_by_counting(rows: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The largest entries by index. A sort would take more launches."""
+    places = (indices[..., None, :] < indices[..., None]).sum(-1, jnp.int32)
+    is_there = places[..., None, :] == columns_of(indices)[..., None]
+    indices = jnp.where(is_there, indices[..., None, :], 0).max(-1)
+    return take_exactly(rows, indices, True), indices
