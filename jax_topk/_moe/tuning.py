@@ -1,4 +1,4 @@
-"""The numbers that choose how slots are grouped by the row that they name."""
+"""The numbers that choose between kernels and XLA, to route tokens and to group slots."""
 
 from typing import NamedTuple
 
@@ -11,6 +11,8 @@ class Tuning(NamedTuple):
     max_slots_times_rows: int = 2**35
     # Fewer rows count as this many: their blocks all run at once, and they are sorted sooner too.
     rows_that_fill_a_gpu: int = 2**17
+    # With two experts, the router's fixed work for each token then outweighs XLA's launches.
+    max_tokens_for_two_experts: int = 2**18
 
 
 _TABLE = {90: Tuning()}  # Measured on an H100.

@@ -246,9 +246,10 @@ def test_turning_float32_as_on_hopper(monkeypatch):
         check_small_integers("triton", (70, 0, 61), 68, 44)
 
 
-LONG_SUMS = [
+FOR_CUBLAS = [
     Matmul(depth=2050, width=9, bias="f32", activation="swiglu"),
     Matmul("bf16", sizes=(3, -1, 2**31 - 1), spare=9 - 2**31, depth=4096, transposed=True),
+    Matmul(sizes=(70,), depth=72, bias="f32"),
     Layer(tokens=5, width=2048, hidden=8, is_pair=True, bias="f32"),
 ]
 
@@ -263,9 +264,9 @@ def test_a_few_long_sums_go_to_xla(lower_for, rows, depth, xla):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("case", LONG_SUMS, ids=str)
+@pytest.mark.parametrize("case", FOR_CUBLAS, ids=str)
 @pytest.mark.parametrize("platform", ["cpu", on_gpu("gpu", "gpu")])
-def test_a_few_long_sums(monkeypatch, platform, case):
+def test_a_few_long_sums_or_one_matrix(monkeypatch, platform, case):
     if platform == "cpu":
         monkeypatch.setattr(reference, "product", reference.dense_product)
     with running_on(None, platform):

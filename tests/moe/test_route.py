@@ -10,6 +10,7 @@ from tests.support import oracle
 from tests.support.implementations import (
     CUDA_THROUGH_JAX,
     EMULATED,
+    Implementation,
     cuda_anywhere,
     cuda_everywhere,
     cuda_through_jax,
@@ -65,6 +66,12 @@ def test_a_row_does_not_depend_on_its_batch(implementation, normalize):
     many, few = (implementation.run("route", x, 12, **options) for x in (logits, logits[:9]))
     for in_batch, alone in zip(many, few, strict=True):
         oracle.assert_same_bits(in_batch[:9], alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("k", [1, 2])
+def test_very_many_tokens_of_two_experts(k):
+    check(Implementation(None, "gpu"), make_rows("normal", (2**18 + 1, 2)), k)
 
 
 def softmax(x):

@@ -17,7 +17,12 @@ from jax_topk._moe.matmul import hopper, reference
 from jax_topk._moe.matmul.activation import activate
 from jax_topk._moe.matmul.problem import MIN_CAPABILITY, Factors, Options, OuterFactors, Product
 from jax_topk._moe.matmul.tiles import group_bounds
-from jax_topk._moe.matmul.tuning import has_few_long_sums, is_small, outer_splits
+from jax_topk._moe.matmul.tuning import (
+    has_few_long_sums,
+    is_one_float32_matrix,
+    is_small,
+    outer_splits,
+)
 from jax_topk._moe.reduce.fused import is_swiglu, why_no_kernel
 from jax_topk.mx._array import MXArray
 
@@ -37,13 +42,24 @@ def why_no_tensor_cores(_: Any, options: Any) -> str | None:
     return _why_not_precision(options)
 
 
+def _beats_xla(factors: Factors, options: Options) -> bool:
+    """With a wider result than its rows, XLA would lose more in clearing the spare ones."""
+    is_deep = factors.rows[0].shape[-1] >= options.columns(factors.weights[0])
+    is_turned = is_deep and not options.transposed and is_one_float32_matrix(factors)
+    return not (is_turned or has_few_long_sums(factors, options))
+
+
+def _outer_beats_xla(factors: OuterFactors, _: Options) -> bool:
+    return not is_one_float32_matrix(factors)
+
+
 def _in_xla(factors: Any, options: Options, target: Target) -> Any:
     # A TPU takes `lax.ragged_dot`, but under vmap that cannot share an operand.
     is_ragged = target.platform is None and stack_size(factors) == 1
     function: Any = reference.ragged_outer if is_ragged else reference.outer
     if isinstance(factors, Factors):
         function = reference.ragged_product if is_ragged else reference.product
-        if target.platform == "cuda" and has_few_long_sums(factors, options):
+        if target.platform == "cuda" and not _beats_xla(factors, options):
             function = reference.dense_product
     return over_stack(lambda one: function(one, options), factors)
 
@@ -68,10 +84,6 @@ def _activate_in_xla(factors: Factors, options: Options, kernel: Any) -> Product
 
 def _is_built_in(options: Options) -> bool:
     return options.activation is None or is_swiglu(options.activation)
-
-
-def _beats_xla(factors: Factors, options: Options) -> bool:
-    return not has_few_long_sums(factors, options)
 
 
 def _prefers_hopper(factors: Factors, options: Options) -> bool:
@@ -134,5 +146,5 @@ outer_p = Operation(
     "jax_topk_grouped_outer",
     stacked(reference.outer, lowered=_in_xla),
     _hopper_kernel(hopper.outer, hopper.why_no_outer, is_default=_outer_prefers_hopper),
-    runtime.triton_kernel(_outer_in_triton, why_no_tensor_cores),
+    runtime.triton_kernel(_outer_in_triton, why_no_tensor_cores, is_default=_outer_beats_xla),
 )

@@ -51,9 +51,13 @@ def _finish(
     places: jax.Array,
     groups: jax.Array,
     multiply: Callable[[jax.Array, Weights], jax.Array],
+    is_in_order: bool = False,
 ) -> Product:
-    """The rows at `places`, which are in `groups`."""
-    rows = _rows_at(factors, options, places)
+    """The rows at `places`, which are in `groups`. If they are all in order, none is copied."""
+    if is_in_order and factors.sources is None:
+        rows = [part.astype(factors.product_type()) for part in factors.rows]
+    else:
+        rows = _rows_at(factors, options, places)
     if factors.is_paired():
         sums = [multiply(rows[0], weights) for weights in factors.weights]
     else:
@@ -149,7 +153,8 @@ def dense_product(factors: Factors, options: Options) -> Product:
         sums = lax.dot_general(lefts, rights, axes, options.precision, jnp.float32)
         return jnp.take_along_axis(sums, groups[None, :, None], 0, mode="clip")[0]
 
-    return _finish(factors, options, jnp.where(places < bounds[-1], places, -1), groups, multiply)
+    used = jnp.where(places < bounds[-1], places, -1)
+    return _finish(factors, options, used, groups, multiply, is_in_order=True)
 
 
 def ragged_product(factors: Factors, options: Options) -> Product:

@@ -91,6 +91,11 @@ def has_few_long_sums(factors: Factors, options: Options) -> bool:
     return depth >= least and 0 < vectors <= tuned.max_dense_vectors
 
 
+def is_one_float32_matrix(factors: Factors | OuterFactors) -> bool:
+    """Then `lax.ragged_dot` wastes nothing, and cuBLAS turns float32 sooner than Triton."""
+    return factors.sizes.shape[1] == 1 and factors.product_type() == "float32"
+
+
 def outer_splits(factors: OuterFactors) -> int:
     """Into how many parts the Triton kernel cuts each group's sum."""
     (_, rows, height), width, tuned = factors.left.shape, factors.right.shape[2], tuning()

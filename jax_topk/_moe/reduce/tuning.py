@@ -14,7 +14,7 @@ MAX_ORDERED_TERMS = 64
 # rounds, so they hold on every device. Still longer sums are XLA's, which splits them over blocks.
 LANE_TERMS = 32
 MAX_LANES = 128
-MAX_KERNEL_TERMS = 8192
+MAX_KERNEL_TERMS = 4096
 
 
 class Tuning(NamedTuple):

@@ -13,7 +13,9 @@ from jax_topk._core.operation import Operation, Rules
 from jax_topk._core.placement import align_rows, vary_together, with_spec
 from jax_topk._core.primitive import mapped_first
 from jax_topk._core.rows import rows_like
+from jax_topk._core.rowwise import has_rows_up_to
 from jax_topk._moe.route.reference import SCORES, Router, route_reference, weights_of
+from jax_topk._moe.tuning import tuning
 from jax_topk._select.keys import as_native_floats
 
 MAX_EXPERTS = 1024
@@ -72,6 +74,11 @@ def _why_unsuitable(operands: Operands, options: Options) -> str | None:
     return why_too_wide(operands, options)
 
 
+def _beats_xla(operands: Operands, _: Options) -> bool:
+    logits = operands[0]
+    return logits.shape[-1] > 2 or has_rows_up_to(logits, tuning().max_tokens_for_two_experts)
+
+
 def _attributes(router: Router) -> dict[str, Any]:
     return {
         "score": np.int32(SCORES.index(router.score)),
@@ -97,5 +104,5 @@ def _in_cuda(operands: Operands, options: Options) -> list[jax.Array]:
 route_p = Operation(
     "jax_topk_route",
     Rules(_in_xla, _result_types, _placed, _batch, _jvp),
-    native_kernel("cuda", _in_cuda, _why_unsuitable),
+    native_kernel("cuda", _in_cuda, _why_unsuitable, _beats_xla),
 )
