@@ -15,7 +15,7 @@ class Tuning(NamedTuple):
     max_tokens_for_two_experts: int = 2**18
 
 
-_TABLE = {90: Tuning()}  # Measured on an H100.
+_TABLE = {90: Tuning()}  # Measured on an H100 and an H200.
 
 
 def tuning() -> Tuning:

@@ -74,7 +74,7 @@ class Tuning(NamedTuple):
     max_products_per_byte_to_split: int = 128
 
 
-_TABLE = {90: Tuning()}  # Measured on an H100.
+_TABLE = {90: Tuning()}  # Measured on an H100 and an H200.
 
 
 def tuning() -> Tuning:

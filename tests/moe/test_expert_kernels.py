@@ -263,6 +263,16 @@ def test_a_few_long_sums_go_to_xla(lower_for, rows, depth, xla):
     assert "stablehlo.while" not in text
 
 
+@needs_compilers
+@pytest.mark.parametrize("sides", ["m, 64, 32", "m, k, n", "0, 64, 32"])
+def test_one_float32_matrix_is_exported(monkeypatch, sides):
+    monkeypatch.setattr(capability, "visible", lambda: {90})
+    m, k, n = jax.export.symbolic_shape(sides)
+    operands = (jax.ShapeDtypeStruct(shape, "f4") for shape in [(m, k), (1, k, n)])
+    export = jax.export.export(jax.jit(grouped_matmul), platforms=["cuda"])
+    assert export(*operands, np.ones(1, "i4")).out_avals[0].shape == (m, n)
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("case", FOR_CUBLAS, ids=str)
 @pytest.mark.parametrize("platform", ["cpu", on_gpu("gpu", "gpu")])

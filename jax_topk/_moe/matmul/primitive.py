@@ -43,8 +43,9 @@ def why_no_tensor_cores(_: Any, options: Any) -> str | None:
 
 
 def _beats_xla(factors: Factors, options: Options) -> bool:
-    """With a wider result than its rows, XLA would lose more in clearing the spare ones."""
-    is_deep = factors.rows[0].shape[-1] >= options.columns(factors.weights[0])
+    """XLA clears the spare rows in a pass over the result, which loses if that is wide."""
+    narrowing = factors.rows[0].shape[-1] - options.columns(factors.weights[0])
+    is_deep = isinstance(narrowing, int) and narrowing >= 0
     is_turned = is_deep and not options.transposed and is_one_float32_matrix(factors)
     return not (is_turned or has_few_long_sums(factors, options))
 

@@ -63,7 +63,7 @@ class Tuning(NamedTuple):
     activation_warps: int = 4
 
 
-_TABLE = {90: Tuning()}  # Measured on an H100.
+_TABLE = {90: Tuning()}  # Measured on an H100 and an H200.
 
 
 def tuning() -> Tuning:

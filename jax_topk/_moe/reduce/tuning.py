@@ -62,7 +62,7 @@ class Tuning(NamedTuple):
     min_slots_for_chunks: int = 1024
 
 
-_TABLE = {90: Tuning()}  # Measured on an H100.
+_TABLE = {90: Tuning()}  # Measured on an H100 and an H200.
 
 
 def tuning() -> Tuning:

@@ -45,7 +45,7 @@ class Tuning(NamedTuple):
     max_unrolled_steps: int = 4
 
 
-_TABLE = {90: Tuning()}  # Measured on an H100.
+_TABLE = {90: Tuning()}  # Measured on an H100 and an H200.
 
 
 def tuning() -> Tuning:
