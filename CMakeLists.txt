@@ -33,7 +33,9 @@ endfunction()
 
 add_ffi_module(_cpu "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
                cpu/dispatch.cc cpu/merge.cc cpu/module.cc cpu/ranks.cc cpu/select.cc
-               cpu/temper.cc cpu/top_k.cc)
+               cpu/summarise.cc cpu/temper.cc cpu/top_k.cc)
+# It lets a marked loop regroup its sum, and needs no OpenMP library.
+target_compile_options(_cpu PRIVATE $<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-fopenmp-simd>)
 
 include(cmake/cuda.cmake)
 if(JAX_TOPK_WITH_CUDA)

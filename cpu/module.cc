@@ -7,6 +7,7 @@
 #include "dispatch.h"
 #include "merge.h"
 #include "ranks.h"
+#include "summarise.h"
 #include "temper.h"
 #include "top_k.h"
 
@@ -45,15 +46,19 @@ constexpr auto kDecodeRanks = decode_ranks<ffi::ThreadPool, run_max_over_ranks>;
 XLA_FFI_DEFINE_HANDLER(kMaxOverRanks, kDecodeRanks,
                        binding_of<ffi::ThreadPool>(kDecodeRanks, {"axis"}));
 
+std::optional<ElementType> float_type_of(const ffi::AnyBuffer& logits) {
+  const auto type = element_type_of(logits.element_type());
+  return type == ElementType::kInt32 || type == ElementType::kUint32 ? std::nullopt : type;
+}
+
 // `temperatures` is [*batch, 1], or one for all rows.
 ffi::Error run_temper(ffi::ThreadPool pool, ffi::AnyBuffer logits,
                       ffi::Buffer<ffi::F32> temperatures, ffi::ResultBuffer<ffi::F32> divided) {
   if (divided->element_count() == 0) return ffi::Error::Success();
-  const auto type = element_type_of(logits.element_type());
+  const auto type = float_type_of(logits);
   const auto input = rows_of(logits, *divided, type, true);
   const int64_t count = temperatures.element_count();
-  if (!input || type == ElementType::kInt32 || type == ElementType::kUint32 ||
-      input->n != last_dimension(*divided) || (count != 1 && count != input->rows)) {
+  if (!input || input->n != last_dimension(*divided) || (count != 1 && count != input->rows)) {
     return mismatch("filter_logits");
   }
   cpu_temper({*input, *type, temperatures.typed_data(), count == 1, divided->typed_data()},
@@ -62,6 +67,31 @@ ffi::Error run_temper(ffi::ThreadPool pool, ffi::AnyBuffer logits,
 }
 
 XLA_FFI_DEFINE_HANDLER(kTemper, run_temper, binding_of<ffi::ThreadPool>(run_temper, {}));
+
+// All but `logits` are [*batch, 1].
+ffi::Error run_summarise(ffi::ThreadPool pool, ffi::AnyBuffer logits,
+                         ffi::Buffer<ffi::F32> temperatures, ffi::Buffer<ffi::S32> tokens,
+                         ffi::ResultBuffer<ffi::F32> best, ffi::ResultBuffer<ffi::S32> best_tokens,
+                         ffi::ResultBuffer<ffi::F32> totals, ffi::ResultBuffer<ffi::F32> chosen,
+                         ffi::ResultBuffer<ffi::S32> ranks) {
+  if (best->element_count() == 0) return ffi::Error::Success();
+  const auto type = float_type_of(logits);
+  const auto input = rows_of(logits, *best, type, true);
+  const auto have_every_row = [&](const auto&... buffers) {
+    return ((static_cast<int64_t>(buffers.element_count()) == input->rows) && ...);
+  };
+  if (!input || input->n == 0 ||
+      !have_every_row(temperatures, tokens, *best_tokens, *totals, *chosen, *ranks)) {
+    return mismatch("log_probs");
+  }
+  cpu_summarise(
+      {*input, *type, temperatures.typed_data(), tokens.typed_data(), best->typed_data(),
+       best_tokens->typed_data(), totals->typed_data(), chosen->typed_data(), ranks->typed_data()},
+      workers_of(pool));
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER(kSummarise, run_summarise, binding_of<ffi::ThreadPool>(run_summarise, {}));
 
 // The GPU's signature, whose workspace is larger than this needs.
 ffi::Error run_dispatch(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR3<ffi::S32> chosen,
@@ -102,6 +132,7 @@ NB_MODULE(_cpu, module) {
                                           {"jax_topk_merge", jax_topk::kMerge},
                                           {"jax_topk_max_over_ranks", jax_topk::kMaxOverRanks},
                                           {"jax_topk_temper", jax_topk::kTemper},
+                                          {"jax_topk_summarise", jax_topk::kSummarise},
                                           {"jax_topk_dispatch", jax_topk::kDispatch}}) {
       handlers[target] = nanobind::capsule(reinterpret_cast<void*>(handler));
     }

@@ -5,48 +5,13 @@
 #include <algorithm>
 #include <cfloat>
 #include <cmath>
-#include <cstring>
 
+#include "logits.h"
 #include "tuning.h"
 #include "vectorised.h"
 
 namespace jax_topk {
 namespace {
-
-constexpr uint32_t kSign = 0x80000000, kInfinity = 0x7F800000, kMasked = kSign | kInfinity;
-
-template <typename To, typename From>
-To bit_cast(From from) {
-  To to;
-  std::memcpy(&to, &from, sizeof(To));
-  return to;
-}
-
-// The compiler does not vectorise a choice between floats that may trap.
-uint32_t choose(bool condition, uint32_t yes, uint32_t no) {
-  return no ^ (-uint32_t{condition} & (yes ^ no));
-}
-
-uint32_t widen_float16(uint32_t bits) {
-  const uint32_t magnitude = bits & 0x7FFF;
-  const uint32_t normal = (magnitude << 13) + choose(magnitude >= 0x7C00, 224 << 23, 112 << 23);
-  const uint32_t subnormal = bit_cast<uint32_t>(int32_t(magnitude) * 0x1p-24f);
-  return (bits << 16 & kSign) | choose(magnitude < 0x400, subnormal, normal);
-}
-
-// Calls `function` with a function from a place in `row` to that logit, as float32 bits.
-template <typename Function>
-auto with_logits(const TemperProblem& problem, int64_t row, Function function) {
-  const Window whole{0, problem.input.n};
-  if (problem.type == ElementType::kFloat32) {
-    const uint32_t* logits = problem.input.entries<uint32_t>(row, whole);
-    return function([=](int64_t i) { return logits[i]; });
-  }
-  const uint16_t* logits = problem.input.entries<uint16_t>(row, whole);
-  if (problem.type == ElementType::kBfloat16)
-    return function([=](int64_t i) { return uint32_t{logits[i]} << 16; });
-  return function([=](int64_t i) { return widen_float16(logits[i]); });
-}
 
 // The places may run on into later rows. False if a row may have to keep only its best entry.
 JAX_TOPK_VECTORISED bool divide(const TemperProblem& problem, int64_t row, int64_t first,
@@ -54,7 +19,7 @@ JAX_TOPK_VECTORISED bool divide(const TemperProblem& problem, int64_t row, int64
   const float temperature = problem.temperature(row);
   if (!(temperature >= FLT_MIN)) return false;
   float* __restrict divided = problem.divided + row * problem.input.n;
-  return with_logits(problem, row, [=](auto bits_at) {
+  return with_logits(problem.input, problem.type, row, [=](auto bits_at) {
     uint32_t largest = 0;
     for (int64_t i = first; i < end; ++i) {
       const float logit = bit_cast<float>(bits_at(i));
@@ -67,16 +32,13 @@ JAX_TOPK_VECTORISED bool divide(const TemperProblem& problem, int64_t row, int64
 }
 
 JAX_TOPK_VECTORISED void settle(const TemperProblem& problem, int64_t row) {
-  static constexpr KeyCodec kCodec = make_codec(ElementType::kFloat32, true);
   const int64_t n = problem.input.n;
   const float temperature = problem.temperature(row);
-  with_logits(problem, row, [&](auto bits_at) {
-    const auto logit = [&](int64_t i) {
-      return choose(bit_cast<float>(bits_at(i)) > -INFINITY, bits_at(i), kMasked);
-    };
+  with_logits(problem.input, problem.type, row, [&](auto bits_at) {
+    const auto logit = [&](int64_t i) { return without_nan(bits_at(i)); };
     uint32_t key = ~0u;
-    for (int64_t i = 0; i < n; ++i) key = min(key, kCodec.key<uint32_t>(logit(i)));
-    const uint32_t best = kCodec.bits<uint32_t>(key);
+    for (int64_t i = 0; i < n; ++i) key = min(key, kLogitCodec.key<uint32_t>(logit(i)));
+    const uint32_t best = kLogitCodec.bits<uint32_t>(key);
     if (temperature >= FLT_MIN && std::isfinite(bit_cast<float>(best) / temperature)) return;
     int64_t place = 0;
     while (logit(place) != best) ++place;

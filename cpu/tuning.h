@@ -21,5 +21,9 @@ constexpr int64_t kSortingCost = 16;
 constexpr int kRanksTile = 512;
 // Fewer columns fill no vector. They are gathered if they are short, and else read one by one.
 constexpr int kMinAdjacentColumns = 16, kMaxGatheredRanks = 64;
+// log_probs takes this many rows side by side, if they are no longer than this.
+constexpr int kRowsAbreast = 64, kMaxRowAbreast = 96;
+// It notes which run of a longer row holds the best entry, and searches only that.
+constexpr int kRankedRun = 1024;
 
 }  // namespace jax_topk

@@ -27,6 +27,7 @@ from jax_topk._sampling.reference import (
     filter_unranked,
     filter_unranked_with_a_branch,
     is_greedy,
+    widened,
     without_nans,
 )
 from jax_topk._select import tuning
@@ -64,6 +65,9 @@ class _Ranking(NamedTuple):
 def _filter_in_xla(
     logits: jax.Array, settings: Sequence[jax.Array], ranking: _Ranking
 ) -> jax.Array:
+    if ranking.max_k is not None and ranking.target.platform == "cpu":
+        logits = widened(logits)
+
     def filtered(max_k: int) -> jax.Array:
         return over_shared_axes(
             lambda logits, *own: filter_reference(

@@ -30,6 +30,11 @@ class Request(NamedTuple):
         return jnp.where(self.temperature > 0, ranks, 1)
 
 
+def widened(logits: jax.Array) -> jax.Array:
+    """On a CPU, XLA is several times slower to compare and choose among narrow floats."""
+    return logits.astype(jnp.float32) if logits.itemsize < 4 else logits
+
+
 def without_nans(logits: jax.Array) -> jax.Array:
     wide = logits if bit_width(logits.dtype) >= 16 else logits.astype(jnp.float32)  # To hold -inf.
     return jnp.where(jnp.isnan(wide), -jnp.inf, wide)

@@ -90,8 +90,8 @@ def test_a_program_that_was_saved_still_runs(name, platform):
 
 
 def test_every_ffi_target_is_called_by_a_saved_program():
-    # One is never exported, and the other only with a Triton kernel, which is tied to one GPU.
-    called = {"jax_topk_temper", "jax_topk_group_slots"}
+    # Two are never exported, and the last only with a Triton kernel, which is tied to one GPU.
+    called = {"jax_topk_temper", "jax_topk_summarise", "jax_topk_group_slots"}
     for file in SAVED.glob("*.jaxexport"):
         text = jax.export.deserialize(bytearray(file.read_bytes())).mlir_module()
         called.update(re.findall(r"custom_call @(jax_topk_\w+)", text))
@@ -113,6 +113,15 @@ def test_some_programs_for_a_cpu_are_saved_with_no_check_disabled(function):
     jitted = jax.jit(function)
     assert "custom_call @jax_topk" in jitted.lower(x).as_text()
     saved = jax.export.export(jitted, platforms=["cpu"])(x)
+    np.testing.assert_allclose(saved.call(x), jitted(x), rtol=1e-6)
+
+
+def test_the_cpu_kernel_of_log_probs_stays_out_of_saved_programs():
+    x = jax.device_put(make_rows("few values", (5, 4)), jax.devices("cpu")[0])
+    jitted = jax.jit(lambda x: jax_topk.log_probs(x, jnp.arange(5)).chosen)
+    assert "custom_call @jax_topk_summarise" in jitted.lower(x).as_text()
+    saved = jax.export.deserialize(serialised(jitted, x, platforms=["cpu"]))
+    assert "custom_call @jax_topk_summarise" not in saved.mlir_module()
     np.testing.assert_allclose(saved.call(x), jitted(x), rtol=1e-6)
 
 

@@ -93,6 +93,46 @@ def test_with_only_min_p(implementation, kind, n, dtype):
     check(implementation, logits, some_tokens(logits), 20, temperature=0.8, min_p=min_p)
 
 
+TEMPERATURES = np.array([1, 0.7, 3, 1e-30, 2e-38, 1e30, 3e38, INF, 0, -1, NAN], F32)
+
+
+@pytest.mark.sweep
+@cuda_everywhere
+@pytest.mark.parametrize(
+    ("rows", "n", "dtype"),
+    [(77, 7, F32), (11, 96, BF16), (11, 97, np.float16), (11, 2081, F32)],
+    ids=str,
+)
+def test_every_kind_of_row_at_every_temperature(implementation, rows, n, dtype):
+    temperature = np.resize(TEMPERATURES, rows)
+    for seed, kind in enumerate(KINDS):
+        logits = make_rows(kind, (rows, n), dtype)
+        # Subnormal numbers may count as zero, which the tiny temperatures would show.
+        logits[
+            np.isin(temperature, TEMPERATURES[3:5])[:, None] & (abs(logits.astype(F32)) < 1e-37)
+        ] = 0
+        tokens = np.roll([-1, n, n - 1, *some_tokens(logits[3:])], seed).astype("i4")
+        check(implementation, logits, tokens, 1, temperature=temperature)
+
+
+@cuda_through_jax
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_ties_and_best_entries_far_apart_in_a_giant_row(implementation, dtype):
+    n = 2**19 + 3
+    logits = make_rows("normal", (3, n), dtype)
+    logits[0, [2**18 + 1500, n - 1]], logits[1, n - 1], logits[2, : 2**18] = 9, 9, NAN
+    got = check(implementation, logits, np.array([n - 1, 2**18, 5], "i4"), 1)
+    assert (got.rank[0], *got.top_tokens[:2, 0]) == (1, 2**18 + 1500, n - 1)
+
+
+@pytest.mark.parametrize(("rows", "n"), [(700, 95), (9, 1001), (3, 2**18 + 1)])
+def test_on_a_cpu_an_unfiltered_row_does_not_depend_on_its_place(rows, n):
+    logits = make_rows("normal", (1, n)).repeat(rows, 0)
+    run = functools.partial(Implementation(None, "cpu").run, "log_probs")
+    chosen = run(logits, np.zeros(rows, int)).chosen
+    assert_same_bits(chosen, run(logits[:1], np.zeros(1, int)).chosen.repeat(rows))
+
+
 SMALL_TOP_KS = [
     (1, 1, 1, 0),
     (0.7, 2, 1, 0),
@@ -273,12 +313,15 @@ def test_other_types(dtype):
 
 @cuda_through_jax
 @pytest.mark.parametrize("axes", [(0, 0, 0), (None, 0, None), (None, None, 0), (1, None, None)])
-def test_vmap(implementation, axes):
-    operands = make_rows("normal", (3, 3, 2000)), np.arange(9).reshape(3, 3), np.array([0, 9, 1500])
+@pytest.mark.parametrize(
+    ("setting", "values"), [("top_k", [0, 9, 1500]), ("temperature", [0, 0.5, 2])]
+)
+def test_vmap(implementation, axes, setting, values):
+    operands = make_rows("normal", (3, 3, 2000)), np.arange(9).reshape(3, 3), np.array(values)
 
-    def run(logits, tokens, top_k):
-        options = {"num_top": 2, "implementation": implementation.name}
-        return jax_topk.log_probs(logits, tokens, top_k=top_k, **options)
+    def run(logits, tokens, value):
+        options = {setting: value, "num_top": 2, "implementation": implementation.name}
+        return jax_topk.log_probs(logits, tokens, **options)
 
     given = [x[0] if axis is None else x for x, axis in zip(operands, axes, strict=True)]
     got = jax.vmap(run, axes)(*implementation.put(given))
@@ -321,6 +364,21 @@ def test_gradients(implementation, options, num_top):
             if p > -INF:
                 want[row] += weight * ((np.arange(1200) == token) - chances) / temperature[row]
     np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6)
+
+
+@cuda_through_jax
+@pytest.mark.parametrize("options", [{}, {"top_k": 3}, {"min_p": 0.1}], ids=str)
+def test_a_16_bit_gradient_is_rounded_once(implementation, options):
+    def loss(logits):
+        found = jax_topk.log_probs(
+            logits, logits.argmax(1), implementation=implementation.name, **options
+        )
+        return found.chosen.sum()
+
+    logits = implementation.put(make_rows("normal", (4, 300), BF16))
+    got, want = jax.grad(loss)(logits), jax.grad(loss)(logits.astype(F32))
+    assert got.dtype == BF16
+    np.testing.assert_allclose(got.astype(F32), want, rtol=2**-8)
 
 
 def test_forward_mode_second_derivatives_and_the_temperature():

@@ -19,10 +19,12 @@ from jax_topk._sampling.log_probs.reference import (
     Operands,
     Options,
     Results,
+    Summary,
     log_probs_in_xla,
+    results_of,
     survivors,
 )
-from jax_topk._sampling.reference import keeps_only_best, log_ratios, without_nans
+from jax_topk._sampling.reference import keeps_only_best, log_ratios, widened, without_nans
 from jax_topk._select import tuning
 from jax_topk._select.keys import as_native_floats
 
@@ -31,6 +33,7 @@ MAX_KERNEL_TOP = 128
 MAX_KERNEL_ROW = 2**21
 
 _call = partitionable_call("jax_topk_log_probs")
+_call_summarise = partitionable_call("jax_topk_summarise")
 
 
 def _result_types(logits: Any, options: Options) -> Results:
@@ -40,8 +43,8 @@ def _result_types(logits: Any, options: Options) -> Results:
 
 def _in_xla(operands: Operands, options: Options, target: Target) -> Results:
     is_cpu = target.platform == "cpu"
-    if is_cpu and operands.logits.itemsize < 4:  # Or else every step converts.
-        operands = operands._replace(logits=operands.logits.astype(jnp.float32))
+    if is_cpu:
+        operands = operands._replace(logits=widened(operands.logits))
     arrays, tree = jax.tree.flatten(operands)
     return log_probs_in_xla(jax.tree.unflatten(tree, unshared(*arrays)), options, is_cpu)
 
@@ -55,6 +58,22 @@ def _in_cuda(operands: Operands, options: Options) -> list[jax.Array]:
         in_words=True,
         has_filter=options.filters.max_k is not None,  # min_p alone takes no second launch.
     )
+
+
+def _on_a_cpu(operands: Operands, options: Options) -> Results:
+    logits, request, tokens = operands
+    rows = full_type(*jax.tree.leaves(operands))
+    f32, i32 = (rows_like(rows, 1, dtype) for dtype in (jnp.float32, jnp.int32))
+    arrays = [as_native_floats(logits), request.temperature[..., None], tokens[..., None]]
+    summary = Summary(*_call_summarise(arrays, [f32, i32, f32, f32, i32], logits.ndim - 1))
+    if options.num_top > 1:
+        ranked, top_tokens = options.vocabulary.best(without_nans(logits), options.num_top, None)
+        summary = summary._replace(ranked=ranked, top_tokens=top_tokens)
+    return results_of(summary, request, options)
+
+
+def _has_no_filter(_: Operands, options: Options) -> bool:
+    return not options.filters.has_filter()
 
 
 def _why_unsuitable(operands: Operands, options: Options) -> str | None:
@@ -83,6 +102,7 @@ _log_probs_p = Operation(
     "jax_topk_log_probs",
     rowwise(_in_xla, _result_types, keeps_scalars=True),
     native_kernel("cuda", _in_cuda, _why_unsuitable, _beats_xla),
+    native_kernel(None, _on_a_cpu, why_too_wide, _has_no_filter, platform="cpu", is_exported=False),
 )
 
 
@@ -103,11 +123,11 @@ def _tangents(
     fixed, fixed_best = lax.stop_gradient((operands, best))
     is_alone = keeps_only_best(fixed_best, fixed.request)
     is_kept = survivors(fixed, fixed_best, options) & ~is_alone
-    best = jnp.where(is_alone, 0, best)
+    best = widened(jnp.where(is_alone, 0, best))
 
     def ratios_of(logits: jax.Array, temperature: jax.Array) -> jax.Array:
         divisor = jnp.where(is_alone, 1, temperature[..., None])
-        return log_ratios(jnp.where(is_kept, logits.astype(best.dtype), best), best, divisor)
+        return log_ratios(jnp.where(is_kept, widened(logits), best), best, divisor)
 
     ratios, by_ratios = jvp_in(ratios_of, (operands.logits, temperature), moved)
     chances = jnp.where(is_kept, jnp.exp(ratios + log_of_best), 0)

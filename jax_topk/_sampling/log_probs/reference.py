@@ -13,6 +13,7 @@ from jax_topk._sampling.reference import (
     keeps_only_best,
     log_ratios,
     meets_min_p,
+    widened,
     without_nans,
 )
 from jax_topk._sampling.vocabulary import Vocabulary
@@ -45,6 +46,17 @@ class Results(NamedTuple):
     top_tokens: jax.Array
 
 
+class Summary(NamedTuple):
+    """All that has to be read from whole rows. Each has a last axis."""
+
+    ranked: jax.Array  # The best logits.
+    top_tokens: jax.Array
+    total: jax.Array  # Of the survivors' probabilities, as multiples of the best one.
+    chosen: jax.Array  # The token's logit.
+    rank: jax.Array
+    kept: jax.Array | None = None  # How many survive. It takes a pass, so only if they are ranked.
+
+
 def rank_of(tokens: jax.Array, logits: jax.Array, vocabulary: Vocabulary) -> jax.Array:
     """`tokens` is `[..., 1]`, and `logits` has no NaN."""
     keys = to_keys(logits, True)
@@ -66,7 +78,7 @@ def survivors(operands: Operands, best: jax.Array, options: Options) -> jax.Arra
     """A mask, for the rows that keep more than their best entry."""
     logits, request, _ = operands
     if options.filters.max_k is None:
-        return _survives_unranked(without_nans(logits), best, request, options)
+        return _survives_unranked(without_nans(widened(logits)), best, request, options)
     return sampler.filter_logits_p((logits, request), options.filters) > -jnp.inf
 
 
@@ -80,25 +92,36 @@ def _top(logits: jax.Array, options: Options, is_cpu: bool) -> tuple[jax.Array, 
     return best, places.min(-1, keepdims=True)
 
 
-def log_probs_in_xla(operands: Operands, options: Options, is_cpu: bool = False) -> Results:
+def results_of(summary: Summary, request: Request, options: Options) -> Results:
     """A row keeps a prefix of its ranking, so a rank tells what survives."""
-    logits, request = without_nans(operands.logits), operands.request
-    tokens, vocabulary = operands.tokens[..., None], options.vocabulary
-    ranked, top_tokens = _top(logits, options, is_cpu)
-    best, temperature = ranked[..., :1], request.temperature[..., None]
-    is_kept, is_alone = survivors(operands, best, options), keeps_only_best(best, request)
-    masses = jnp.exp(log_ratios(logits, best, temperature))
-    log_total = jnp.log(vocabulary.sum(jnp.where(is_kept, masses, 0)))
+    best, temperature = summary.ranked[..., :1], request.temperature[..., None]
+    is_alone, log_total = keeps_only_best(best, request), jnp.log(summary.total)
 
     def log_prob(logits: jax.Array, ranks: jax.Array) -> jax.Array:
         found = jnp.where(is_alone, 0, log_ratios(logits, best, temperature) - log_total)
-        if options.filters.max_k is None:  # That saves a pass.
+        if summary.kept is None:
             survives = _survives_unranked(logits, best, request, options)
         else:
-            survives = ranks < vocabulary.sum(is_kept.astype(jnp.int32))
+            survives = ranks < summary.kept
         return jnp.where(jnp.where(is_alone, ranks == 0, (ranks >= 0) & survives), found, -jnp.inf)
 
-    rank = rank_of(tokens, logits, vocabulary)
-    top = log_prob(ranked, columns_of(ranked))
-    chosen = log_prob(vocabulary.take(logits, tokens), rank)
-    return Results(chosen, rank, top, jnp.where(top > -jnp.inf, top_tokens, -1))
+    top = log_prob(summary.ranked, columns_of(summary.ranked))
+    chosen = log_prob(summary.chosen, summary.rank)
+    return Results(chosen, summary.rank, top, jnp.where(top > -jnp.inf, summary.top_tokens, -1))
+
+
+def log_probs_in_xla(operands: Operands, options: Options, is_cpu: bool = False) -> Results:
+    logits, request = without_nans(operands.logits), operands.request
+    tokens, vocabulary = operands.tokens[..., None], options.vocabulary
+    ranked, top_tokens = _top(logits, options, is_cpu)
+    is_kept = survivors(operands, ranked[..., :1], options)
+    masses = jnp.exp(log_ratios(logits, ranked[..., :1], request.temperature[..., None]))
+    summary = Summary(
+        ranked,
+        top_tokens,
+        vocabulary.sum(jnp.where(is_kept, masses, 0)),
+        vocabulary.take(logits, tokens),
+        rank_of(tokens, logits, vocabulary),
+        None if options.filters.max_k is None else vocabulary.sum(is_kept.astype(jnp.int32)),
+    )
+    return results_of(summary, request, options)

@@ -1,0 +1,51 @@
+// Reads logits of any float type as float32 bits, in ways that the compiler vectorises.
+#pragma once
+
+#include <cmath>
+#include <cstring>
+
+#include "common/top_k_problem.h"
+
+namespace jax_topk {
+
+constexpr uint32_t kSign = 0x80000000, kInfinity = 0x7F800000, kMasked = kSign | kInfinity;
+constexpr KeyCodec kLogitCodec = make_codec(ElementType::kFloat32, true);
+
+template <typename To, typename From>
+To bit_cast(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof(To));
+  return to;
+}
+
+// The compiler does not vectorise a choice between floats that may trap.
+inline uint32_t choose(bool condition, uint32_t yes, uint32_t no) {
+  return no ^ (-uint32_t{condition} & (yes ^ no));
+}
+
+inline uint32_t without_nan(uint32_t bits) {
+  return choose(bit_cast<float>(bits) > -INFINITY, bits, kMasked);
+}
+
+inline uint32_t widen_float16(uint32_t bits) {
+  const uint32_t magnitude = bits & 0x7FFF;
+  const uint32_t normal = (magnitude << 13) + choose(magnitude >= 0x7C00, 224 << 23, 112 << 23);
+  const uint32_t subnormal = bit_cast<uint32_t>(int32_t(magnitude) * 0x1p-24f);
+  return (bits << 16 & kSign) | choose(magnitude < 0x400, subnormal, normal);
+}
+
+// Calls `function` with a function from a place in `row` to that logit, as float32 bits.
+template <typename Function>
+auto with_logits(const TopKProblem& input, ElementType type, int64_t row, Function function) {
+  const Window whole{0, input.n};
+  if (type == ElementType::kFloat32) {
+    const uint32_t* logits = input.entries<uint32_t>(row, whole);
+    return function([=](int64_t i) { return logits[i]; });
+  }
+  const uint16_t* logits = input.entries<uint16_t>(row, whole);
+  if (type == ElementType::kBfloat16)
+    return function([=](int64_t i) { return uint32_t{logits[i]} << 16; });
+  return function([=](int64_t i) { return widen_float16(logits[i]); });
+}
+
+}  // namespace jax_topk

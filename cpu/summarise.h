@@ -1,0 +1,24 @@
+#pragma once
+
+#include "common/top_k_problem.h"
+#include "workers.h"
+
+namespace jax_topk {
+
+// What log_probs with no filter needs of whole rows. NaN counts as -inf, and every array but the
+// input has one value for each row.
+struct SummariseProblem {
+  TopKProblem input;  // It has no results.
+  ElementType type;
+  const float* temperatures;
+  const int32_t* tokens;
+  float* best;
+  int32_t* best_tokens;
+  float* totals;   // Of the probabilities, as multiples of the best one. Undefined in a greedy row.
+  float* chosen;   // The token's logit, or 0 if it is out of range.
+  int32_t* ranks;  // -1 if it is.
+};
+
+void cpu_summarise(const SummariseProblem& problem, const Workers& workers);
+
+}  // namespace jax_topk
