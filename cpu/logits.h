@@ -27,6 +27,10 @@ inline uint32_t without_nan(uint32_t bits) {
   return choose(bit_cast<float>(bits) > -INFINITY, bits, kMasked);
 }
 
+inline uint32_t key_of(uint32_t bits) { return kLogitCodec.key<uint32_t>(without_nan(bits)); }
+
+inline uint32_t bits_of(uint32_t key) { return kLogitCodec.bits<uint32_t>(key); }
+
 inline uint32_t widen_float16(uint32_t bits) {
   const uint32_t magnitude = bits & 0x7FFF;
   const uint32_t normal = (magnitude << 13) + choose(magnitude >= 0x7C00, 224 << 23, 112 << 23);
@@ -34,16 +38,21 @@ inline uint32_t widen_float16(uint32_t bits) {
   return (bits << 16 & kSign) | choose(magnitude < 0x400, subnormal, normal);
 }
 
+// Whole rows of floats. It has no results.
+struct Logits : TopKProblem {
+  ElementType type;
+};
+
 // Calls `function` with a function from a place in `row` to that logit, as float32 bits.
 template <typename Function>
-auto with_logits(const TopKProblem& input, ElementType type, int64_t row, Function function) {
+auto with_logits(const Logits& input, int64_t row, Function function) {
   const Window whole{0, input.n};
-  if (type == ElementType::kFloat32) {
+  if (input.type == ElementType::kFloat32) {
     const uint32_t* logits = input.entries<uint32_t>(row, whole);
     return function([=](int64_t i) { return logits[i]; });
   }
   const uint16_t* logits = input.entries<uint16_t>(row, whole);
-  if (type == ElementType::kBfloat16)
+  if (input.type == ElementType::kBfloat16)
     return function([=](int64_t i) { return uint32_t{logits[i]} << 16; });
   return function([=](int64_t i) { return widen_float16(logits[i]); });
 }

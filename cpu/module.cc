@@ -46,22 +46,23 @@ constexpr auto kDecodeRanks = decode_ranks<ffi::ThreadPool, run_max_over_ranks>;
 XLA_FFI_DEFINE_HANDLER(kMaxOverRanks, kDecodeRanks,
                        binding_of<ffi::ThreadPool>(kDecodeRanks, {"axis"}));
 
-std::optional<ElementType> float_type_of(const ffi::AnyBuffer& logits) {
+std::optional<Logits> logits_of(const ffi::AnyBuffer& logits, const ffi::Buffer<ffi::F32>& result) {
   const auto type = element_type_of(logits.element_type());
-  return type == ElementType::kInt32 || type == ElementType::kUint32 ? std::nullopt : type;
+  const auto rows = rows_of(logits, result, type, true);
+  if (!rows || type == ElementType::kInt32 || type == ElementType::kUint32) return std::nullopt;
+  return Logits{*rows, *type};
 }
 
 // `temperatures` is [*batch, 1], or one for all rows.
 ffi::Error run_temper(ffi::ThreadPool pool, ffi::AnyBuffer logits,
                       ffi::Buffer<ffi::F32> temperatures, ffi::ResultBuffer<ffi::F32> divided) {
   if (divided->element_count() == 0) return ffi::Error::Success();
-  const auto type = float_type_of(logits);
-  const auto input = rows_of(logits, *divided, type, true);
+  const auto input = logits_of(logits, *divided);
   const int64_t count = temperatures.element_count();
   if (!input || input->n != last_dimension(*divided) || (count != 1 && count != input->rows)) {
     return mismatch("filter_logits");
   }
-  cpu_temper({*input, *type, temperatures.typed_data(), count == 1, divided->typed_data()},
+  cpu_temper({*input, temperatures.typed_data(), count == 1, divided->typed_data()},
              workers_of(pool));
   return ffi::Error::Success();
 }
@@ -75,8 +76,7 @@ ffi::Error run_summarise(ffi::ThreadPool pool, ffi::AnyBuffer logits,
                          ffi::ResultBuffer<ffi::F32> totals, ffi::ResultBuffer<ffi::F32> chosen,
                          ffi::ResultBuffer<ffi::S32> ranks) {
   if (best->element_count() == 0) return ffi::Error::Success();
-  const auto type = float_type_of(logits);
-  const auto input = rows_of(logits, *best, type, true);
+  const auto input = logits_of(logits, *best);
   const auto have_every_row = [&](const auto&... buffers) {
     return ((static_cast<int64_t>(buffers.element_count()) == input->rows) && ...);
   };
@@ -85,7 +85,7 @@ ffi::Error run_summarise(ffi::ThreadPool pool, ffi::AnyBuffer logits,
     return mismatch("log_probs");
   }
   cpu_summarise(
-      {*input, *type, temperatures.typed_data(), tokens.typed_data(), best->typed_data(),
+      {*input, temperatures.typed_data(), tokens.typed_data(), best->typed_data(),
        best_tokens->typed_data(), totals->typed_data(), chosen->typed_data(), ranks->typed_data()},
       workers_of(pool));
   return ffi::Error::Success();

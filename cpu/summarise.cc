@@ -5,7 +5,6 @@
 #include <utility>
 #include <vector>
 
-#include "logits.h"
 #include "tuning.h"
 #include "vectorised.h"
 
@@ -39,10 +38,6 @@ struct Scale {
     return exp_of_ratio((bit_cast<float>(bits) * shrink - shrunk_best) * gain);
   }
 };
-
-uint32_t key_of(uint32_t bits) { return kLogitCodec.key<uint32_t>(without_nan(bits)); }
-
-uint32_t bits_of(uint32_t key) { return kLogitCodec.bits<uint32_t>(key); }
 
 bool is_ahead(uint32_t key, int32_t place, uint32_t own_key, int32_t token) {
   return key < own_key + (place < token);
@@ -80,7 +75,7 @@ JAX_TOPK_VECTORISED void summarise_abreast(const SummariseProblem& problem, int6
   uint32_t bits[kMaxRowAbreast][kRowsAbreast], own_keys[kRowsAbreast];
   int32_t tokens[kRowsAbreast];
   for (int lane = 0; lane < count; ++lane) {
-    with_logits(problem.input, problem.type, first + lane, [&](auto bits_at) {
+    with_logits(problem.input, first + lane, [&](auto bits_at) {
       for (int32_t i = 0; i < n; ++i) bits[i][lane] = bits_at(i);
     });
     tokens[lane] = token_to_read(problem, first + lane);
@@ -117,7 +112,7 @@ JAX_TOPK_VECTORISED Summary rank(const SummariseProblem& problem, int64_t row, i
                                  int32_t end) {
   const int32_t token = token_to_read(problem, row);
   const auto run_end = [&](int32_t begin) { return begin + min(kRankedRun, end - begin); };
-  return with_logits(problem.input, problem.type, row, [&](auto bits_at) {
+  return with_logits(problem.input, row, [&](auto bits_at) {
     Summary summary;
     for (int32_t begin = first; begin < end; begin = run_end(begin)) {
       Summary run{key_of(bits_at(token))};
@@ -141,7 +136,7 @@ JAX_TOPK_VECTORISED Summary rank(const SummariseProblem& problem, int64_t row, i
 JAX_TOPK_VECTORISED double weigh(const SummariseProblem& problem, int64_t row, int32_t first,
                                  int32_t end, uint32_t best_key) {
   const Scale scale = Scale::of(bits_of(best_key), problem.temperatures[row]);
-  return with_logits(problem.input, problem.type, row, [&](auto bits_at) {
+  return with_logits(problem.input, row, [&](auto bits_at) {
     double total = 0;
 #pragma omp simd simdlen(32) reduction(+ : total)
     for (int32_t i = first; i < end; ++i) total += scale.mass(bits_at(i));
@@ -178,7 +173,7 @@ void summarise_in_parts(const SummariseProblem& problem, int64_t row, const Work
 }  // namespace
 
 void cpu_summarise(const SummariseProblem& problem, const Workers& workers) {
-  const TopKProblem& input = problem.input;
+  const Logits& input = problem.input;
   if (input.n <= kMaxRowAbreast) {
     workers.for_each_row(input.rows, input.n, [&](int64_t first, int64_t end) {
       for (; first < end; first += kRowsAbreast)

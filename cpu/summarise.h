@@ -1,6 +1,6 @@
 #pragma once
 
-#include "common/top_k_problem.h"
+#include "logits.h"
 #include "workers.h"
 
 namespace jax_topk {
@@ -8,8 +8,7 @@ namespace jax_topk {
 // What log_probs with no filter needs of whole rows. NaN counts as -inf, and every array but the
 // input has one value for each row.
 struct SummariseProblem {
-  TopKProblem input;  // It has no results.
-  ElementType type;
+  Logits input;
   const float* temperatures;
   const int32_t* tokens;
   float* best;

@@ -6,7 +6,6 @@
 #include <cfloat>
 #include <cmath>
 
-#include "logits.h"
 #include "tuning.h"
 #include "vectorised.h"
 
@@ -19,7 +18,7 @@ JAX_TOPK_VECTORISED bool divide(const TemperProblem& problem, int64_t row, int64
   const float temperature = problem.temperature(row);
   if (!(temperature >= FLT_MIN)) return false;
   float* __restrict divided = problem.divided + row * problem.input.n;
-  return with_logits(problem.input, problem.type, row, [=](auto bits_at) {
+  return with_logits(problem.input, row, [=](auto bits_at) {
     uint32_t largest = 0;
     for (int64_t i = first; i < end; ++i) {
       const float logit = bit_cast<float>(bits_at(i));
@@ -34,14 +33,13 @@ JAX_TOPK_VECTORISED bool divide(const TemperProblem& problem, int64_t row, int64
 JAX_TOPK_VECTORISED void settle(const TemperProblem& problem, int64_t row) {
   const int64_t n = problem.input.n;
   const float temperature = problem.temperature(row);
-  with_logits(problem.input, problem.type, row, [&](auto bits_at) {
-    const auto logit = [&](int64_t i) { return without_nan(bits_at(i)); };
+  with_logits(problem.input, row, [&](auto bits_at) {
     uint32_t key = ~0u;
-    for (int64_t i = 0; i < n; ++i) key = min(key, kLogitCodec.key<uint32_t>(logit(i)));
-    const uint32_t best = kLogitCodec.bits<uint32_t>(key);
+    for (int64_t i = 0; i < n; ++i) key = min(key, key_of(bits_at(i)));
+    const uint32_t best = bits_of(key);
     if (temperature >= FLT_MIN && std::isfinite(bit_cast<float>(best) / temperature)) return;
     int64_t place = 0;
-    while (logit(place) != best) ++place;
+    while (without_nan(bits_at(place)) != best) ++place;
     std::fill_n(problem.divided + row * n, n, -INFINITY);
     problem.divided[row * n + place] = bit_cast<float>(best);
   });
@@ -50,7 +48,7 @@ JAX_TOPK_VECTORISED void settle(const TemperProblem& problem, int64_t row) {
 }  // namespace
 
 void cpu_temper(const TemperProblem& problem, const Workers& workers) {
-  const TopKProblem& input = problem.input;
+  const Logits& input = problem.input;
   const int64_t entries = input.rows * input.n;
   const bool is_one_run = problem.has_one_temperature && !input.shared_rows.rows;
   const int64_t run = is_one_run ? entries : input.n;

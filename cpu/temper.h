@@ -1,14 +1,13 @@
 #pragma once
 
-#include "common/top_k_problem.h"
+#include "logits.h"
 #include "workers.h"
 
 namespace jax_topk {
 
 // filter_logits with only a temperature.
 struct TemperProblem {
-  TopKProblem input;  // It has no results.
-  ElementType type;
+  Logits input;
   const float* temperatures;
   bool has_one_temperature;  // Or else one for each row.
   float* divided;
