@@ -29,9 +29,14 @@ class Chunk(NamedTuple):
 
 
 def choose_chunk(
-    search: Search, k: int, size: Callable[[int, Chunk], int], *, is_cpu: bool = False
+    search: Search,
+    k: int,
+    size: Callable[[int, Chunk], int],
+    *,
+    is_cpu: bool = False,
+    copies_keys: bool = False,
 ) -> Chunk:
-    """`size(stack, chunk)` is its scratch in bytes."""
+    """`size(stack, chunk)` is its scratch in bytes. With `copies_keys`, their chunks are copies."""
     stack, count = stack_size(search), search.queries.vectors.shape[1]
     stack = stack if isinstance(stack, int) else tuning.SYMBOLIC_STACK
     queries = count if isinstance(count, int) else tuning.SYMBOLIC_QUERIES
@@ -39,22 +44,44 @@ def choose_chunk(
         search.keys.vectors.shape[1],
         tuning.CPU_ROOM_BYTES if is_cpu else tuning.ROOM_BYTES,
     )
+    sharing = tuning.QUERIES_TO_SHARE_A_COPY if copies_keys else tuning.QUERIES_TO_SHARE_KEYS
     while (needed := size(stack, Chunk(queries, keys))) > room and max(queries, keys) > 1:
         are_keys_few, fewer = keys < 2 * tuning.MIN_KEYS_PER_WINNER * k, -(-queries // 2)
         # Where the keys' own copy takes the room, it would only be made again for every query.
         saves_room = size(stack, Chunk(fewer, keys)) <= 0.75 * needed
-        if queries > tuning.QUERIES_TO_SHARE_KEYS or keys == 1 or (are_keys_few and saves_room):
+        if queries > sharing or keys == 1 or (are_keys_few and saves_room):
             queries = fewer
         else:
             keys = -(-keys // 2)
     return Chunk(jax.core.min_dim(queries, count), keys)
 
 
-def slice_chunk(x: jax.Array, first: Any, count: Any) -> jax.Array:
+def chunk_of_all_keys(search: Search, size: Callable[[int, Chunk], int]) -> Chunk | None:
+    """If one fits, and reading the keys for each costs less than copying slices of them."""
+    stack, count = stack_size(search), search.queries.vectors.shape[1]
+    total: Any = stack * count
+    if not isinstance(total, int):
+        return None
+    chunk = Chunk(count, search.keys.vectors.shape[1])
+    fewest = min(-(-count // tuning.READS_FOR_A_COPY), tuning.QUERIES_TO_HIDE_A_READ)
+    while size(stack, chunk) > tuning.ROOM_BYTES:
+        if chunk.queries <= fewest:
+            return None
+        chunk = chunk._replace(queries=-(-chunk.queries // 2))
+    return chunk
+
+
+def _slice_chunk(x: jax.Array, first: Any, count: Any) -> jax.Array:
     """As bits and behind a barrier, or else a CPU converts the whole array ahead of the loop."""
     x, first = lax.optimization_barrier((x, first))
     bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
     return lax.bitcast_convert_type(lax.dynamic_slice_in_dim(bits, first, count, 1), x.dtype)
+
+
+def with_own_keys(search: Search, first: jax.Array | None, count: int) -> Search:
+    if first is None:
+        return search
+    return search._replace(keys=jax.tree.map(lambda x: _slice_chunk(x, first, count), search.keys))
 
 
 def _no_winners(search: Search, k: int) -> Selection:
@@ -115,7 +142,7 @@ def in_chunks(
 
     def add_chunk(number: jax.Array, found: Selection) -> Any:
         first = number * chunk.queries  # The last chunk is moved back, and repeats some queries.
-        own = jax.tree.map(lambda x: slice_chunk(x, first, chunk.queries), search.queries)
+        own = jax.tree.map(lambda x: _slice_chunk(x, first, chunk.queries), search.queries)
         best = _over_keys(search._replace(queries=own), options, chunk.keys, select, skips)
         return tuple(
             lax.dynamic_update_slice_in_dim(*both, first, 1)

@@ -19,7 +19,6 @@ from jax_topk._search.reference import search_in_xla
 from jax_topk._search.tuning import tuning
 
 MAX_KERNEL_HEADS = 128
-_WORD_BYTES, _VECTOR_BYTES = 4, 16
 
 
 def _shapes(search: Search, options: Options) -> Selection:
@@ -27,29 +26,10 @@ def _shapes(search: Search, options: Options) -> Selection:
     return jnp.zeros(shape, jnp.float32), jnp.zeros(shape, jnp.int32)
 
 
-def _loads_well(size: int) -> bool:
-    most_unaligned = tuning().max_held_bytes if size % _WORD_BYTES else tuning().max_unaligned_bytes
-    return size % _VECTOR_BYTES == 0 or size <= most_unaligned
-
-
-def _padding(search: Search) -> int:
-    """The zeros that would align the vectors, where a copy of them all fits and pays."""
-    queries, keys, tuned = search.queries.vectors, search.keys.vectors, tuning()
-    size, copied = keys.shape[-1] * keys.itemsize, sum(x.size * x.itemsize for x in (queries, keys))
-    if _loads_well(size) or not isinstance(copied, int) or copied > tuned.max_bytes_to_pad:
-        return 0
-    pays = math.prod(queries.shape[:3]) >= len(keys) * tuned.min_queries_to_pad
-    return -size % _VECTOR_BYTES // keys.itemsize if pays else 0
-
-
 def _in_triton(search: Search, options: Options) -> Selection:
     from jax_topk._search.triton_launch import search_in_triton
 
-    def padded(part: Any) -> Any:
-        widths = [(0, 0)] * (part.vectors.ndim - 1) + [(0, _padding(search))]
-        return part._replace(vectors=jnp.pad(part.vectors, widths))
-
-    return search_in_triton(Search(*map(padded, search)) if _padding(search) else search, options)
+    return search_in_triton(search, options)
 
 
 def _why_not_triton(search: Search, options: Options) -> str | None:
@@ -59,7 +39,7 @@ def _why_not_triton(search: Search, options: Options) -> str | None:
 
 
 def _beats_xla(search: Search, options: Options) -> bool:
-    """Triton needs the tensor cores, vectors that load well, and work for many tiles."""
+    """Triton needs the tensor cores, and work for many tiles."""
     keys: jax.Array = search.keys.vectors
     is_fast = uses_tensor_cores(search.product_type(), options.precision)
     size, tuned = keys.shape[-1] * keys.dtype.itemsize, tuning()
@@ -67,8 +47,7 @@ def _beats_xla(search: Search, options: Options) -> bool:
     are_few = isinstance(products, int) and products < size * tuned.max_products_per_byte_to_split
     is_long_sum = size >= tuned.min_bytes_to_split and are_few
     least = tuned.min_keys if search.queries.head_weights is None else tuned.min_keys_for_heads
-    loads_well = _loads_well(size) or _padding(search) > 0
-    return is_fast and loads_well and keys.shape[1] >= least and not is_long_sum
+    return is_fast and keys.shape[1] >= least and not is_long_sum
 
 
 _STACKED = stacked(_shapes, lowered=search_in_xla)

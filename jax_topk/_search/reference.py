@@ -1,18 +1,23 @@
 """top_k_dot in plain XLA: a chunk's scores, and then top_k."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from jax_topk._core.bits import from_bits, to_bits
-from jax_topk._core.choice import inner_implementation
 from jax_topk._core.operation import Target
+from jax_topk._core.rows import columns_of
 from jax_topk._core.stacked import over_stack
 from jax_topk._search import chunks
-from jax_topk._search.problem import Options, Search, Selection, window_of
-from jax_topk._select.top_k.primitive import select_rows
+from jax_topk._search.groups import best_groups, best_members, select_best
+from jax_topk._search.problem import Options, Queries, Search, Selection, window_of
+from jax_topk._search.tuning import CPU_DEPTH_PER_PRODUCT, tuning
+from jax_topk._select.gather import take_or
+from jax_topk._select.keys import to_keys
 
 _NAN_BITS = np.float32("nan").view(np.uint32)
 
@@ -42,38 +47,79 @@ def _with_one_zero_and_one_nan(scores: jax.Array) -> jax.Array:
     return from_bits(jnp.where(jnp.isnan(scores), _NAN_BITS, bits), jnp.float32)
 
 
-def _select_chunk(
-    search: Search, first: jax.Array | None, count: int, options: Options
+def _select_by_groups(
+    scores: jax.Array, queries: Queries, size: int, options: Options
 ) -> Selection:
-    if first is not None:
-        keys = jax.tree.map(lambda x: chunks.slice_chunk(x, first, count), search.keys)
-        search = search._replace(keys=keys)
-    return select_rows(
-        _with_one_zero_and_one_nan(
-            over_stack(lambda one: scores_of(one, options.precision), search)
-        ),
-        options.k,
-        largest=True,
-        is_sorted=options.is_sorted,
-        implementation=inner_implementation(options.implementation),
-        **window_of(search.queries),
-    )
+    """It reads the scores once. To rank them all, XLA would first read and write them again."""
+    n, last = scores.shape[-1], np.uint32(2**32 - 1)
+    # As keys, since a maximum of floats can lose a NaN. The smaller is the better.
+    keys = to_keys(_with_one_zero_and_one_nan(scores), True)
+    if queries.begin is not None and queries.end is not None:
+        columns = columns_of(keys)
+        is_inside = (columns >= queries.begin[..., None]) & (columns < queries.end[..., None])
+        keys = jnp.where(is_inside, keys, last)
+    keys = jnp.pad(keys, [(0, 0), (0, 0), (0, -n % size)], constant_values=last)
+    best = keys.reshape(*keys.shape[:2], -(-n // size), size).min(-1)
+    groups = best_groups(~best, queries, size, options)
+    members = groups[..., None] * size + lax.broadcasted_iota(jnp.int32, (1, 1, 1, size), 3)
+    members = members.reshape(*groups.shape[:2], options.k * size)
+    own = _with_one_zero_and_one_nan(take_or(scores, members, 0))
+    own = from_bits(jnp.where(members < n, to_bits(own), last), jnp.float32)
+    return best_members(own, groups, queries, size, options)
+
+
+def _group_size(search: Search, stack: Any, chunk: chunks.Chunk, k: int, target: Target) -> int:
+    """0 where groups would not pay. XLA mends zeros and NaNs for free as it sums heads."""
+    tuned, count = tuning(), stack * chunk.queries * chunk.keys
+    has_heads = search.queries.head_weights is not None
+    if target.platform != "cuda" or has_heads or not isinstance(count, int):
+        return 0
+    most = min(chunk.keys // (k * tuned.min_keys_per_member), tuned.max_xla_group)
+    pays = count >= tuned.min_scores_for_xla_groups and most >= tuned.min_xla_group
+    return 1 << (most.bit_length() - 1) if pays else 0
+
+
+def _select_chunk(
+    target: Target, search: Search, first: jax.Array | None, count: int, options: Options
+) -> Selection:
+    search = chunks.with_own_keys(search, first, count)
+    scores = over_stack(lambda one: scores_of(one, options.precision), search)
+    stack, queries = scores.shape[:2]
+    if size := _group_size(search, stack, chunks.Chunk(queries, count), options.k, target):
+        return _select_by_groups(scores, search.queries, size, options)
+    return select_best(_with_one_zero_and_one_nan(scores), options, **window_of(search.queries))
+
+
+def _is_read_in_place(search: Search, options: Options, target: Target) -> bool:
+    """XLA may pad or widen 16-bit keys, and splits float32 ones if an algorithm is named."""
+    is_plain = isinstance(options.precision, lax.Precision) and target.platform is not None
+    return is_plain and search.keys.vectors.dtype == jnp.float32
 
 
 def search_in_xla(search: Search, options: Options, target: Target) -> Selection:
     """Of stacked operands."""
-    heads, depth = search.queries.vectors.shape[2:]
+    (heads, depth), n = search.queries.vectors.shape[2:], search.keys.vectors.shape[1]
     has_top_k = options.implementation != "xla" and target.platform is not None
-    # A product is stored as it is made, and once more. Sorting takes keys and indices, twice.
-    words = 2 * heads + (0 if has_top_k else 6)
+    is_cpu, is_in_place = target.platform == "cpu", _is_read_in_place(search, options, target)
 
     def size(stack: int, chunk: chunks.Chunk) -> int:
-        vectors = 2 * depth * (chunk.keys + heads * chunk.queries)  # Sliced, and converted.
-        return 4 * stack * (words * chunk.queries * chunk.keys + vectors)
+        ranked = chunk.keys
+        if group := _group_size(search, stack, chunk, options.k, target):
+            ranked = chunk.keys // group + options.k * group
+        # A product is stored as it is made, and again to be ranked.
+        words = heads * (chunk.keys + ranked)
+        words += 0 if has_top_k else 6 * ranked  # Sorting takes keys and indices, twice.
+        copies = (chunk.keys < n) if is_in_place else 2  # Sliced, and converted.
+        vectors = depth * (copies * chunk.keys + 2 * heads * chunk.queries)
+        return 4 * stack * (words * chunk.queries + vectors)
 
     def run(search: Search) -> Selection:
-        is_cpu = target.platform == "cpu"
-        chunk = chunks.choose_chunk(search, options.k, size, is_cpu=is_cpu)
-        return chunks.in_chunks(search, options, chunk, _select_chunk, skips=is_cpu)
+        products = heads * search.queries.vectors.shape[1]  # Of each key.
+        are_few = isinstance(products, int) and products * CPU_DEPTH_PER_PRODUCT <= depth
+        takes_all = is_in_place and (are_few or not is_cpu)
+        whole = chunks.chunk_of_all_keys(search, size) if takes_all else None
+        chunk = whole or chunks.choose_chunk(search, options.k, size, is_cpu=is_cpu)
+        select = functools.partial(_select_chunk, target)
+        return chunks.in_chunks(search, options, chunk, select, skips=is_cpu)
 
     return chunks.with_shared_keys_pooled(run, search)

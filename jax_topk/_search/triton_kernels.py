@@ -1,8 +1,7 @@
 """top_k_dot's Triton kernels, which score a chunk of keys. Each sums over the depth in order.
 
-A **group** is a run of adjacent keys, its members. The k best keys all lie in the k groups with the
-best maxima, ties included, so only those groups' scores need to be kept or made again. Likewise
-those groups lie in the k tiles with the best maxima, or **peaks**.
+As the k best keys lie in the k best groups (`groups.py`), so those lie in the k tiles with the best
+maxima, or **peaks**.
 """
 
 import dataclasses

@@ -15,13 +15,12 @@ from jax_topk._moe.matmul.problem import MIN_CAPABILITY
 from jax_topk._moe.matmul.triton_launch import MIN_SIDE, Shape, choose_shape, matrix_of, tiling_of
 from jax_topk._search import chunks
 from jax_topk._search import triton_kernels as kernels
-from jax_topk._search.problem import Options, Queries, Search, Selection, window_of
+from jax_topk._search.groups import best_groups, best_members, best_places, members_at, select_best
+from jax_topk._search.problem import Options, Search, Selection, window_of
 from jax_topk._search.tuning import tuning
-from jax_topk._select.gather import take_or
-from jax_topk._select.top_k.primitive import select_rows
 
+_WORD_BYTES, _VECTOR_BYTES = 4, 16
 _THREADS_IN_A_ROW = 4  # Of a tile on the tensor cores. Each holds whole groups.
-_select = functools.partial(select_rows, largest=True, implementation=None)
 
 
 class Plan(NamedTuple):
@@ -35,12 +34,18 @@ def _head_lanes(search: Search) -> int:
     return ceil_power_of_two(search.queries.vectors.shape[2])
 
 
+def _key_bytes(search: Search) -> int:
+    return search.keys.vectors.shape[2] * search.keys.vectors.dtype.itemsize
+
+
 def _choose_shape(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> Shape:
     tuned, dtype, lanes = tuning(), search.product_type(), _head_lanes(search)
     depth = max(ceil_power_of_two(search.keys.vectors.shape[2]), MIN_SIDE)
     rows, vector_bytes = chunk.queries * lanes, depth * dtype.itemsize
     if vector_bytes > tuned.max_held_bytes:
-        converts = search.queries.vectors.dtype != search.keys.vectors.dtype
+        queries, keys = search.queries.vectors, search.keys.vectors
+        # Halves of words pass through registers too.
+        converts = queries.dtype != keys.dtype or bool(_key_bytes(search) % _WORD_BYTES)
         shape = choose_shape(rows, chunk.keys, stack, dtype, options.precision, converts=converts)
         return shape._replace(height=max(shape.height, lanes))
     held = tuned.held if search.queries.head_weights is None else tuned.held_heads
@@ -70,7 +75,7 @@ def _plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> 
     def traffic(plan: Plan) -> int:
         if not plan.group:
             return 8 * n
-        scoring = 4 * n if plan.stores_scores else k * plan.group * keys.shape[2] * keys.itemsize
+        scoring = 4 * n if plan.stores_scores else k * plan.group * _key_bytes(search)
         choosing = 4 * (n // plan.group)
         if plan.has_peaks:
             # Peaks are transposed, and the best tiles' maxima gathered, before top_k reads them.
@@ -112,31 +117,15 @@ def _spec(
     )
 
 
-def _window_of_members(queries: Queries, groups: jax.Array, size: int) -> dict[str, Any]:
-    """The groups ascend, so only the first and the last can reach outside a window."""
-    if queries.begin is None or queries.end is None:
-        return {}
-    begin, end, firsts = queries.begin[..., None], queries.end[..., None], groups * size
-    inside = jnp.clip(end - firsts, 0, size) - jnp.clip(begin - firsts, 0, size)
-    return {
-        "starts": jnp.maximum(begin - firsts, 0)[..., 0],
-        "lengths": jnp.where(groups < 0, 0, inside).sum(-1, dtype=jnp.int32),
-    }
-
-
-def _members_at(groups: jax.Array, places: jax.Array, size: int) -> jax.Array:
-    return jnp.where(places < 0, -1, take_or(groups, places // size, 0) * size + places % size)
-
-
-def _best_groups_by_peaks(maxima: jax.Array, peaks: jax.Array, k: int) -> jax.Array:
+def _best_groups_by_peaks(maxima: jax.Array, peaks: jax.Array, options: Options) -> jax.Array:
     """Both are stored with the tiles ahead of the queries, whatever their shapes say."""
     stack, count, tiles = peaks.shape
-    best = _select(peaks.reshape(stack, tiles, count).swapaxes(1, 2), k, is_sorted=False)[1]
+    best = best_places(peaks.reshape(stack, tiles, count).swapaxes(1, 2), options)
     places = best * count + jnp.arange(count, dtype=jnp.int32)[None, :, None]
     maxima = maxima.reshape(stack, tiles * count, -1)
     own = jnp.take_along_axis(maxima, places.reshape(stack, -1, 1), 1, mode="clip")
-    chosen = _select(own.reshape(stack, count, -1), k, is_sorted=False)[1]
-    return _members_at(best, chosen, maxima.shape[-1])
+    chosen = best_places(own.reshape(stack, count, -1), options)
+    return members_at(best, chosen, maxima.shape[-1])
 
 
 def _select_chunk(
@@ -166,16 +155,13 @@ def _select_chunk(
         outputs = [floats(spec.stored_columns), floats(maxima_count), floats(tiles)]
         scores, maxima, peaks = launch(kernels.jax_topk_score_keys, inputs, outputs, **scoring)
     if not plan.group:
-        return _select(scores, k, is_sorted=options.is_sorted, **window_of(queries))
+        return select_best(scores, options, **window_of(queries))
 
     size = plan.group
-    if queries.begin is not None and queries.end is not None:
-        end = jnp.where(queries.begin < queries.end, (queries.end - 1) // size + 1, 0)
-        queries = queries._replace(begin=queries.begin // size, end=end)
     if spec.has_peaks:
-        groups = _best_groups_by_peaks(maxima, peaks, k)
+        groups = _best_groups_by_peaks(maxima, peaks, options)
     else:
-        groups = _select(maxima, k, is_sorted=False, **window_of(queries))[1]
+        groups = best_groups(maxima, queries, size, options)
     tiling = dataclasses.replace(
         spec.tiling,
         height=tuned.members,
@@ -193,23 +179,49 @@ def _select_chunk(
         stages=tuned.member_stages,
         spec=kernels.MembersSpec(spec, tiling, k),
     )
-    window = _window_of_members(search.queries, groups, size)
-    scores, places = _select(members, k, is_sorted=options.is_sorted, **window)
-    return scores, _members_at(groups, places, size)
+    return best_members(members, groups, queries, size, options)
 
 
-def search_in_triton(search: Search, options: Options) -> Selection:
+def _padding(search: Search) -> int:
+    """The zeros that align the vectors, where a copy pays."""
+    size, tuned = _key_bytes(search), tuning()
+    loads_well = size <= (tuned.max_held_bytes if size % _WORD_BYTES else tuned.max_unaligned_bytes)
+    if loads_well or math.prod(search.queries.vectors.shape[1:3]) < tuned.min_queries_to_pad:
+        return 0
+    return -size % _VECTOR_BYTES // search.keys.vectors.dtype.itemsize
+
+
+def _padded(search: Search, zeros: int) -> Search:
+    def pad(part: Any) -> Any:
+        widths = [(0, 0)] * (part.vectors.ndim - 1) + [(0, zeros)]
+        return part._replace(vectors=jnp.pad(part.vectors, widths))
+
+    return Search(*map(pad, search))
+
+
+def _search_in_chunks(search: Search, options: Options) -> Selection:
+    zeros = _padding(search)
+    seen = jax.eval_shape(functools.partial(_padded, zeros=zeros), search)  # By the kernels.
+
     def size(stack: int, chunk: chunks.Chunk) -> int:
-        shape, group, stores_scores, has_peaks = _plan(search, stack, chunk, options)
+        shape, group, stores_scores, has_peaks = _plan(seen, stack, chunk, options)
         words = stores_scores * (chunk.keys + shape.width) + math.prod(
-            search.queries.vectors.shape[2:]
+            seen.queries.vectors.shape[2:]
         )
         words += group and chunk.keys // group + options.k * group
         words += has_peaks and 2 * (chunk.keys // shape.width) + options.k * shape.width // group
-        return 4 * stack * chunk.queries * words
+        return stack * (4 * chunk.queries * words + (zeros and chunk.keys * _key_bytes(seen)))
 
-    def run(search: Search) -> Selection:
-        chunk = chunks.choose_chunk(search, options.k, size)
-        return chunks.in_chunks(search, options, chunk, _select_chunk)
+    def select_padded(
+        own: Search, first: jax.Array | None, count: int, options: Options
+    ) -> Selection:
+        own = chunks.with_own_keys(own, first, count)
+        return _select_chunk(_padded(own, zeros), None, count, options)
 
-    return chunks.with_shared_keys_pooled(run, search)
+    chunk = chunks.choose_chunk(search, options.k, size, copies_keys=zeros > 0)
+    select = select_padded if zeros else _select_chunk
+    return chunks.in_chunks(search, options, chunk, select)
+
+
+def search_in_triton(search: Search, options: Options) -> Selection:
+    return chunks.with_shared_keys_pooled(lambda own: _search_in_chunks(own, options), search)

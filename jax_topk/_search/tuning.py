@@ -10,6 +10,14 @@ ROOM_BYTES = 640 << 20
 CPU_ROOM_BYTES = 64 << 20
 # With this many queries in a chunk, reading the keys again for the next one costs little.
 QUERIES_TO_SHARE_KEYS = 1024
+# Likewise for copying them again.
+QUERIES_TO_SHARE_A_COPY = 4096
+# To read all the keys costs less than to copy chunks of them, if it is done only so many times, or
+# each time for so many queries that the arithmetic takes longer.
+READS_FOR_A_COPY = 2
+QUERIES_TO_HIDE_A_READ = 128
+# On a CPU, only if a key is this many times as long as its products are many.
+CPU_DEPTH_PER_PRODUCT = 8
 # Shorter chunks of keys would spend their time in merging.
 MIN_KEYS_PER_WINNER = 16
 # What a symbolic number of queries is cut to, and a symbolic batch of keys is taken to be.
@@ -54,6 +62,10 @@ class Tuning(NamedTuple):
     # And only if the best groups hold at most this part of the keys.
     min_keys_per_member: int = 4
     min_group: int = 8
+    # The same for the reference, where they also save a pass. XLA reduces short groups slowly.
+    min_scores_for_xla_groups: int = 2**22
+    min_xla_group: int = 32
+    max_xla_group: int = 256
     members: int = 64  # That a program scores again.
     member_stages: int = 3
     # Peaks take four more launches, in which this much could have been read.
@@ -62,12 +74,11 @@ class Tuning(NamedTuple):
     # With fewer keys, most of a tile is padding.
     min_keys: int = 16
     min_keys_for_heads: int = 64
-    # A vector that is not a multiple of 16 bytes is loaded in small parts, with no pipeline.
-    # That pays if it is held, or if the parts are whole words and it is no longer than this.
+    # A vector that is not a multiple of 16 bytes is loaded in small parts. That costs little if it
+    # is held, or if the parts are whole words and it is no longer than this.
     max_unaligned_bytes: int = 1024
-    # Others are padded, if this many queries share the copy. It comes on top of a chunk's room.
-    min_queries_to_pad: int = 48
-    max_bytes_to_pad: int = 64 << 20
+    # Others are padded, a chunk at a time, if this many queries share the copy.
+    min_queries_to_pad: int = 256
     # A sum is never split, as cuBLAS does to fill the chip. That counts with vectors this long, and
     # fewer products than this for each of their bytes.
     min_bytes_to_split: int = 4096

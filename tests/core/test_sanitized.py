@@ -144,7 +144,15 @@ def test_a_nucleus_that_the_sample_misses():
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("depth", "heads", "k"),
-    [(16, None, 2), (136, None, 1), (136, None, 9), (25, None, 2), (16, None, 400), (24, 3, 9)],
+    [
+        (16, None, 2),
+        (136, None, 1),
+        (136, None, 9),
+        (25, None, 2),
+        (131, None, 2),
+        (16, None, 400),
+        (24, 3, 9),
+    ],
 )
 def test_searches(monkeypatch, depth, heads, k):
     skip_unless_it_multiplies("triton")

@@ -2,18 +2,44 @@ import jax
 import pytest
 
 from jax_topk._search import tuning
-from tests.support.triton_backends import skip_unless_it_multiplies
+from jax_topk._search.primitive import search_p
+from tests.support.triton_backends import BACKENDS, running_on, skip_unless_it_multiplies
 
-AS_IF_LARGE = tuning.Tuning(min_scores_for_groups=0, min_busy_products=0, peaks_bytes=0, programs=2)
+AS_IF_LARGE = tuning.Tuning(
+    min_scores_for_groups=0,
+    min_scores_for_xla_groups=0,
+    min_xla_group=4,
+    max_xla_group=16,
+    min_busy_products=0,
+    peaks_bytes=0,
+    programs=2,
+)
 
 
-@pytest.fixture
-def search_backend(backend, monkeypatch):
+AS_ON_A_GPU = pytest.param(("xla", "cpu", "cuda"), id="xla as on a GPU")
+
+
+def lowered_as_for(platform, rules=search_p._rules):
+    def reference(search, options, target):
+        return rules.reference(search, options, target._replace(platform=platform))
+
+    return rules._replace(reference=reference)
+
+
+@pytest.fixture(params=[*BACKENDS, AS_ON_A_GPU])
+def search_backend(request, monkeypatch):
     """Small searches take the ways of large ones."""
-    if backend.platform == "gpu":
-        skip_unless_it_multiplies(backend.name)
+    name, platform, *pretended = request.param
+    if platform == "gpu":
+        skip_unless_it_multiplies(name)
     monkeypatch.setitem(tuning._TABLE, 90, AS_IF_LARGE)
-    return backend
+    if pretended:
+        monkeypatch.setattr(search_p, "_rules", lowered_as_for(*pretended))
+        jax.clear_caches()
+    with running_on(name, platform) as chosen:
+        yield chosen
+    if pretended:
+        jax.clear_caches()
 
 
 @pytest.fixture(params=[0, 2**30], ids=["through the winners", "through all the keys"])
@@ -31,6 +57,7 @@ def set_room(monkeypatch):
         monkeypatch.setattr(tuning, "ROOM_BYTES", size)
         monkeypatch.setattr(tuning, "CPU_ROOM_BYTES", size)
         monkeypatch.setattr(tuning, "QUERIES_TO_SHARE_KEYS", 3)
+        monkeypatch.setattr(tuning, "QUERIES_TO_SHARE_A_COPY", 3)
         jax.clear_caches()
 
     yield set_to

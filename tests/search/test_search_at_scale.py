@@ -26,6 +26,7 @@ LARGE = [
     (4096, 65536, 2304, None, 64),
     (8192, 131072, 128, 64, 2048),
     (1024, 2_000_000, 1024, None, 200),
+    (4096, 500_000, 1001, None, 2),
 ]
 
 
@@ -46,6 +47,31 @@ def test_scratch_has_a_bound(case, name, platform):
     with jax.default_device(jax.devices(platform)[0]):
         memory = search.lower(**types_of(*case[:-1])).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 2**30 + 4 * memory.output_size_in_bytes
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        (1, 2**23, 383, None),
+        (16, 2**22, 1536, None),
+        (2, 2**21, 512, 4),
+        (64, 4_000_001, 255, None),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_scratch_has_a_bound_where_xla_reads_keys_in_place(case, platform):
+    search = jax.jit(functools.partial(top_k_dot, k=2, precision="highest"))
+    with jax.default_device(jax.devices(platform)[0]):
+        memory = search.lower(**types_of(*case, "f4")).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 2**30
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+def test_a_few_queries_copy_no_float32_keys(platform):
+    search = jax.jit(functools.partial(top_k_dot, k=2, precision="highest"))
+    program = search.trace(**types_of(16, 10**6, 1536, None, "f4"))
+    assert "dynamic_slice" not in program.lower(lowering_platforms=(platform,)).as_text()
 
 
 @pytest.mark.parametrize("case", [(256, 50257, 768, 1000), (64, 20000, 2048, 400)], ids=str)
@@ -116,6 +142,7 @@ def test_the_backward_pass_takes_all_the_keys_only_if_many_win_and_they_fit(coun
         (LARGE[3], "f4", ["keys", "members"]),
         (LARGE[4], BF16, ["heads"]),
         ((1, 9000, 512, 128, 64), "f4", ["heads"]),
+        ((200, 10**6, 301, None, 2), BF16, ["keys", "members"]),
         ((256, 9000, 64, None, 64), "f4", ["keys"]),
     ],
     ids=str,
@@ -141,6 +168,7 @@ def test_tiles_fit(monkeypatch, architecture, case, dtype, kernels):
         (17, 2**20, 40, None, 10),
         (300, 100003, 25, None, 10),
         (130, 100003, 301, None, 10),
+        (300, 100003, 301, None, 10),
         (37, 9001, 50, 8, 300),
         (513, 20000, 776, None, 32),
         (130, 300000, 264, None, 5),

@@ -50,13 +50,18 @@ def test_weighted_heads(search_backend, heads, depth, windows):
 
 
 @pytest.mark.sweep
-@pytest.mark.parametrize("room", [0, 2**20], ids=["as they lie", "padded"])
+@pytest.mark.parametrize(
+    ("least", "room"),
+    [(99, 2**30), (1, 2**30), (1, 40000)],
+    ids=["as they lie", "padded", "chunks"],
+)
 @pytest.mark.parametrize("heads", [None, 3])
-def test_long_vectors_of_an_odd_length(search_backend, monkeypatch, room, heads):
-    tuned = tuning.tuning()._replace(min_queries_to_pad=1, max_bytes_to_pad=room)
-    monkeypatch.setitem(tuning._TABLE, 90, tuned)
-    jax.clear_caches()
-    check(search_backend, make_search(7, 301, 131, heads, dtype="f2"), 9)
+def test_long_vectors_of_an_odd_length(search_backend, monkeypatch, set_room, least, room, heads):
+    monkeypatch.setitem(tuning._TABLE, 90, tuning.tuning()._replace(min_queries_to_pad=least))
+    set_room(room)
+    operands = make_search(7, 301, 131, heads, has_bias=True, dtype="f2")
+    operands["keys"][100, [0, -1]] = np.inf  # Its neighbours must not see them.
+    check(search_backend, operands, 9)
 
 
 @pytest.mark.sweep
@@ -83,6 +88,13 @@ def test_nans_rank_first_and_minus_infinity_before_padding(search_backend, depth
 def test_a_zero_score_is_positive(search_backend):
     keys = np.tile(np.array([[-0.0], [0.0]], "f4"), (200, 1))
     check(search_backend, {"queries": np.ones((2, 1), "f4"), "keys": keys, "bias": keys[:, 0]}, 3)
+
+
+def test_a_short_last_group_adds_no_keys(search_backend):
+    operands = make_search(2, 401, 8, has_bias=True)
+    operands["bias"][:] = -np.inf
+    operands["bias"][-1] = 0
+    check(search_backend, operands, 3)
 
 
 @pytest.mark.parametrize("heads", [None, 2])
