@@ -45,6 +45,7 @@ def _beats_xla(search: Search, options: Options) -> bool:
     size, tuned = keys.shape[-1] * keys.dtype.itemsize, tuning()
     products = stack_size(search) * math.prod(search.queries.vectors.shape[1:3]) * keys.shape[1]
     are_few = isinstance(products, int) and products < size * tuned.max_products_per_byte_to_split
+    are_few = are_few and stack_size(search) * keys.shape[1] <= tuned.max_keys_to_split
     is_long_sum = size >= tuned.min_bytes_to_split and are_few
     least = tuned.min_keys if search.queries.head_weights is None else tuned.min_keys_for_heads
     return is_fast and keys.shape[1] >= least and not is_long_sum
