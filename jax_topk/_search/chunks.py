@@ -49,7 +49,8 @@ def choose_chunk(
         are_keys_few, fewer = keys < 2 * tuning.MIN_KEYS_PER_WINNER * k, -(-queries // 2)
         # Where the keys' own copy takes the room, it would only be made again for every query.
         saves_room = size(stack, Chunk(fewer, keys)) <= 0.75 * needed
-        if queries > sharing or keys == 1 or (are_keys_few and saves_room):
+        are_many = queries > sharing or (queries > 1 and size(stack, Chunk(queries, 1)) > room / 2)
+        if are_many or keys == 1 or (are_keys_few and saves_room):
             queries = fewer
         else:
             keys = -(-keys // 2)
@@ -73,9 +74,12 @@ def chunk_of_all_keys(search: Search, size: Callable[[int, Chunk], int]) -> Chun
 
 def _slice_chunk(x: jax.Array, first: Any, count: Any) -> jax.Array:
     """As bits and behind a barrier, or else a CPU converts the whole array ahead of the loop."""
-    x, first = lax.optimization_barrier((x, first))
+    shape = x.shape[0], count, *x.shape[2:]
+    # With an axis of one head, it would copy the array to another layout.
+    x, first = lax.optimization_barrier((lax.collapse(x, 2) if x.ndim > 3 else x, first))
     bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
-    return lax.bitcast_convert_type(lax.dynamic_slice_in_dim(bits, first, count, 1), x.dtype)
+    own = lax.bitcast_convert_type(lax.dynamic_slice_in_dim(bits, first, count, 1), x.dtype)
+    return own.reshape(shape)
 
 
 def with_own_keys(search: Search, first: jax.Array | None, count: int) -> Search:

@@ -11,7 +11,7 @@ from jax import lax
 from jax_topk._core.bits import from_bits, to_bits
 from jax_topk._core.operation import Target
 from jax_topk._core.rows import columns_of
-from jax_topk._core.stacked import over_stack
+from jax_topk._core.stacked import over_stack, stack_size
 from jax_topk._search import chunks
 from jax_topk._search.groups import best_groups, best_members, select_best
 from jax_topk._search.problem import Options, Queries, Search, Selection, window_of
@@ -70,10 +70,11 @@ def _select_by_groups(
 
 def _group_size(search: Search, stack: Any, chunk: chunks.Chunk, k: int, target: Target) -> int:
     """0 where groups would not pay. XLA mends zeros and NaNs for free as it sums heads."""
-    tuned, count = tuning(), stack * chunk.queries * chunk.keys
-    has_heads = search.queries.head_weights is not None
-    if target.platform != "cuda" or has_heads or not isinstance(count, int):
+    tuned, queries = tuning(), search.queries
+    is_static = isinstance(stack_size(search) * queries.vectors.shape[1], int)
+    if target.platform != "cuda" or queries.head_weights is not None or not is_static:
         return 0
+    count = stack * chunk.queries * chunk.keys
     most = min(chunk.keys // (k * tuned.min_keys_per_member), tuned.max_xla_group)
     pays = count >= tuned.min_scores_for_xla_groups and most >= tuned.min_xla_group
     return 1 << (most.bit_length() - 1) if pays else 0
@@ -92,6 +93,8 @@ def _select_chunk(
 
 def _is_read_in_place(search: Search, options: Options, target: Target) -> bool:
     """XLA may pad or widen 16-bit keys, and splits float32 ones if an algorithm is named."""
+    if target.platform == "cpu" and search.queries.begin is not None:
+        return False  # In chunks, it skips the keys that no window reaches.
     is_plain = isinstance(options.precision, lax.Precision) and target.platform is not None
     return is_plain and search.keys.vectors.dtype == jnp.float32
 

@@ -11,6 +11,8 @@ from jax.sharding import PartitionSpec as P
 from jax_topk import export_checks, top_k_dot
 from jax_topk._core import capability
 from jax_topk._core import triton as runtime
+from jax_topk._search import chunks, tuning
+from jax_topk._search.problem import Keys, Queries, Search
 from tests.support import search_oracle
 from tests.support.inputs import BF16
 from tests.support.lowered import SHARED_KIB, triton_kernels
@@ -56,11 +58,13 @@ def test_scratch_has_a_bound(case, name, platform):
         (16, 2**22, 1536, None),
         (2, 2**21, 512, 4),
         (64, 4_000_001, 255, None),
+        (256, 600_000, 16, None),
+        (4_000_000, 1000, 128, None),
     ],
     ids=str,
 )
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
-def test_scratch_has_a_bound_where_xla_reads_keys_in_place(case, platform):
+def test_scratch_has_a_bound_in_float32(case, platform):
     search = jax.jit(functools.partial(top_k_dot, k=2, precision="highest"))
     with jax.default_device(jax.devices(platform)[0]):
         memory = search.lower(**types_of(*case, "f4")).compile().memory_analysis()
@@ -72,6 +76,30 @@ def test_a_few_queries_copy_no_float32_keys(platform):
     search = jax.jit(functools.partial(top_k_dot, k=2, precision="highest"))
     program = search.trace(**types_of(16, 10**6, 1536, None, "f4"))
     assert "dynamic_slice" not in program.lower(lowering_platforms=(platform,)).as_text()
+
+
+def test_a_cpu_keeps_chunks_to_skip_keys_outside_the_windows():
+    search = jax.jit(functools.partial(top_k_dot, k=2, lengths=100))
+    program = search.trace(**types_of(1, 10**6, 128, None, "f4")).lower(lowering_platforms=("cpu",))
+    (keys,) = re.findall(r"dot_general.*: \(.*, tensor<(\d+)x", program.as_text())
+    assert int(keys) < 10**6 / 4
+
+
+def test_a_symbolic_batch_leaves_room_to_rank_every_score():
+    types = types_of(jax.export.symbolic_shape("b")[0], 600_000, 16, None, "f4")
+    search = jax.jit(functools.partial(top_k_dot, k=10, implementation="xla"))
+    program = jax.export.export(search, platforms=["cuda"])(**types).mlir_module()
+    (keys,) = re.findall(r"dot_general.*: \(.*, tensor<(\d+)x", program)
+    assert 8 * 4 * tuning.SYMBOLIC_QUERIES * int(keys) < 2**30
+
+
+def test_queries_that_fill_the_room_are_cut_before_the_keys():
+    search = Search(Queries(np.empty((1, 4096, 1, 0))), Keys(np.empty((1, 32768, 0))))
+
+    def size(_, chunk):
+        return chunk.queries * (tuning.ROOM_BYTES // 4000 + chunk.keys)
+
+    assert chunks.choose_chunk(search, 8, size, copies_keys=True).keys == 32768
 
 
 @pytest.mark.parametrize("case", [(256, 50257, 768, 1000), (64, 20000, 2048, 400)], ids=str)
