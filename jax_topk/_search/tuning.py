@@ -77,8 +77,8 @@ class Tuning(NamedTuple):
     # A vector that is not a multiple of 16 bytes is loaded in small parts. That costs little if it
     # is held, or if the parts are whole words and it is no longer than this.
     max_unaligned_bytes: int = 1024
-    # Others are padded, a chunk at a time, if this many queries share the copy.
-    min_queries_to_pad: int = 256
+    # Others are padded, a chunk at a time, if more than one tile of queries would load them.
+    min_queries_to_pad: int = 129
     # A sum is never split, as cuBLAS does to fill the chip. That counts with vectors this long, and
     # fewer products than this for each of their bytes, unless the keys alone make enough tiles.
     min_bytes_to_split: int = 4096
