@@ -13,6 +13,7 @@ struct LaunchShape {
   int threads;
   int shared_bytes = 0;
   int cluster_blocks = 1;  // Along x.
+  int shared_limit = 0;    // In place of the stream's. A kernel must always be given the same.
 };
 
 // Launches kernels in order, and stops at the first error.
@@ -24,7 +25,8 @@ class Stream {
   template <typename... Parameters>
   void launch(void (*kernel)(Parameters...), LaunchShape shape, Parameters... arguments) {
     if (shape.shared_bytes > 48 << 10) {
-      allow(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_limit_);
+      allow(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+            shape.shared_limit ? shape.shared_limit : shared_limit_);
     }
     if (shape.cluster_blocks > 8) allow(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
     cudaLaunchAttribute cluster{};

@@ -19,8 +19,10 @@ from tests import ROOT
         pytest.param("gpu", marks=pytest.mark.gpu),
     ],
 )
-def test_in_an_accelerated_process(marks):
+def test_in_an_accelerated_process(marks, pytestconfig):
     command = [sys.executable, "-m", "pytest", "-q", "-m", marks, "tests/accelerate/accelerated.py"]
+    if older := pytestconfig.getoption("--compute-capability"):
+        command.append(f"--compute-capability={older}")
     # If the caller's options named this test, it would start itself without end.
     environment = os.environ | {"PYTEST_ADDOPTS": ""}
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)

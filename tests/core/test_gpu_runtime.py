@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_topk
+from jax_topk._core import capability
 from jax_topk._core.native import LIBRARIES
 from jax_topk._select.top_k.primitive import select_rows
 from tests import ROOT
@@ -107,6 +108,13 @@ def test_two_streams_select_while_a_long_kernel_holds_the_chip(tmp_path):
     for _ in range(10):
         jax.tree.map(oracle.assert_same_bits, compiled(*operands)[:2], want)
     assert len({event["tid"] for event in our_launches(lambda: compiled(*operands), tmp_path)}) >= 2
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(capability.visible() != {90}, reason="it needs a Hopper GPU")
+def test_hoppers_products_run_even_from_a_build_for_an_older_gpu(monkeypatch):
+    monkeypatch.setattr(capability, "is_hopper", lambda: True)  # Despite --compute-capability.
+    programs.check_products(jax.jit(products_in_cuda), 13, "gpu")
 
 
 ON_EIGHT_MOCK_GPUS = """

@@ -217,8 +217,10 @@ LaunchShape matmul_launch(int32_t stack, int cluster, int64_t max_tiles,
   const int64_t waves = stack == 1 ? 1 : tuning_for(device, kMatmulTuning).stack_waves;
   const int64_t clusters =
       clamp<int64_t>(waves * device.multiprocessors / cluster / stack, 1, max_tiles);
-  return {dim3(static_cast<unsigned>(stack * clusters * cluster)), kMatmulThreads,
-          sizeof(MatmulStorage<kBits>), cluster};
+  // It is also their limit, since the stream's may be that of a build for an older GPU.
+  constexpr int kShared = sizeof(MatmulStorage<kBits>);
+  return {dim3(static_cast<unsigned>(stack * clusters * cluster)), kMatmulThreads, kShared, cluster,
+          kShared};
 }
 
 }  // namespace jax_topk
