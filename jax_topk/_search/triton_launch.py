@@ -76,12 +76,13 @@ def _plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> 
         if not plan.group:
             return 8 * n
         scoring = 4 * n if plan.stores_scores else k * plan.group * _key_bytes(search)
+        steps = tuned.group_bytes_per_query + k * tuned.group_bytes_per_winner
         choosing = 4 * (n // plan.group)
         if plan.has_peaks:
             # Peaks are transposed, and the best tiles' maxima gathered, before top_k reads them.
             choosing = 16 * (n // shape.width + k * shape.width // plan.group)
             choosing += tuned.peaks_bytes // (stack * chunk.queries)
-        return scoring + 4 * (n // plan.group) + choosing + 8 * k * plan.group
+        return scoring + 4 * (n // plan.group) + choosing + 8 * k * plan.group + steps
 
     return min(plans, key=traffic)
 

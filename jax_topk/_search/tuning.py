@@ -62,6 +62,9 @@ class Tuning(NamedTuple):
     # And only if the best groups hold at most this part of the keys.
     min_keys_per_member: int = 4
     min_group: int = 8
+    # Their two selections and the fetch between them take as long as moving this much.
+    group_bytes_per_query: int = 2048
+    group_bytes_per_winner: int = 320
     # The same for the reference, where they also save a pass. XLA reduces short groups slowly.
     min_scores_for_xla_groups: int = 2**22
     min_xla_group: int = 32

@@ -172,6 +172,9 @@ def test_the_backward_pass_takes_all_the_keys_only_if_many_win_and_they_fit(coun
         ((1, 9000, 512, 128, 64), "f4", ["heads"]),
         ((200, 10**6, 301, None, 2), BF16, ["keys", "members"]),
         ((256, 9000, 64, None, 64), "f4", ["keys"]),
+        # Groups pay neither for short rows nor for very many winners.
+        ((10**5, 120, 32, None, 2), BF16, ["keys"]),
+        ((500, 65536, 32, None, 1200), BF16, ["keys"]),
     ],
     ids=str,
 )
