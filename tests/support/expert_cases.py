@@ -273,4 +273,6 @@ LAYERS = [
     Layer("bf16", tokens=300, width=136, hidden=200, is_pair=True, bias="bf16", residual="bf16"),
     Layer("bf16", "e2m1", transposed=True, width=128, hidden=192, bias="f32", activation="gpt-oss"),
     Layer("bf16", activation="tanh", bias="f32", capacity=40),
+    # Both weights' gradients all but cancel, which shows where they are rounded.
+    Layer("bf16", tokens=2, k=1, experts=2, width=32, hidden=104, seed=1734629733),
 ]

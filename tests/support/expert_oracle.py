@@ -67,9 +67,10 @@ def expert_mlp(x, experts, weights, up, down, up_bias, down_bias, residual, acti
         hidden, weight = activation(sums), weights[tokens, slots, None]
         outputs = hidden @ down[e] + down_bias[e]
         np.add.at(y, tokens, weight * outputs)
-        dsums = stored(pull_back(activation, sums, weight * stored(dy[tokens] @ down[e].T)))
+        dhidden = stored(dy[tokens] @ down[e].T)
+        dsums = stored(pull_back(activation, sums, weight * dhidden))
         np.add.at(gradients["x"], tokens, dsums @ up[e].T)
-        gradients["weights"][tokens, slots] = (outputs * dy[tokens]).sum(1)
+        gradients["weights"][tokens, slots] = (dhidden * hidden).sum(1) + dy[tokens] @ down_bias[e]
         gradients["up"][e], gradients["up_bias"][e] = x[tokens].T @ dsums, dsums.sum(0)
         gradients["down"][e] = stored(weight * hidden).T @ dy[tokens]
         gradients["down_bias"][e] = (weight * dy[tokens]).sum(0)
