@@ -74,12 +74,9 @@ def chunk_of_all_keys(search: Search, size: Callable[[int, Chunk], int]) -> Chun
 
 def _slice_chunk(x: jax.Array, first: Any, count: Any) -> jax.Array:
     """As bits and behind a barrier, or else a CPU converts the whole array ahead of the loop."""
-    shape = x.shape[0], count, *x.shape[2:]
-    # With an axis of one head, it would copy the array to another layout.
-    x, first = lax.optimization_barrier((lax.collapse(x, 2) if x.ndim > 3 else x, first))
+    x, first = lax.optimization_barrier((x, first))
     bits = lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")
-    own = lax.bitcast_convert_type(lax.dynamic_slice_in_dim(bits, first, count, 1), x.dtype)
-    return own.reshape(shape)
+    return lax.bitcast_convert_type(lax.dynamic_slice_in_dim(bits, first, count, 1), x.dtype)
 
 
 def with_own_keys(search: Search, first: jax.Array | None, count: int) -> Search:
@@ -140,13 +137,16 @@ def in_chunks(
     search: Search, options: Options, chunk: Chunk, select: SelectChunk, *, skips: bool = False
 ) -> Selection:
     """`skips` leaves out chunks that no window reaches, for which a GPU would wait for the host."""
-    count = search.queries.vectors.shape[1]
+    stack, count, *vector = search.queries.vectors.shape
     if chunk.queries == count:
         return _over_keys(search, options, chunk.keys, select, skips)
+    # If the loop saw an axis of one head, a CPU would copy every query to another layout.
+    flat = search.queries._replace(vectors=lax.collapse(search.queries.vectors, 2))
 
     def add_chunk(number: jax.Array, found: Selection) -> Any:
         first = number * chunk.queries  # The last chunk is moved back, and repeats some queries.
-        own = jax.tree.map(lambda x: _slice_chunk(x, first, chunk.queries), search.queries)
+        own = jax.tree.map(lambda x: _slice_chunk(x, first, chunk.queries), flat)
+        own = own._replace(vectors=own.vectors.reshape(stack, chunk.queries, *vector))
         best = _over_keys(search._replace(queries=own), options, chunk.keys, select, skips)
         return tuple(
             lax.dynamic_update_slice_in_dim(*both, first, 1)
