@@ -78,9 +78,16 @@ def log_probs(logits: jax.Array, tokens: jax.Array, num_top: int, **settings: An
 
 
 def top_k_dot(
-    queries: jax.Array, keys: jax.Array, k: int, head_weights: Any = None, lengths: Any = None
+    queries: jax.Array,
+    keys: jax.Array,
+    k: int,
+    head_weights: Any = None,
+    lengths: Any = None,
+    precision: Any = None,
 ) -> Any:
-    scores = jnp.einsum("...d,nd->...n", queries, keys, preferred_element_type=jnp.float32)
+    scores = jnp.einsum(
+        "...d,nd->...n", queries, keys, precision=precision, preferred_element_type=jnp.float32
+    )
     if head_weights is not None:
         scores = (jax.nn.relu(scores) * head_weights[..., None]).sum(-2)
     return top_k(scores, k, lengths=lengths)

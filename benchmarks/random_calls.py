@@ -158,10 +158,15 @@ def top_k_dot(draws: Draws) -> Call:
     heads = draws.one_of(0, 0, draws.size(min(rows, 64)))
     lead = (rows // heads, heads) if heads else (rows,)
     weights = draws.scores(lead, "float32") if heads else None
+    precision = draws.one_of(None, "highest", "highest") if dtype == "float32" else None
+
+    def search(library: Any, queries: Any, keys: Any, weights: Any) -> Any:
+        return library.top_k_dot(queries, keys, k, head_weights=weights, precision=precision)
+
     return Call(
-        f"{lead} x {n} x {depth} {dtype}, k={k}",
-        lambda queries, keys, weights: jax_topk.top_k_dot(queries, keys, k, head_weights=weights),
-        lambda queries, keys, weights: plain.top_k_dot(queries, keys, k, weights),
+        f"{lead} x {n} x {depth} {dtype}, k={k}, {precision=}",
+        functools.partial(search, jax_topk),
+        functools.partial(search, plain),
         (draws.scores((*lead, depth), dtype), draws.scores((n, depth), dtype), weights),
     )
 

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_topk._core.capability import is_hopper
 from jax_topk._core.operation import Operation
 from jax_topk._core.placement import spec_of
 from jax_topk._core.primitive import Rule, mapped_first
@@ -17,6 +18,7 @@ from jax_topk._moe.matmul.problem import uses_tensor_cores
 from jax_topk._search.problem import Options, Search, Selection
 from jax_topk._search.reference import search_in_xla
 from jax_topk._search.tuning import tuning
+from jax_topk._select.top_k.tuning import tuning as top_k_tuning
 
 MAX_KERNEL_HEADS = 128
 
@@ -38,17 +40,29 @@ def _why_not_triton(search: Search, options: Options) -> str | None:
     return why_no_tensor_cores(search, options)
 
 
+def _has_few_long_sums(search: Search, size: int, takes_pieces: bool) -> bool:
+    tuned, keys = tuning(), stack_size(search) * search.keys.vectors.shape[1]
+    products = keys * math.prod(search.queries.vectors.shape[1:3])
+    return (
+        isinstance(products, int)
+        and products < size * tuned.max_products_per_byte_to_split
+        and keys <= tuned.max_keys_to_split
+        and size >= (tuned.min_bytes_to_split_pieces if takes_pieces else tuned.min_bytes_to_split)
+    )
+
+
 def _beats_xla(search: Search, options: Options) -> bool:
-    """Triton needs the tensor cores, and work for many tiles."""
+    """Triton needs work for many tiles. Pieces need bfloat16 to be far quicker than float32."""
     keys: jax.Array = search.keys.vectors
-    is_fast = uses_tensor_cores(search.product_type(), options.precision)
-    size, tuned = keys.shape[-1] * keys.dtype.itemsize, tuning()
-    products = stack_size(search) * math.prod(search.queries.vectors.shape[1:3]) * keys.shape[1]
-    are_few = isinstance(products, int) and products < size * tuned.max_products_per_byte_to_split
-    are_few = are_few and stack_size(search) * keys.shape[1] <= tuned.max_keys_to_split
-    is_long_sum = size >= tuned.min_bytes_to_split and are_few
-    least = tuned.min_keys if search.queries.head_weights is None else tuned.min_keys_for_heads
-    return is_fast and keys.shape[1] >= least and not is_long_sum
+    n, size, tuned = keys.shape[1], keys.shape[2] * keys.dtype.itemsize, tuning()
+    takes_pieces = not uses_tensor_cores(search.product_type(), options.precision)
+    if (takes_pieces and not is_hopper()) or _has_few_long_sums(search, size, takes_pieces):
+        return False
+    if search.queries.head_weights is not None:
+        return n >= tuned.min_keys_for_heads
+    # Where XLA selects too, it mends zeros and NaNs for free.
+    xla_selects = n * options.k <= top_k_tuning().max_n_times_k_for_xla
+    return n >= tuned.min_keys or (size <= tuned.max_held_bytes and not xla_selects)
 
 
 _STACKED = stacked(_shapes, lowered=search_in_xla)

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from jax_topk._moe.matmul.triton_blocks import Matrix, Tiling, add_product, load, place
+from jax_topk._search.triton_pieces import add_product_of_pieces
 
 _NAN_BITS = tl.constexpr(0x7FC00000)
 _LAST_NAN_BITS = tl.constexpr(-1)  # It ranks behind every score.
@@ -105,7 +106,13 @@ def _load_bias(bias: tl.tensor, stack: tl.tensor, rows: tl.tensor, spec: tl.cons
 def _multiply(
     a: tl.tensor, b: tl.tensor, sums: tl.tensor, keys_go_down: tl.constexpr, tiling: tl.constexpr
 ) -> tl.tensor:
-    return add_product(b, a.T, sums, tiling) if keys_go_down else add_product(a, b.T, sums, tiling)
+    if tiling.precision == "ieee":
+        sums = add_product_of_pieces(a, b, sums, keys_go_down)
+    elif keys_go_down:
+        sums = add_product(b, a.T, sums, tiling)
+    else:
+        sums = add_product(a, b.T, sums, tiling)
+    return sums
 
 
 @triton.jit
@@ -181,9 +188,12 @@ def jax_topk_score_keys(
             sums = tl.fma(sums, 1.0, _load_bias(bias, stack, key_rows, spec)[None, :])
         if spec.stored_columns:
             places = tile * tiling.width + tl.arange(0, tiling.width)[None, :]
+            bits = sums.to(tl.int32, bitcast=True) if spec.group else _ranked_bits(sums)
+            if spec.stored_columns > spec.key_count and not spec.group:
+                bits = tl.where(places < spec.key_count, bits, _LAST_NAN_BITS)
             _store_bits(
                 scores + results[:, None] * spec.stored_columns + places,
-                sums.to(tl.int32, bitcast=True) if spec.group else _ranked_bits(sums),
+                bits,
                 live[:, None] & (places < spec.stored_columns),
             )
         if spec.group:

@@ -11,15 +11,16 @@ import jax.numpy as jnp
 from jax_topk._core import triton as runtime
 from jax_topk._core.bits import ceil_power_of_two
 from jax_topk._core.capability import shared_bytes
-from jax_topk._moe.matmul.problem import MIN_CAPABILITY
+from jax_topk._moe.matmul.problem import MIN_CAPABILITY, uses_tensor_cores
 from jax_topk._moe.matmul.triton_launch import MIN_SIDE, Shape, choose_shape, matrix_of, tiling_of
 from jax_topk._search import chunks
 from jax_topk._search import triton_kernels as kernels
 from jax_topk._search.groups import best_groups, best_members, best_places, members_at, select_best
 from jax_topk._search.problem import Options, Search, Selection, window_of
-from jax_topk._search.tuning import tuning
+from jax_topk._search.tuning import Tile, tuning
 
 _WORD_BYTES, _VECTOR_BYTES = 4, 16
+_PIECES_BYTES = 6  # Of a float32 entry.
 _THREADS_IN_A_ROW = 4  # Of a tile on the tensor cores. Each holds whole groups.
 
 
@@ -38,24 +39,38 @@ def _key_bytes(search: Search) -> int:
     return search.keys.vectors.shape[2] * search.keys.vectors.dtype.itemsize
 
 
+def _choose_tile(search: Search, rows: int, products: int, takes_pieces: bool) -> Tile:
+    tuned = tuning()
+    is_small = products < tuned.min_busy_products
+    if takes_pieces:
+        return tuned.small if is_small or rows < tuned.pieces.queries else tuned.pieces
+    if rows < tuned.min_busy_rows:
+        return tuned.held_few
+    if is_small:
+        return tuned.small
+    return tuned.held if search.queries.head_weights is None else tuned.held_heads
+
+
 def _choose_shape(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> Shape:
     tuned, dtype, lanes = tuning(), search.product_type(), _head_lanes(search)
     depth = max(ceil_power_of_two(search.keys.vectors.shape[2]), MIN_SIDE)
-    rows, vector_bytes = chunk.queries * lanes, depth * dtype.itemsize
-    if vector_bytes > tuned.max_held_bytes:
+    rows, most_depth = chunk.queries * lanes, tuned.max_held_bytes // dtype.itemsize
+    takes_pieces = not uses_tensor_cores(dtype, options.precision)
+    if depth > most_depth and not takes_pieces:
         queries, keys = search.queries.vectors, search.keys.vectors
         # Halves of words pass through registers too.
         converts = queries.dtype != keys.dtype or bool(_key_bytes(search) % _WORD_BYTES)
         shape = choose_shape(rows, chunk.keys, stack, dtype, options.precision, converts=converts)
         return shape._replace(height=max(shape.height, lanes))
-    held = tuned.held if search.queries.head_weights is None else tuned.held_heads
-    if rows < tuned.min_busy_rows:
-        held = tuned.held_few
-    elif stack * rows * chunk.keys < tuned.min_busy_products:
-        held = tuned.held_small
-    height = max(min(ceil_power_of_two(rows), held.queries), lanes, MIN_SIDE)
-    stages = (shared_bytes() // vector_bytes - height) // held.keys - 1
-    return Shape(height, held.keys, depth, held.warps, max(1, min(stages, held.stages)))
+    tile = _choose_tile(search, rows, stack * rows * chunk.keys, takes_pieces)
+    height = max(min(ceil_power_of_two(rows), tile.queries), lanes, MIN_SIDE)
+    width = max(min(ceil_power_of_two(chunk.keys), tile.keys), MIN_SIDE)
+    depth = min(depth, most_depth)
+    if takes_pieces:
+        stages = (shared_bytes() // ((height + width) * depth) - _PIECES_BYTES) // _WORD_BYTES
+    else:
+        stages = (shared_bytes() // (depth * dtype.itemsize) - height) // width - 1
+    return Shape(height, width, depth, tile.warps, max(1, min(stages, tile.stages)))
 
 
 def _plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> Plan:
@@ -98,6 +113,10 @@ def _spec(
         min(max(stack * down * tiles // tuned.programs, 1), tuned.max_span) if holds_queries else 1
     )
     band = max(tuned.band_bytes // (shape.height * depth * dtype.itemsize), 1)
+    multiple = shape.width if plan.group else 1
+    if not plan.group and count > MIN_SIDE:
+        # Rows of whole vectors. With an address for each score, a wide tile runs out of registers.
+        multiple = _VECTOR_BYTES // _WORD_BYTES
     tiling = tiling_of(shape, down, count, dtype, options.precision)
     return kernels.Spec(
         dataclasses.replace(tiling, across=-(-tiles // span), band=min(band, down)),
@@ -114,7 +133,7 @@ def _spec(
         has_windows=queries.begin is not None,
         group=plan.group,
         has_peaks=plan.has_peaks,
-        stored_columns=plan.stores_scores * (tiles * shape.width if plan.group else count),
+        stored_columns=plan.stores_scores * -(-count // multiple) * multiple,
     )
 
 

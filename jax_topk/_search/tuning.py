@@ -32,9 +32,7 @@ STORED_PRODUCT = 400
 SLOW_MULTIPLICATION = 8  # Of float32 at the highest precision.
 
 
-class Held(NamedTuple):
-    """A tile for vectors so short that a program keeps its queries, while keys pass through."""
-
+class Tile(NamedTuple):
     queries: int  # Times their heads.
     keys: int
     warps: int
@@ -42,15 +40,18 @@ class Held(NamedTuple):
 
 
 class Tuning(NamedTuple):
-    max_held_bytes: int = 256  # Of a vector.
-    held: Held = Held(queries=128, keys=128, warps=4, stages=2)
-    held_heads: Held = Held(queries=256, keys=64, warps=4, stages=3)
+    # With vectors this short, a program holds its queries while keys pass through.
+    max_held_bytes: int = 256
+    held: Tile = Tile(queries=128, keys=128, warps=4, stages=2)
+    held_heads: Tile = Tile(queries=256, keys=64, warps=4, stages=3)
     # With fewer rows of queries than this, the limit is reading the keys.
     min_busy_rows: int = 128
-    held_few: Held = Held(queries=64, keys=128, warps=4, stages=3)
+    held_few: Tile = Tile(queries=64, keys=128, warps=4, stages=3)
     # With fewer products, it is the time that one large tile takes.
     min_busy_products: int = 2**23
-    held_small: Held = Held(queries=64, keys=64, warps=4, stages=3)
+    small: Tile = Tile(queries=64, keys=64, warps=4, stages=3)
+    # For float32 at the highest precision, which goes in steps of `max_held_bytes`.
+    pieces: Tile = Tile(queries=64, keys=128, warps=4, stages=2)
     # A program takes so many tiles of keys that there are about this many, up to `max_span`.
     programs: int = 2048
     max_span: int = 32
@@ -74,7 +75,7 @@ class Tuning(NamedTuple):
     # Peaks take four more launches, in which this much could have been read.
     peaks_bytes: int = 32 << 20
 
-    # With fewer keys, most of a tile is padding.
+    # With fewer keys, most of a tile is padding. That costs little if its queries are held.
     min_keys: int = 16
     min_keys_for_heads: int = 64
     # A vector that is not a multiple of 16 bytes is loaded in small parts. That costs little if it
@@ -85,6 +86,7 @@ class Tuning(NamedTuple):
     # A sum is never split, as cuBLAS does to fill the chip. That counts with vectors this long, and
     # fewer products than this for each of their bytes, unless the keys alone make enough tiles.
     min_bytes_to_split: int = 4096
+    min_bytes_to_split_pieces: int = 1024
     max_products_per_byte_to_split: int = 128
     max_keys_to_split: int = 8192
 

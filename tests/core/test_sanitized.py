@@ -154,12 +154,19 @@ def test_a_nucleus_that_the_sample_misses():
         (24, 3, 9),
     ],
 )
-def test_searches(monkeypatch, depth, heads, k):
+@pytest.mark.parametrize("dtype", [BF16, "f4"], ids=str)
+def test_searches(monkeypatch, depth, heads, k, dtype):
     skip_unless_it_multiplies("triton")
     monkeypatch.setitem(search_tuning._TABLE, 90, AS_IF_LARGE)
-    operands = make_search(7, 1301, depth, heads, has_bias=True, dtype=BF16)
+    operands = make_search(7, 1301, depth, heads, has_bias=True, dtype=dtype)
     for windows in {}, test_top_k_dot.WINDOWS:
-        test_top_k_dot.check(Implementation("triton", "gpu"), operands, k, **windows)
+        test_top_k_dot.check(Implementation("triton", "gpu"), operands, k, "highest", **windows)
+
+
+@pytest.mark.gpu
+def test_a_search_of_few_keys():
+    skip_unless_it_multiplies("triton")
+    test_top_k_dot.check(Implementation("triton", "gpu"), make_search(131, 3, 24, dtype=BF16), 2)
 
 
 @pytest.mark.gpu

@@ -159,8 +159,20 @@ def test_the_backward_pass_takes_all_the_keys_only_if_many_win_and_they_fit(coun
     assert (f"f32[{count},1000]" in text) == stores_all
 
 
+needs_gpu_extra = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
+
+
+def kernels_for(monkeypatch, architecture, case, dtype, **options):
+    monkeypatch.setattr(capability, "visible", lambda: {architecture})
+    jax.clear_caches()
+    search = jax.jit(functools.partial(top_k_dot, k=case[-1], **options))
+    program = search.trace(**types_of(*case[:-1], dtype)).lower(lowering_platforms=("cuda",))
+    jax.clear_caches()
+    return triton_kernels(program)
+
+
 @pytest.mark.sweep
-@pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
+@needs_gpu_extra
 @pytest.mark.parametrize("architecture", [80, 89, 90])
 @pytest.mark.parametrize(
     ("case", "dtype", "kernels"),
@@ -173,21 +185,37 @@ def test_the_backward_pass_takes_all_the_keys_only_if_many_win_and_they_fit(coun
         ((200, 10**6, 301, None, 2), BF16, ["keys", "members"]),
         ((256, 9000, 64, None, 64), "f4", ["keys"]),
         # Groups pay neither for short rows nor for very many winners.
-        ((10**5, 120, 32, None, 2), BF16, ["keys"]),
+        ((10**5, 119, 32, None, 2), BF16, ["keys"]),
+        ((10**5, 3, 32, None, 2), BF16, ["keys"]),
         ((500, 65536, 32, None, 1200), BF16, ["keys"]),
     ],
     ids=str,
 )
 def test_tiles_fit(monkeypatch, architecture, case, dtype, kernels):
-    monkeypatch.setattr(capability, "visible", lambda: {architecture})
-    jax.clear_caches()
-    search = jax.jit(functools.partial(top_k_dot, k=case[-1]))
-    found = triton_kernels(
-        search.trace(**types_of(*case[:-1], dtype)).lower(lowering_platforms=("cuda",))
-    )
-    jax.clear_caches()
+    found = kernels_for(monkeypatch, architecture, case, dtype)
     assert [each.name for each in found] == [f"jax_topk_score_{name}" for name in kernels]
     assert max(each.shared_bytes for each in found) <= SHARED_KIB[architecture] << 10
+
+
+@pytest.mark.sweep
+@needs_gpu_extra
+@pytest.mark.parametrize("architecture", [80, 89, 90])
+@pytest.mark.parametrize(
+    "case",
+    [LARGE[0], LARGE[1], (500, 65537, 64, None, 1200), LARGE[4], (99, 9000, 64, 128, 64)],
+    ids=str,
+)
+def test_tiles_of_pieces_fit(monkeypatch, architecture, case):
+    options = {"precision": "highest", "implementation": "triton"}
+    found = kernels_for(monkeypatch, architecture, case, "f4", **options)
+    assert max(each.shared_bytes for each in found) <= SHARED_KIB[architecture] << 10
+
+
+@needs_gpu_extra
+@pytest.mark.parametrize("architecture", [89, 90])
+def test_only_hopper_takes_pieces_by_default(monkeypatch, architecture):
+    found = kernels_for(monkeypatch, architecture, (9, 99, 16, None, 2), "f4", precision="highest")
+    assert len(found) == (architecture == 90)
 
 
 @pytest.mark.gpu
@@ -204,15 +232,18 @@ def test_tiles_fit(monkeypatch, architecture, case, dtype, kernels):
         (513, 20000, 776, None, 32),
         (130, 300000, 264, None, 5),
         (37, 9001, 128, 64, 2048),
+        (90001, 119, 24, None, 2),
+        (90001, 3, 24, None, 2),
     ],
 )
-def test_many_tiles(count, n, depth, heads, k):
+@pytest.mark.parametrize("dtype", [BF16, "f4"], ids=str)
+def test_many_tiles(count, n, depth, heads, k, dtype):
     skip_unless_it_multiplies(None)
-    operands = make_search(count, n, depth, heads, has_bias=True, dtype=BF16, most=1)
+    operands = make_search(count, n, depth, heads, has_bias=True, dtype=dtype, most=1)
     some = np.arange(count)[:: -(count // 5)]
     own = {name: x if name in ("keys", "bias") else x[some] for name, x in operands.items()}
     for lengths in None, np.linspace(0, n, count).astype(int):
-        got = top_k_dot(k=k, lengths=lengths, **operands)
+        got = top_k_dot(k=k, lengths=lengths, precision="highest", **operands)
         want = search_oracle.top_k_dot(
             k=k, lengths=None if lengths is None else lengths[some], **own
         )

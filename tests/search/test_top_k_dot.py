@@ -23,14 +23,15 @@ WINDOWS = {
 }
 
 
-def check(backend, operands, k, **options):
-    got = top_k_dot(k=k, implementation=backend.name, **operands, **options)
+def check(backend, operands, k, precision=None, **options):
+    got = top_k_dot(k=k, precision=precision, implementation=backend.name, **operands, **options)
     jax.tree.map(assert_same_bits, got, search_oracle.top_k_dot(k=k, **operands, **options))
 
 
 # Keys, depth and k: for all the scores, for groups scored again, and for groups of stored scores.
 SHAPES = [(70, 24, 70), (1301, 16, 3), (1024, 8, 1), (700, 72, 9), (1500, 136, 1), (333, 5, 40)]
 SHAPES += [(3001, 64, 2)]  # With no windows, this takes the tiles' peaks.
+SHAPES += [(3, 24, 2), (21, 8, 21)]  # A tile narrows for few keys.
 
 
 @pytest.mark.sweep
@@ -68,8 +69,6 @@ def test_long_vectors_of_an_odd_length(search_backend, monkeypatch, set_room, le
 @pytest.mark.parametrize("types", [("f2", "f2"), (BF16, BF16), ("f4", BF16), (BF16, "f2")], ids=str)
 @pytest.mark.parametrize("heads", [None, 4])
 def test_types(search_backend, types, heads):
-    if search_backend.is_interpreted and BF16 in types:
-        pytest.skip("the interpreter has no bfloat16")
     operands = make_search(5, 900, 16, heads, has_bias=True)
     for name, dtype in zip(("queries", "keys", "bias"), (*types, types[0]), strict=True):
         operands[name] = operands[name].astype(dtype)
@@ -77,12 +76,37 @@ def test_types(search_backend, types, heads):
 
 
 @pytest.mark.parametrize(("depth", "heads"), [(8, None), (72, None), (8, 3)])
-def test_nans_rank_first_and_minus_infinity_before_padding(search_backend, depth, heads):
+@pytest.mark.parametrize("precision", [None, "highest"])
+def test_nans_rank_first_and_minus_infinity_before_padding(search_backend, depth, heads, precision):
     operands = make_search(7, 700, depth, heads, has_bias=True)
     operands["keys"][[5, 300, 699], 0] = np.inf, -np.nan, -np.inf
     operands["bias"][:320], operands["bias"][602] = -np.inf, -np.nan
-    check(search_backend, operands, 6, **WINDOWS)
-    check(search_backend, operands, 6, sorted=False)
+    check(search_backend, operands, 6, precision, **WINDOWS)
+    check(search_backend, operands, 6, precision, sorted=False)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("query_bits", [1, 12, 24])
+@pytest.mark.parametrize(("depth", "heads"), [(8, None), (64, None), (100, None), (100, 1)])
+def test_the_highest_precision_keeps_all_24_bits(search_backend, query_bits, depth, heads):
+    """A query has one entry that is not zero, so each product is a score."""
+    rng = np.random.default_rng(query_bits)
+    queries = np.eye(depth)[rng.integers(depth, size=7)] * rng.integers(1, 2**query_bits, (7, 1))
+    most = {1: 2**24, 12: 2**12, 24: 2}[query_bits]
+    keys = rng.integers(1 - most, most, (1500, depth))
+    operands = {"queries": queries.astype("f4"), "keys": keys.astype("f4")}
+    if heads:
+        operands |= {"queries": operands["queries"][:, None], "head_weights": np.ones((7, 1), "f4")}
+    check(search_backend, operands, 2, "highest")
+
+
+@pytest.mark.parametrize("first", [0, 1, 1 - 2**-9, 1 + 2**-9, -(2**20) - 1])
+def test_the_highest_precision_at_the_ends_of_float32(search_backend, first):
+    """In bfloat16, the first key would be cut to infinity, and the second rounded to it."""
+    keys = np.array([0, 2.0**128 - 2.0**115, np.inf, -np.inf, 2**-100, 0], "f4")[:, None]
+    keys.view("u4")[0] = 0x7F800001
+    with np.errstate(over="ignore", invalid="ignore"):
+        check(search_backend, {"queries": np.full((1, 1), first, "f4"), "keys": keys}, 6, "highest")
 
 
 def test_a_zero_score_is_positive(search_backend):
@@ -238,14 +262,16 @@ def test_forward_mode_and_second_derivatives(either_backward_pass, heads):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("depth", "heads"), [(128, None), (264, None), (1024, None), (128, 64)])
-def test_a_querys_bits_do_not_depend_on_the_batch(depth, heads):
+@pytest.mark.parametrize("dtype", [BF16, "f4"], ids=str)
+def test_a_querys_bits_do_not_depend_on_the_batch(depth, heads, dtype):
     skip_unless_it_multiplies("triton")
     rng = np.random.default_rng(0)
     operands = make_search(300, 40001, depth, heads, has_bias=True)
-    operands = jax.tree.map(lambda x: rng.standard_normal(x.shape, "f4").astype(BF16), operands)
+    operands = jax.tree.map(lambda x: rng.standard_normal(x.shape, "f4").astype(dtype), operands)
     few = {name: x if name in ("keys", "bias") else x[7:8] for name, x in operands.items()}
-    want = jax.tree.map(lambda x: x[7:8], top_k_dot(k=20, implementation="triton", **operands))
-    jax.tree.map(assert_same_bits, top_k_dot(k=20, implementation="triton", **few), want)
+    search = functools.partial(top_k_dot, k=20, precision="highest", implementation="triton")
+    want = jax.tree.map(lambda x: x[7:8], search(**operands))
+    jax.tree.map(assert_same_bits, search(**few), want)
 
 
 QUERIES, KEYS = np.ones((3, 4), "f4"), np.ones((9, 4), "f4")

@@ -187,14 +187,16 @@ def top_k_dot(rng):
     n, heads = spread(rng, 2**17), pick(rng, [None, None, spread(rng, 8)])
     count, depth = spread(rng, 300 // (heads or 1)), 8 * spread(rng, 20)
     has_bias, windows = rng.random() < 0.5, random_windows(rng, count, n)
+    dtype = pick(rng, [BF16, BF16, np.float32])
 
     def draw(rng):
         data = {"seed": new_seed(rng), "most": spread(rng, 30)}
-        arrays = search_oracle.make_search(count, n, depth, heads, has_bias, BF16, **data)
+        arrays = search_oracle.make_search(count, n, depth, heads, has_bias, dtype, **data)
         return arrays | windows(rng)
 
     static = {"k": spread(rng, min(n, 3000)), "sorted": pick(rng, [True, False])}
-    return exactly(jax_topk.top_k_dot, search_oracle.top_k_dot, draw, **static)
+    search = functools.partial(jax_topk.top_k_dot, precision="highest")
+    return exactly(search, search_oracle.top_k_dot, draw, **static)
 
 
 def route(rng):

@@ -14,6 +14,7 @@ from jax_topk._core import triton as runtime
 from jax_topk._moe import slots
 from jax_topk._moe.matmul import primitive as matmul_primitive
 from jax_topk._moe.reduce import tuning as reduce_tuning
+from tests.support.inputs import BF16
 
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 needs_triton = pytest.mark.skipif(not HAS_TRITON, reason="triton is not installed")
@@ -58,6 +59,8 @@ def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=Fa
             patch.setattr(interpreter.ReduceOps, "sum", wrapping_sum)
             patch.setattr(interpreter, "_patch_lang_tensor", with_scalar_indices)
             patch.setattr(interpreter.InterpreterBuilder, "binary_op", with_boolean_results)
+            patch.setattr(interpreter.InterpreterBuilder, "cast_impl", with_rounded_bfloat16)
+            patch.setattr(interpreter.InterpreterBuilder, "create_dot", with_widened_bfloat16)
             executor = interpreter.GridExecutor
             patch.setattr(executor, "_init_args_hst", lambda _, args, kwargs: (args, kwargs))
             patch.setattr(executor, "_restore_args_dev", lambda *_: None)
@@ -75,6 +78,22 @@ def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=Fa
         """Its own gives a comparison the operands' type, and so broadcasts it to integers."""
         result = original(*arguments)
         return type(result)(result.data, tl.int1) if result.data.dtype == bool else result
+
+    def widened(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return type(x)(x.data.view(BF16).astype("f4"), tl.float32)
+
+    def with_rounded_bfloat16(self, x, to, original=interpreter.InterpreterBuilder.cast_impl):
+        """It holds bfloat16 as integers, and its own cast cuts them off."""
+        if to.scalar != tl.bfloat16:
+            return original(self, widened(x), to)
+        return type(x)(widened(x).data.astype(BF16).view("u2"), tl.bfloat16)
+
+    def with_widened_bfloat16(
+        self, a, b, *rest, original=interpreter.InterpreterBuilder.create_dot
+    ):
+        return original(self, widened(a), widened(b), *rest)
 
     def with_bare_tensors(constant, other, original=tl.constexpr.__add__):
         """A loop's counter is a constant here, and its own sum would wrap a tensor as one."""
