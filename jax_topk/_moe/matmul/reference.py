@@ -102,7 +102,8 @@ def product(factors: Factors, options: Options) -> Product:
             right = _values(own, left.dtype)
             return lax.dot_general(left, right, summed_axes, options.precision, jnp.float32)
 
-        return _finish(factors, options, _places(tile, groups, height), tile.group[None], multiply)
+        places = _places(tile, groups, height)
+        return _finish(factors, options, places, tile.group[None], multiply, groups == 1)
 
     # A tile also writes zeros past its own rows, and the next one writes over those.
     def write_tile(whole: Product, tile: Tiles) -> tuple[Product, None]:
