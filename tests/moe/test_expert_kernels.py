@@ -169,7 +169,7 @@ def test_every_code_at_the_ends_of_the_scales(expert_backend, element):
     data = np.zeros((len(scale_bytes), len(codes), 64), dtype)
     data[:, np.arange(len(codes)), np.arange(len(codes)) * 5 % 64] = codes
     scales = np.broadcast_to(scale_bytes[:, None, None], (*data.shape[:2], 2))
-    rows = np.ones((len(scale_bytes), 64), "f4" if expert_backend.is_interpreted else BF16)
+    rows = np.ones((len(scale_bytes), 64), BF16)
     sizes, options = np.ones(len(rows), int), {"implementation": expert_backend.name}
     got = grouped_matmul(rows, mx.MXArray(data, scales), sizes, transposed=True, **options)
     with np.errstate(invalid="ignore"):

@@ -21,10 +21,6 @@ def with_gradients(rows, weights, sizes, dy=None, **options):
     return y, *pull_back(jnp.ones_like(y) if dy is None else dy)
 
 
-def narrow_type(backend):
-    return np.float16 if backend.is_interpreted else BF16
-
-
 @pytest.mark.sweep
 @pytest.mark.parametrize("case", MATMULS, ids=str)
 def test_results_and_gradients(expert_backend, case):
@@ -52,7 +48,7 @@ class TestFaultsOfOtherLibraries:
 
 
 def test_a_long_groups_gradient_is_rounded_once(expert_backend):
-    dtype = narrow_type(expert_backend)
+    dtype = BF16
     rows, dy = np.random.default_rng(0).random((2, 8192, 16)).astype(dtype)
     weights = np.ones((1, 16, 16), dtype)
     got = with_gradients(rows, weights, [8192], dy, implementation=expert_backend.name)[2][0]

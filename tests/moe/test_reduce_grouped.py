@@ -48,8 +48,6 @@ def check_result(case, got):
 @pytest.mark.sweep
 @pytest.mark.parametrize("case", covering(), ids=str)
 def test_every_pair_of_options(backend, case):
-    if backend.is_interpreted and case.out == "bf16":
-        pytest.skip("Triton's interpreter rounds to bfloat16 wrongly")
     check(case, backend.name)
 
 

@@ -17,9 +17,7 @@ TOLERANCES = {"float32": 1e-5, "bfloat16": 2e-2}
 
 
 @pytest.fixture(params=TOLERANCES)
-def dtype(request, expert_backend):
-    if request.param == "bfloat16" and expert_backend.is_interpreted:
-        pytest.skip("Triton's interpreter has no bfloat16")
+def dtype(request):
     return jnp.dtype(request.param)
 
 

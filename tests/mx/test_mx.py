@@ -56,8 +56,6 @@ def test_every_scale(backend, element, rounding):
 @elements
 @pytest.mark.parametrize("dtype", [F32, BF16, np.float16, ELEMENTS["e5m2"]], ids=str)
 def test_dequantize_every_code_at_every_scale(backend, element, dtype):
-    if backend.is_interpreted and dtype == BF16:
-        pytest.skip("Triton's interpreter rounds to bfloat16 wrongly")
     codes = (np.arange(256) % (1 << ml_dtypes.finfo(ELEMENTS[element]).bits)).astype("u1")
     data = np.tile(codes.view(ELEMENTS[element]), (256, 1))
     scales = np.arange(256, dtype="u1")[:, None].repeat(8, 1)

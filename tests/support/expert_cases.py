@@ -9,7 +9,6 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jax_topk
 from jax_topk import Fused, mx
@@ -103,8 +102,6 @@ class Case:
                 assert_close(got, right, self.tolerances[1], name)
 
     def check(self, backend):
-        if backend.is_interpreted and "bf16" in dataclasses.astuple(self):
-            pytest.skip("Triton's interpreter gets bfloat16 wrong")
         self.check_all(*self.with_gradients(functools.partial(self.run, backend.name)))
 
 
