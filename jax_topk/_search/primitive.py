@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_topk._core.capability import is_hopper
+from jax_topk._core import capability
 from jax_topk._core.operation import Operation
 from jax_topk._core.placement import spec_of
 from jax_topk._core.primitive import Rule, mapped_first
@@ -56,7 +56,9 @@ def _beats_xla(search: Search, options: Options) -> bool:
     keys: jax.Array = search.keys.vectors
     n, size, tuned = keys.shape[1], keys.shape[2] * keys.dtype.itemsize, tuning()
     takes_pieces = not uses_tensor_cores(search.product_type(), options.precision)
-    if (takes_pieces and not is_hopper()) or _has_few_long_sums(search, size, takes_pieces):
+    if (takes_pieces and not capability.is_hopper()) or _has_few_long_sums(
+        search, size, takes_pieces
+    ):
         return False
     if search.queries.head_weights is not None:
         return n >= tuned.min_keys_for_heads
