@@ -80,10 +80,24 @@ def _group_size(search: Search, stack: Any, chunk: chunks.Chunk, k: int, target:
     return 1 << (most.bit_length() - 1) if pays else 0
 
 
+def _scores_on_a_cpu(search: Search, precision: Any) -> jax.Array:
+    """`[Q, n]` and ready to be ranked, of unstacked operands."""
+    count, heads = search.queries.vectors.shape[:2]
+    # For a lone query XLA first widens the keys, which takes longer than a second query.
+    if count * heads == 1 and search.product_type() == jnp.bfloat16:
+        twice = jax.tree.map(lambda x: jnp.repeat(x, 2, 0), search.queries)
+        return _scores_on_a_cpu(search._replace(queries=twice), precision)[:1]
+    # Fused with a later reshape, the mended scores could not take the products' memory.
+    return lax.optimization_barrier(_with_one_zero_and_one_nan(scores_of(search, precision)))
+
+
 def _select_chunk(
     target: Target, search: Search, first: jax.Array | None, count: int, options: Options
 ) -> Selection:
     search = chunks.with_own_keys(search, first, count)
+    if target.platform == "cpu":
+        scores = over_stack(lambda one: _scores_on_a_cpu(one, options.precision), search)
+        return select_best(scores, options, **window_of(search.queries))
     scores = over_stack(lambda one: scores_of(one, options.precision), search)
     stack, queries = scores.shape[:2]
     if size := _group_size(search, stack, chunks.Chunk(queries, count), options.k, target):
@@ -93,10 +107,12 @@ def _select_chunk(
 
 def _is_read_in_place(search: Search, options: Options, target: Target) -> bool:
     """XLA may pad or widen 16-bit keys, and splits float32 ones if an algorithm is named."""
-    if target.platform == "cpu" and search.queries.begin is not None:
+    is_cpu = target.platform == "cpu"
+    if is_cpu and search.queries.begin is not None:
         return False  # In chunks, it skips the keys that no window reaches.
     is_plain = isinstance(options.precision, lax.Precision) and target.platform is not None
-    return is_plain and search.keys.vectors.dtype == jnp.float32
+    is_usually_native = is_cpu and search.product_type() == jnp.bfloat16
+    return is_plain and (search.keys.vectors.dtype == jnp.float32 or is_usually_native)
 
 
 def search_in_xla(search: Search, options: Options, target: Target) -> Selection:
@@ -104,6 +120,7 @@ def search_in_xla(search: Search, options: Options, target: Target) -> Selection
     (heads, depth), n = search.queries.vectors.shape[2:], search.keys.vectors.shape[1]
     has_top_k = options.implementation != "xla" and target.platform is not None
     is_cpu, is_in_place = target.platform == "cpu", _is_read_in_place(search, options, target)
+    may_be_widened = search.keys.vectors.dtype != jnp.float32
 
     def size(stack: int, chunk: chunks.Chunk) -> int:
         ranked = chunk.keys
@@ -112,7 +129,8 @@ def search_in_xla(search: Search, options: Options, target: Target) -> Selection
         # A product is stored as it is made, and again to be ranked.
         words = heads * (chunk.keys + ranked)
         words += 0 if has_top_k else 6 * ranked  # Sorting takes keys and indices, twice.
-        copies = (chunk.keys < n) if is_in_place else 2  # Sliced, and converted.
+        # Sliced, and converted. The bound must hold on a CPU that has no bfloat16 product, too.
+        copies = (chunk.keys < n) + may_be_widened if is_in_place else 2
         vectors = depth * (copies * chunk.keys + 2 * heads * chunk.queries)
         return 4 * stack * (words * chunk.queries + vectors)
 

@@ -78,6 +78,24 @@ def test_a_few_queries_copy_no_float32_keys(platform):
     assert "dynamic_slice" not in program.lower(lowering_platforms=(platform,)).as_text()
 
 
+@pytest.mark.parametrize(("n", "is_whole"), [(200_000, True), (10**6, False)])
+@pytest.mark.parametrize("count", [1, 4])
+def test_a_cpu_takes_all_bfloat16_keys_if_a_float32_copy_would_fit(count, n, is_whole):
+    search = jax.jit(functools.partial(top_k_dot, k=2))
+    program = search.trace(**types_of(count, n, 384, None)).lower(lowering_platforms=("cpu",))
+    (sizes,) = re.findall(r"dot_general.*: \(tensor<(\d+)x.*, tensor<(\d+)x", program.as_text())
+    queries, keys = map(int, sizes)
+    assert queries > 1
+    assert (keys == n) == is_whole
+
+
+def test_a_cpu_stores_the_scores_once():
+    search = jax.jit(functools.partial(top_k_dot, k=2))
+    with jax.default_device(jax.devices("cpu")[0]):
+        memory = search.lower(**types_of(16, 10**5, 256, None, "f4")).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < 1.5 * 4 * 16 * 10**5
+
+
 def test_a_cpu_keeps_chunks_to_skip_keys_outside_the_windows():
     search = jax.jit(functools.partial(top_k_dot, k=2, lengths=100))
     program = search.trace(**types_of(1, 10**6, 128, None, "f4")).lower(lowering_platforms=("cpu",))

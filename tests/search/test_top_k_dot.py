@@ -75,6 +75,12 @@ def test_types(search_backend, types, heads):
     check(search_backend, operands, 4)
 
 
+@pytest.mark.parametrize("heads", [None, 1])
+@pytest.mark.parametrize("window", [{}, {"starts": 37, "lengths": 400}], ids=["whole", "window"])
+def test_a_lone_query(search_backend, heads, window):
+    check(search_backend, make_search(1, 700, 16, heads, has_bias=True, dtype=BF16), 5, **window)
+
+
 @pytest.mark.parametrize(("depth", "heads"), [(8, None), (72, None), (8, 3)])
 @pytest.mark.parametrize("precision", [None, "highest"])
 def test_nans_rank_first_and_minus_infinity_before_padding(search_backend, depth, heads, precision):
