@@ -80,15 +80,15 @@ def _group_size(search: Search, stack: Any, chunk: chunks.Chunk, k: int, target:
     return 1 << (most.bit_length() - 1) if pays else 0
 
 
-def _scores_on_a_cpu(search: Search, precision: Any) -> jax.Array:
-    """`[Q, n]` and ready to be ranked, of unstacked operands."""
-    count, heads = search.queries.vectors.shape[:2]
+def _select_on_a_cpu(search: Search, options: Options) -> Selection:
+    """Of unstacked operands: if the scores were reshaped, XLA would not mend them in place."""
+    queries = search.queries
+    count, heads = queries.vectors.shape[:2]
     # For a lone query XLA first widens the keys, which takes longer than a second query.
     if count * heads == 1 and search.product_type() == jnp.bfloat16:
-        twice = jax.tree.map(lambda x: jnp.repeat(x, 2, 0), search.queries)
-        return _scores_on_a_cpu(search._replace(queries=twice), precision)[:1]
-    # Fused with a later reshape, the mended scores could not take the products' memory.
-    return lax.optimization_barrier(_with_one_zero_and_one_nan(scores_of(search, precision)))
+        search = search._replace(queries=jax.tree.map(lambda x: jnp.repeat(x, 2, 0), queries))
+    scores = scores_of(search, options.precision)[:count]
+    return select_best(_with_one_zero_and_one_nan(scores), options, **window_of(queries))
 
 
 def _select_chunk(
@@ -96,8 +96,7 @@ def _select_chunk(
 ) -> Selection:
     search = chunks.with_own_keys(search, first, count)
     if target.platform == "cpu":
-        scores = over_stack(lambda one: _scores_on_a_cpu(one, options.precision), search)
-        return select_best(scores, options, **window_of(search.queries))
+        return over_stack(lambda one: _select_on_a_cpu(one, options), search)
     scores = over_stack(lambda one: scores_of(one, options.precision), search)
     stack, queries = scores.shape[:2]
     if size := _group_size(search, stack, chunks.Chunk(queries, count), options.k, target):
