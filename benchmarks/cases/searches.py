@@ -1,4 +1,4 @@
-"""top_k_dot. A shape is queries × keys × width, in bfloat16."""
+"""top_k_dot. A shape is queries × keys × width, in bfloat16 unless stated."""
 
 import functools
 from typing import Any
@@ -40,6 +40,15 @@ def neighbours(count: int, n: int, width: int, k: int) -> Case:
     )
 
 
+def precise_neighbours(count: int, n: int, width: int, k: int) -> Case:
+    return beside_plain(
+        f"nearest neighbours, {count} × {n} × {width}, k = {k}, float32 at the highest precision",
+        functools.partial(jax_topk.top_k_dot, k=k, precision="highest"),
+        functools.partial(plain.top_k_dot, k=k, precision="highest"),
+        lambda: (normal(count, width), normal(n, width, seed=1)),
+    )
+
+
 def indexer(count: int, n: int, k: int = 2048, *, caches: int = 1, is_causal: bool = False) -> Case:
     """DeepSeek-V3.2's, with 64 heads of 128."""
 
@@ -77,6 +86,8 @@ CASES = {
     "search-wide": neighbours(256, 1_000_003, 768, 100),
     "search-few-queries": neighbours(16, 2**23, 384, 10),
     "search-encoder": neighbours(4096, 32768, 768, 32),
+    "search-precise": precise_neighbours(1024, 10**6, 128, 10),
+    "search-precise-few-queries": precise_neighbours(64, 4 * 10**6, 256, 2),
     "search-indexer": indexer(2048, 32768),
     "search-indexer-decode": indexer(1, 131072, caches=32),
 }

@@ -21,6 +21,7 @@ from jax_topk._search.tuning import Tile, tuning
 
 _WORD_BYTES, _VECTOR_BYTES = 4, 16
 _PIECES_BYTES = 6  # Of a float32 entry.
+_MIN_COLUMNS = 8  # Of a product on the tensor cores.
 _THREADS_IN_A_ROW = 4  # Of a tile on the tensor cores. Each holds whole groups.
 
 
@@ -39,9 +40,9 @@ def _key_bytes(search: Search) -> int:
     return search.keys.vectors.shape[2] * search.keys.vectors.dtype.itemsize
 
 
-def _choose_tile(search: Search, rows: int, products: int, takes_pieces: bool) -> Tile:
+def _choose_tile(search: Search, stack: int, rows: int, keys: int, takes_pieces: bool) -> Tile:
     tuned = tuning()
-    is_small = products < tuned.min_busy_products
+    is_small = stack * rows * max(keys, tuned.held.keys) < tuned.min_busy_products
     if takes_pieces:
         return tuned.small if is_small or rows < tuned.pieces.queries else tuned.pieces
     if rows < tuned.min_busy_rows:
@@ -51,21 +52,33 @@ def _choose_tile(search: Search, rows: int, products: int, takes_pieces: bool) -
     return tuned.held if search.queries.head_weights is None else tuned.held_heads
 
 
+def _shape_for_long_vectors(
+    search: Search, stack: int, rows: int, keys: int, options: Options
+) -> Shape:
+    # Halves of words pass through registers too.
+    converts = search.queries.vectors.dtype != search.keys.vectors.dtype
+    converts = converts or bool(_key_bytes(search) % _WORD_BYTES)
+    dtype, tuned = search.product_type(), tuning()
+    shape = choose_shape(rows, keys, stack, dtype, options.precision, converts=converts)
+    if shape.height == shape.width == tuned.paired_side and not converts:
+        shape = shape._replace(stages=min(shape.stages, tuned.paired_stages))
+    return shape._replace(height=max(shape.height, _head_lanes(search)))
+
+
 def _choose_shape(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> Shape:
     tuned, dtype, lanes = tuning(), search.product_type(), _head_lanes(search)
     depth = max(ceil_power_of_two(search.keys.vectors.shape[2]), MIN_SIDE)
     rows, most_depth = chunk.queries * lanes, tuned.max_held_bytes // dtype.itemsize
     takes_pieces = not uses_tensor_cores(dtype, options.precision)
     if depth > most_depth and not takes_pieces:
-        queries, keys = search.queries.vectors, search.keys.vectors
-        # Halves of words pass through registers too.
-        converts = queries.dtype != keys.dtype or bool(_key_bytes(search) % _WORD_BYTES)
-        shape = choose_shape(rows, chunk.keys, stack, dtype, options.precision, converts=converts)
-        return shape._replace(height=max(shape.height, lanes))
-    tile = _choose_tile(search, rows, stack * rows * chunk.keys, takes_pieces)
+        return _shape_for_long_vectors(search, stack, rows, chunk.keys, options)
+    tile, depth = (
+        _choose_tile(search, stack, rows, chunk.keys, takes_pieces),
+        min(depth, most_depth),
+    )
     height = max(min(ceil_power_of_two(rows), tile.queries), lanes, MIN_SIDE)
-    width = max(min(ceil_power_of_two(chunk.keys), tile.keys), MIN_SIDE)
-    depth = min(depth, most_depth)
+    least = _MIN_COLUMNS if search.queries.head_weights is None else MIN_SIDE
+    width = max(min(ceil_power_of_two(chunk.keys), tile.keys), least)
     if takes_pieces:
         stages = (shared_bytes() // ((height + width) * depth) - _PIECES_BYTES) // _WORD_BYTES
     else:

@@ -52,6 +52,10 @@ class Tuning(NamedTuple):
     small: Tile = Tile(queries=64, keys=64, warps=4, stages=3)
     # For float32 at the highest precision, which goes in steps of `max_held_bytes`.
     pieces: Tile = Tile(queries=64, keys=128, warps=4, stages=2)
+    # Long vectors take the grouped products' tiles. With fewer stages, two of this size fit on a
+    # multiprocessor, and one multiplies while the other stores its scores.
+    paired_side: int = 128
+    paired_stages: int = 3
     # A program takes so many tiles of keys that there are about this many, up to `max_span`.
     programs: int = 2048
     max_span: int = 32
