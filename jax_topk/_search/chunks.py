@@ -18,14 +18,18 @@ from jax_topk._search.problem import Options, Queries, Search, Selection
 from jax_topk._select.merge import primitive as merge
 from jax_topk._select.numbered import select_numbered
 
-# (search, the chunk's first key or None, how many it has, options) -> its best. The queries have
-# the whole stack. The windows and the indices count from that first key.
-SelectChunk = Callable[[Search, jax.Array | None, int, Options], Selection]
-
 
 class Chunk(NamedTuple):
     queries: Any
     keys: int
+    # Where it lies. None if it has them all.
+    first_query: jax.Array | None = None
+    first_key: jax.Array | None = None
+
+
+# It gets the chunk's own queries, with the whole stack, and all the keys. The windows and the
+# indices count from the chunk's first key.
+SelectChunk = Callable[[Search, Chunk, Options], Selection]
 
 
 def choose_chunk(
@@ -79,10 +83,11 @@ def _slice_chunk(x: jax.Array, first: Any, count: Any) -> jax.Array:
     return lax.bitcast_convert_type(lax.dynamic_slice_in_dim(bits, first, count, 1), x.dtype)
 
 
-def with_own_keys(search: Search, first: jax.Array | None, count: int) -> Search:
-    if first is None:
+def with_own_keys(search: Search, chunk: Chunk) -> Search:
+    if chunk.first_key is None:
         return search
-    return search._replace(keys=jax.tree.map(lambda x: _slice_chunk(x, first, count), search.keys))
+    keys = jax.tree.map(lambda x: _slice_chunk(x, chunk.first_key, chunk.keys), search.keys)
+    return search._replace(keys=keys)
 
 
 def _no_winners(search: Search, k: int) -> Selection:
@@ -98,11 +103,11 @@ def _with_whole_stack(search: Search) -> Queries:
 
 
 def _over_keys(
-    search: Search, options: Options, count: int, select: SelectChunk, skips: bool
+    search: Search, options: Options, chunk: Chunk, select: SelectChunk, skips: bool
 ) -> Selection:
-    n, queries = search.keys.vectors.shape[1], _with_whole_stack(search)
+    n, count, queries = search.keys.vectors.shape[1], chunk.keys, _with_whole_stack(search)
     if count == n:
-        return select(search._replace(queries=queries), None, n, options)
+        return select(search._replace(queries=queries), chunk, options)
     begin, end = queries.begin, queries.end
     if begin is None or end is None:
         begin = vary_together(jnp.zeros(queries.vectors.shape[:2], jnp.int32), queries.vectors)[0]
@@ -118,7 +123,9 @@ def _over_keys(
             end=jnp.clip(end - first, fresh - first, count),
         )
         scores, indices = select(
-            search._replace(queries=own), first, count, options._replace(is_sorted=False)
+            search._replace(queries=own),
+            chunk._replace(first_key=first),
+            options._replace(is_sorted=False),
         )
         both = [*best, scores, jnp.where(indices < 0, -1, indices + first)]
         return merge.merge_p(both, merge.Options(options.k, True, inner))
@@ -139,15 +146,17 @@ def in_chunks(
     """`skips` leaves out chunks that no window reaches, for which a GPU would wait for the host."""
     stack, count, *vector = search.queries.vectors.shape
     if chunk.queries == count:
-        return _over_keys(search, options, chunk.keys, select, skips)
+        return _over_keys(search, options, chunk, select, skips)
     # If the loop saw an axis of one head, a CPU would copy every query to another layout.
     flat = search.queries._replace(vectors=lax.collapse(search.queries.vectors, 2))
 
     def add_chunk(number: jax.Array, found: Selection) -> Any:
-        first = number * chunk.queries  # The last chunk is moved back, and repeats some queries.
+        # The last chunk starts early, and repeats some queries.
+        first = jnp.minimum(number * chunk.queries, count - chunk.queries)
         own = jax.tree.map(lambda x: _slice_chunk(x, first, chunk.queries), flat)
         own = own._replace(vectors=own.vectors.reshape(stack, chunk.queries, *vector))
-        best = _over_keys(search._replace(queries=own), options, chunk.keys, select, skips)
+        placed = chunk._replace(first_query=first)
+        best = _over_keys(search._replace(queries=own), options, placed, select, skips)
         return tuple(
             lax.dynamic_update_slice_in_dim(*both, first, 1)
             for both in zip(found, best, strict=True)

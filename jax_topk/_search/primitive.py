@@ -41,12 +41,12 @@ def _why_not_triton(search: Search, options: Options) -> str | None:
 
 
 def _has_few_long_sums(search: Search, size: int, takes_pieces: bool) -> bool:
-    tuned, keys = tuning(), stack_size(search) * search.keys.vectors.shape[1]
-    products = keys * math.prod(search.queries.vectors.shape[1:3])
+    tuned, stack, n = tuning(), stack_size(search), search.keys.vectors.shape[1]
+    rows = math.prod(search.queries.vectors.shape[1:3])
     return (
-        isinstance(products, int)
+        isinstance(products := stack * rows * n, int)
         and products < size * tuned.max_products_per_byte_to_split
-        and keys <= tuned.max_keys_to_split
+        and stack * max(rows, n) <= tuned.max_vectors_to_split
         and size >= (tuned.min_bytes_to_split_pieces if takes_pieces else tuned.min_bytes_to_split)
     )
 

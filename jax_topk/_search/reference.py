@@ -92,14 +92,13 @@ def _select_on_a_cpu(search: Search, options: Options) -> Selection:
 
 
 def _select_chunk(
-    target: Target, search: Search, first: jax.Array | None, count: int, options: Options
+    target: Target, search: Search, chunk: chunks.Chunk, options: Options
 ) -> Selection:
-    search = chunks.with_own_keys(search, first, count)
+    search = chunks.with_own_keys(search, chunk)
     if target.platform == "cpu":
         return over_stack(lambda one: _select_on_a_cpu(one, options), search)
     scores = over_stack(lambda one: scores_of(one, options.precision), search)
-    stack, queries = scores.shape[:2]
-    if size := _group_size(search, stack, chunks.Chunk(queries, count), options.k, target):
+    if size := _group_size(search, scores.shape[0], chunk, options.k, target):
         return _select_by_groups(scores, search.queries, size, options)
     return select_best(_with_one_zero_and_one_nan(scores), options, **window_of(search.queries))
 

@@ -28,7 +28,8 @@ class Spec:
     head_lanes: int  # A power of two that holds them.
     span: int  # A program's tiles of keys.
     holds_queries: bool
-    has_first: bool
+    has_first_query: bool
+    has_first_key: bool
     has_windows: bool
     group: int  # 0 for no maxima.
     stored_columns: int  # 0 for no scores.
@@ -85,8 +86,16 @@ def _tiles_in_use(
 
 
 @triton.jit
-def _first_key(first: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    return tl.load(first) if spec.has_first else 0
+def _own_queries(queries: tl.tensor, first_query: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    if spec.has_first_query:
+        entries: tl.constexpr = max(spec.heads, 1) * spec.queries.storage.columns
+        queries += tl.load(first_query).to(tl.int64) * entries
+    return queries
+
+
+@triton.jit
+def _first_key(first_key: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    return tl.load(first_key) if spec.has_first_key else 0
 
 
 @triton.jit
@@ -162,7 +171,8 @@ def jax_topk_score_keys(
     bias: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    first: tl.tensor,
+    first_query: tl.tensor,
+    first_key: tl.tensor,
     scores: tl.tensor,
     maxima: tl.tensor,
     peaks: tl.tensor,
@@ -175,13 +185,14 @@ def jax_topk_score_keys(
     live, results = rows < spec.query_count, stack * spec.query_count + rows
     begins, ends = _load_windows(begin, end, results, live, spec)
     low, high = _tiles_in_use(across, begins, ends, spec)
-    first_key, order = _first_key(first, spec), tl.arange(0, tiling.width)
+    queries = _own_queries(queries, first_query, spec)
+    first, order = _first_key(first_key, spec), tl.arange(0, tiling.width)
     if spec.group:
         order = _key_in_column(order, spec.group)
     held = load(queries, queries, stack, rows, live, stack * 0, tiling.depth, spec.queries)
     for tile in range(low, high):
         columns = tile * tiling.width + order
-        key_rows = _key_rows(first_key, columns, spec)
+        key_rows = _key_rows(first, columns, spec)
         sums = _products(queries, keys, stack, rows, live, key_rows, held, False, tiling, spec)
         if spec.bias is not None:
             # Triton would make a plain addend the start of the sum, which rounds differently.
@@ -253,7 +264,8 @@ def jax_topk_score_heads(
     bias: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    first: tl.tensor,
+    first_query: tl.tensor,
+    first_key: tl.tensor,
     head_weights: tl.tensor,
     scores: tl.tensor,
     spec: tl.constexpr,
@@ -272,12 +284,12 @@ def jax_topk_score_heads(
     query, head = down * each + lanes // spec.head_lanes, lanes % spec.head_lanes
     rows = query.to(tl.int64) * spec.heads + head
     live = (query < spec.query_count) & (head < spec.heads)
-    weights = tl.load(head_weights + stack * spec.queries.rows + rows, live, other=0)
-    first_key = _first_key(first, spec)
+    weights = tl.load(head_weights + stack * spec.query_count * spec.heads + rows, live, other=0)
+    queries, first = _own_queries(queries, first_query, spec), _first_key(first_key, spec)
     held = load(queries, queries, stack, rows, live, stack * 0, tiling.depth, spec.queries)
     for tile in range(low, high):
         columns = tile * tiling.width + tl.arange(0, tiling.width)
-        key_rows = _key_rows(first_key, columns, spec)
+        key_rows = _key_rows(first, columns, spec)
         products = _products(queries, keys, stack, rows, live, key_rows, held, True, tiling, spec)
         terms = _maximum(products, 0.0) * weights[None, :]
         if spec.heads < spec.head_lanes:  # An infinite key makes NaN of a spare head's zeros.
@@ -299,7 +311,8 @@ def jax_topk_score_members(
     bias: tl.tensor,
     begin: tl.tensor,
     end: tl.tensor,
-    first: tl.tensor,
+    first_query: tl.tensor,
+    first_key: tl.tensor,
     groups: tl.tensor,
     stored: tl.tensor,
     scores: tl.tensor,
@@ -324,7 +337,8 @@ def jax_topk_score_members(
         # On the tensor cores, to give the bits that the maxima came from. One column is in use.
         lanes = tl.arange(0, tiling.width)
         rows, live = result % chunk.query_count + lanes * 0, lanes == 0
-        key_rows = _first_key(first, chunk) + members
+        queries = _own_queries(queries, first_query, chunk)
+        key_rows = _first_key(first_key, chunk) + members
         held = load(queries, queries, stack, rows, live, stack * 0, tiling.depth, chunk.queries)
         sums = _products(queries, keys, stack, rows, live, key_rows, held, True, tiling, chunk)
         sums = tl.sum(tl.where(live[None, :], sums, 0.0), 1)

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax_topk._core import triton as runtime
 from jax_topk._core.bits import ceil_power_of_two
 from jax_topk._core.capability import shared_bytes
+from jax_topk._core.stacked import stack_size
 from jax_topk._moe.matmul.problem import MIN_CAPABILITY, uses_tensor_cores
 from jax_topk._moe.matmul.triton_launch import MIN_SIDE, Shape, choose_shape, matrix_of, tiling_of
 from jax_topk._search import chunks
@@ -115,11 +116,10 @@ def _plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> 
     return min(plans, key=traffic)
 
 
-def _spec(
-    search: Search, has_first: bool, count: int, plan: Plan, options: Options
-) -> kernels.Spec:
+def _spec(search: Search, chunk: chunks.Chunk, plan: Plan, options: Options) -> kernels.Spec:
     (queries, keys), tuned, shape = search, tuning(), plan.shape
-    stack, query_count, heads, depth = queries.vectors.shape
+    stack, query_count, count = stack_size(search), chunk.queries, chunk.keys
+    heads, depth = queries.vectors.shape[2:]
     dtype, holds_queries = search.product_type(), depth <= shape.depth
     down, tiles = -(-query_count * _head_lanes(search) // shape.height), -(-count // shape.width)
     span = (
@@ -142,7 +142,8 @@ def _spec(
         head_lanes=_head_lanes(search),
         span=span,
         holds_queries=holds_queries,
-        has_first=has_first,
+        has_first_query=chunk.first_query is not None,
+        has_first_key=chunk.first_key is not None,
         has_windows=queries.begin is not None,
         group=plan.group,
         has_peaks=plan.has_peaks,
@@ -161,13 +162,14 @@ def _best_groups_by_peaks(maxima: jax.Array, peaks: jax.Array, options: Options)
     return members_at(best, chosen, maxima.shape[-1])
 
 
-def _select_chunk(
-    search: Search, first: jax.Array | None, count: int, options: Options
-) -> Selection:
-    (queries, keys), k, rows = search, options.k, search.queries.vectors.shape[:2]
-    plan = _plan(search, rows[0], chunks.Chunk(rows[1], count), options)
-    spec, tuned = _spec(search, first is not None, count, plan, options), tuning()
-    inputs = [queries.vectors, *keys, queries.begin, queries.end, first]
+def _select_chunk(search: Search, chunk: chunks.Chunk, options: Options) -> Selection:
+    """The kernels find the chunk's vectors in place. The queries' other arrays are its own."""
+    (queries, keys), k, count = search, options.k, chunk.keys
+    rows = stack_size(search), chunk.queries
+    plan = _plan(search, rows[0], chunk, options)
+    spec, tuned = _spec(search, chunk, plan, options), tuning()
+    firsts = chunk.first_query, chunk.first_key
+    inputs = [queries.vectors, *keys, queries.begin, queries.end, *firsts]
     launch = functools.partial(runtime.launch, min_capability=MIN_CAPABILITY)
 
     def floats(columns: int) -> Any:
@@ -238,21 +240,22 @@ def _search_in_chunks(search: Search, options: Options) -> Selection:
 
     def size(stack: int, chunk: chunks.Chunk) -> int:
         shape, group, stores_scores, has_peaks = _plan(seen, stack, chunk, options)
-        words = stores_scores * (chunk.keys + shape.width) + math.prod(
-            seen.queries.vectors.shape[2:]
-        )
+        words = stores_scores * (chunk.keys + shape.width)
+        words += math.prod(seen.queries.vectors.shape[2:]) if zeros else _head_lanes(search)
         words += group and chunk.keys // group + options.k * group
         words += has_peaks and 2 * (chunk.keys // shape.width) + options.k * shape.width // group
         return stack * (4 * chunk.queries * words + (zeros and chunk.keys * _key_bytes(seen)))
 
-    def select_padded(
-        own: Search, first: jax.Array | None, count: int, options: Options
-    ) -> Selection:
-        own = chunks.with_own_keys(own, first, count)
-        return _select_chunk(_padded(own, zeros), None, count, options)
+    def select_padded(own: Search, chunk: chunks.Chunk, options: Options) -> Selection:
+        own = _padded(chunks.with_own_keys(own, chunk), zeros)
+        return _select_chunk(own, chunks.Chunk(chunk.queries, chunk.keys), options)
+
+    def select_in_place(own: Search, chunk: chunks.Chunk, options: Options) -> Selection:
+        queries = own.queries._replace(vectors=search.queries.vectors)
+        return _select_chunk(own._replace(queries=queries), chunk, options)
 
     chunk = chunks.choose_chunk(search, options.k, size, copies_keys=zeros > 0)
-    select = select_padded if zeros else _select_chunk
+    select = select_padded if zeros else select_in_place
     return chunks.in_chunks(search, options, chunk, select)
 
 

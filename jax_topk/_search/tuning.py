@@ -88,11 +88,11 @@ class Tuning(NamedTuple):
     # Others are padded, a chunk at a time, if more than one tile of queries would load them.
     min_queries_to_pad: int = 129
     # A sum is never split, as cuBLAS does to fill the chip. That counts with vectors this long, and
-    # fewer products than this for each of their bytes, unless the keys alone make enough tiles.
+    # fewer products than this for each of their bytes, unless one side alone makes enough tiles.
     min_bytes_to_split: int = 4096
     min_bytes_to_split_pieces: int = 1024
     max_products_per_byte_to_split: int = 128
-    max_keys_to_split: int = 8192
+    max_vectors_to_split: int = 8192
 
 
 _TABLE = {90: Tuning()}  # Measured on an H100 and an H200.

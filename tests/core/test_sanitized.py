@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from jax_topk import mx
+from jax_topk._search import chunks
 from jax_topk._search import tuning as search_tuning
 from tests.moe import (
     test_dispatch,
@@ -161,6 +162,16 @@ def test_searches(monkeypatch, depth, heads, k, dtype):
     operands = make_search(7, 1301, depth, heads, has_bias=True, dtype=dtype)
     for windows in {}, test_top_k_dot.WINDOWS:
         test_top_k_dot.check(Implementation("triton", "gpu"), operands, k, "highest", **windows)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [None, 3])
+def test_a_search_in_chunks(monkeypatch, heads):
+    skip_unless_it_multiplies("triton")
+    monkeypatch.setitem(search_tuning._TABLE, 90, AS_IF_LARGE)
+    monkeypatch.setattr(chunks, "choose_chunk", lambda *_, **__: chunks.Chunk(4, 700))
+    operands = make_search(7, 1303, 8, heads, dtype=BF16)
+    test_top_k_dot.check(Implementation("triton", "gpu"), operands, 2)
 
 
 @pytest.mark.gpu

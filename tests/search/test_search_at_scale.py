@@ -40,6 +40,17 @@ def types_of(count, n, depth, heads, dtype=BF16):
     return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in shapes.items()}
 
 
+def cpu_program(types, **options):
+    search = jax.jit(functools.partial(top_k_dot, **options))
+    return search.trace(**types).lower(lowering_platforms=("cpu",)).as_text()
+
+
+def chunk_in(program):
+    """The rows of its one product's operands."""
+    (sizes,) = re.findall(r"dot_general.*: \(tensor<(\d+|\?)x.*, tensor<(\d+)x", program)
+    return chunks.Chunk(*(int(size) if size.isdigit() else None for size in sizes))
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize("case", LARGE, ids=str)
 @pytest.mark.parametrize("name", [None, "xla"])
@@ -81,12 +92,9 @@ def test_a_few_queries_copy_no_float32_keys(platform):
 @pytest.mark.parametrize(("n", "is_whole"), [(200_000, True), (10**6, False)])
 @pytest.mark.parametrize("count", [1, 4])
 def test_a_cpu_takes_all_bfloat16_keys_if_a_float32_copy_would_fit(count, n, is_whole):
-    search = jax.jit(functools.partial(top_k_dot, k=2))
-    program = search.trace(**types_of(count, n, 384, None)).lower(lowering_platforms=("cpu",))
-    (sizes,) = re.findall(r"dot_general.*: \(tensor<(\d+)x.*, tensor<(\d+)x", program.as_text())
-    queries, keys = map(int, sizes)
-    assert queries > 1
-    assert (keys == n) == is_whole
+    chunk = chunk_in(cpu_program(types_of(count, n, 384, None), k=2))
+    assert chunk.queries > 1
+    assert (chunk.keys == n) == is_whole
 
 
 def test_a_cpu_stores_the_scores_once():
@@ -97,18 +105,15 @@ def test_a_cpu_stores_the_scores_once():
 
 
 def test_a_cpu_keeps_chunks_to_skip_keys_outside_the_windows():
-    search = jax.jit(functools.partial(top_k_dot, k=2, lengths=100))
-    program = search.trace(**types_of(1, 10**6, 128, None, "f4")).lower(lowering_platforms=("cpu",))
-    (keys,) = re.findall(r"dot_general.*: \(.*, tensor<(\d+)x", program.as_text())
-    assert int(keys) < 10**6 / 4
+    program = cpu_program(types_of(1, 10**6, 128, None, "f4"), k=2, lengths=100)
+    assert chunk_in(program).keys < 10**6 / 4
 
 
 def test_a_symbolic_batch_leaves_room_to_rank_every_score():
     types = types_of(jax.export.symbolic_shape("b")[0], 600_000, 16, None, "f4")
     search = jax.jit(functools.partial(top_k_dot, k=10, implementation="xla"))
     program = jax.export.export(search, platforms=["cuda"])(**types).mlir_module()
-    (keys,) = re.findall(r"dot_general.*: \(.*, tensor<(\d+)x", program)
-    assert 8 * 4 * tuning.SYMBOLIC_QUERIES * int(keys) < 2**30
+    assert 8 * 4 * tuning.SYMBOLIC_QUERIES * chunk_in(program).keys < 2**30
 
 
 def test_queries_that_fill_the_room_are_cut_before_the_keys():
@@ -123,10 +128,7 @@ def test_queries_that_fill_the_room_are_cut_before_the_keys():
 @pytest.mark.parametrize("case", [(256, 50257, 768, 1000), (64, 20000, 2048, 400)], ids=str)
 def test_queries_share_a_chunk_of_wide_keys(case):
     """With one query in a chunk, every key would be copied again for each."""
-    search = jax.jit(functools.partial(top_k_dot, k=case[-1]))
-    program = search.trace(**types_of(*case[:-1], None)).lower(lowering_platforms=("cpu",))
-    (queries,) = re.findall(r"dot_general.*: \(tensor<(\d+)x", program.as_text())
-    assert int(queries) >= 64
+    assert chunk_in(cpu_program(types_of(*case[:-1], None), k=case[-1])).queries >= 64
 
 
 def beams(queries, keys):
@@ -201,6 +203,7 @@ def kernels_for(monkeypatch, architecture, case, dtype, **options):
         (LARGE[4], BF16, ["heads"]),
         ((1, 9000, 512, 128, 64), "f4", ["heads"]),
         ((200, 10**6, 301, None, 2), BF16, ["keys", "members"]),
+        ((2**20, 8192, 128, None, 1), BF16, ["keys", "members"]),
         ((256, 9000, 64, None, 64), "f4", ["keys"]),
         # Groups pay neither for short rows nor for very many winners.
         ((10**5, 119, 32, None, 2), BF16, ["keys"]),
@@ -237,6 +240,15 @@ def test_only_hopper_takes_pieces_by_default(monkeypatch, architecture):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("count", "n", "depth"), [(2**22, 256, 768), (2**16, 8, 8192)])
+def test_many_long_queries_are_not_copied(count, n, depth):
+    skip_unless_it_multiplies(None)
+    search = jax.jit(functools.partial(top_k_dot, k=1))
+    program = search.lower(**types_of(count, n, depth, None)).compile().as_text()
+    assert set(re.findall(rf"bf16\[(?:1,)?(\d+),(?:1,)?{depth}\]", program)) == {str(count), str(n)}
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("count", "n", "depth", "heads", "k"),
     [
@@ -252,6 +264,7 @@ def test_only_hopper_takes_pieces_by_default(monkeypatch, architecture):
         (37, 9001, 128, 64, 2048),
         (90001, 119, 24, None, 2),
         (90001, 3, 24, None, 2),
+        (700001, 256, 40, None, 9),  # In chunks of queries.
     ],
 )
 @pytest.mark.parametrize("dtype", [BF16, "f4"], ids=str)

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_topk import top_k_dot
-from jax_topk._search import tuning
+from jax_topk._search import chunks, tuning
 from tests.support import search_oracle
 from tests.support.inputs import BF16
 from tests.support.oracle import assert_same_bits
@@ -157,6 +157,19 @@ def test_leading_axes_offsets_and_a_k_past_the_end(search_backend):
 )
 @pytest.mark.parametrize("heads", [None, 2])
 def test_vmap(search_backend, mapped, heads):
+    check_vmap(search_backend, mapped, heads)
+
+
+@pytest.mark.parametrize(("mapped", "heads"), [(["keys"], 2), (["queries", "keys"], None)])
+def test_vmap_in_chunks(search_backend, monkeypatch, mapped, heads):
+    monkeypatch.setattr(chunks, "choose_chunk", lambda *_, **__: chunks.Chunk(2, 200))
+    monkeypatch.setattr(chunks, "chunk_of_all_keys", lambda *_: None)
+    jax.clear_caches()
+    check_vmap(search_backend, mapped, heads)
+    jax.clear_caches()
+
+
+def check_vmap(search_backend, mapped, heads):
     examples = [
         make_search(3, 300, 8, heads, True, seed=i) | {"lengths": np.array([300, 5, 90 * i])}
         for i in range(2)
