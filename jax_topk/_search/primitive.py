@@ -18,7 +18,6 @@ from jax_topk._moe.matmul.problem import uses_tensor_cores
 from jax_topk._search.problem import Options, Search, Selection
 from jax_topk._search.reference import search_in_xla
 from jax_topk._search.tuning import tuning
-from jax_topk._select.top_k.tuning import tuning as top_k_tuning
 
 MAX_KERNEL_HEADS = 128
 
@@ -60,11 +59,10 @@ def _beats_xla(search: Search, options: Options) -> bool:
         search, size, takes_pieces
     ):
         return False
-    if search.queries.head_weights is not None:
-        return n >= tuned.min_keys_for_heads
-    # Where XLA selects too, it mends zeros and NaNs for free.
-    xla_selects = n * options.k <= top_k_tuning().max_n_times_k_for_xla
-    return n >= tuned.min_keys or (size <= tuned.max_held_bytes and not xla_selects)
+    if keys.shape[2] == 1:  # XLA multiplies as it goes, with no pass of its own.
+        return False
+    has_heads, are_held = search.queries.head_weights is not None, size <= tuned.max_held_bytes
+    return not has_heads or are_held or n >= tuned.min_keys_for_heads
 
 
 _STACKED = stacked(_shapes, lowered=search_in_xla)

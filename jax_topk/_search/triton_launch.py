@@ -17,10 +17,13 @@ from jax_topk._moe.matmul.triton_launch import MIN_SIDE, Shape, choose_shape, ma
 from jax_topk._search import chunks
 from jax_topk._search import triton_kernels as kernels
 from jax_topk._search.groups import best_groups, best_members, best_places, members_at, select_best
-from jax_topk._search.problem import Options, Search, Selection, window_of
+from jax_topk._search.problem import Options, Queries, Search, Selection, window_of
+from jax_topk._search.triton_tiles import Spec
 from jax_topk._search.tuning import Tile, tuning
+from jax_topk._select.gather import take_or
 
 _WORD_BYTES, _VECTOR_BYTES = 4, 16
+_VECTOR_WORDS = _VECTOR_BYTES // _WORD_BYTES
 _PIECES_BYTES = 6  # Of a float32 entry.
 _MIN_COLUMNS = 8  # Of a product on the tensor cores.
 _THREADS_IN_A_ROW = 4  # Of a tile on the tensor cores. Each holds whole groups.
@@ -31,6 +34,7 @@ class Plan(NamedTuple):
     group: int  # 0: top_k ranks all the scores.
     stores_scores: bool  # Or else the best groups are scored again.
     has_peaks: bool = False
+    finds_best: bool = False  # For k = 1, the kernel itself selects.
 
 
 def _head_lanes(search: Search) -> int:
@@ -100,8 +104,12 @@ def _plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> 
         has_no_windows = search.queries.begin is None and n == keys.shape[1]  # A chunk gets them.
         if has_no_windows and n >= k * shape.width * tuned.min_keys_per_member:
             plans += [plan._replace(has_peaks=True) for plan in plans[1:]]
+    if k == 1 and search.queries.head_weights is None and (is_large or n <= shape.width):
+        plans.append(Plan(shape, 0, False, finds_best=True))
 
     def traffic(plan: Plan) -> int:
+        if plan.finds_best:
+            return n // tuned.scores_compared_per_byte
         if not plan.group:
             return 8 * n
         scoring = 4 * n if plan.stores_scores else k * plan.group * _key_bytes(search)
@@ -116,22 +124,21 @@ def _plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> 
     return min(plans, key=traffic)
 
 
-def _spec(search: Search, chunk: chunks.Chunk, plan: Plan, options: Options) -> kernels.Spec:
+def _spec(search: Search, chunk: chunks.Chunk, plan: Plan, options: Options) -> Spec:
     (queries, keys), tuned, shape = search, tuning(), plan.shape
     stack, query_count, count = stack_size(search), chunk.queries, chunk.keys
     heads, depth = queries.vectors.shape[2:]
     dtype, holds_queries = search.product_type(), depth <= shape.depth
     down, tiles = -(-query_count * _head_lanes(search) // shape.height), -(-count // shape.width)
-    span = (
-        min(max(stack * down * tiles // tuned.programs, 1), tuned.max_span) if holds_queries else 1
-    )
+    span = min(max(stack * down * tiles // tuned.programs, 1), tuned.max_span, tiles)
+    span = span if holds_queries else 1
     band = max(tuned.band_bytes // (shape.height * depth * dtype.itemsize), 1)
     multiple = shape.width if plan.group else 1
     if not plan.group and count > MIN_SIDE:
         # Rows of whole vectors. With an address for each score, a wide tile runs out of registers.
-        multiple = _VECTOR_BYTES // _WORD_BYTES
+        multiple = _VECTOR_WORDS
     tiling = tiling_of(shape, down, count, dtype, options.precision)
-    return kernels.Spec(
+    return Spec(
         dataclasses.replace(tiling, across=-(-tiles // span), band=min(band, down)),
         queries=matrix_of(queries.vectors),
         keys=matrix_of(keys.vectors),
@@ -162,6 +169,15 @@ def _best_groups_by_peaks(maxima: jax.Array, peaks: jax.Array, options: Options)
     return members_at(best, chosen, maxima.shape[-1])
 
 
+def _best_of_spans(
+    scores: jax.Array, indices: jax.Array, queries: Queries, spec: Spec, options: Options
+) -> Selection:
+    if spec.tiling.across == 1:
+        return scores, indices
+    spans = best_groups(scores, queries, spec.span * spec.tiling.width, options)
+    return take_or(scores, spans, -jnp.inf), take_or(indices, spans, -1)
+
+
 def _select_chunk(search: Search, chunk: chunks.Chunk, options: Options) -> Selection:
     """The kernels find the chunk's vectors in place. The queries' other arrays are its own."""
     (queries, keys), k, count = search, options.k, chunk.keys
@@ -181,6 +197,11 @@ def _select_chunk(search: Search, chunk: chunks.Chunk, options: Options) -> Sele
         "stages": plan.shape.stages,
         "spec": spec,
     }
+    if plan.finds_best:
+        best = floats(spec.tiling.across)
+        outputs = [best, best.update(dtype=jnp.int32)]
+        scores, indices = launch(kernels.jax_topk_score_best, inputs, outputs, **scoring)
+        return _best_of_spans(scores, indices, queries, spec, options)
     if spec.heads:
         inputs.append(queries.head_weights)
         (scores,) = launch(kernels.jax_topk_score_heads, inputs, [floats(count)], **scoring)
@@ -239,8 +260,9 @@ def _search_in_chunks(search: Search, options: Options) -> Selection:
     seen = jax.eval_shape(functools.partial(_padded, zeros=zeros), search)  # By the kernels.
 
     def size(stack: int, chunk: chunks.Chunk) -> int:
-        shape, group, stores_scores, has_peaks = _plan(seen, stack, chunk, options)
-        words = stores_scores * (chunk.keys + shape.width)
+        shape, group, stores_scores, has_peaks, finds_best = _plan(seen, stack, chunk, options)
+        words = stores_scores * (chunk.keys + (shape.width if group else _VECTOR_WORDS))
+        words += finds_best and 2 * (chunk.keys // shape.width)
         words += math.prod(seen.queries.vectors.shape[2:]) if zeros else _head_lanes(search)
         words += group and chunk.keys // group + options.k * group
         words += has_peaks and 2 * (chunk.keys // shape.width) + options.k * shape.width // group

@@ -76,11 +76,12 @@ class Tuning(NamedTuple):
     max_xla_group: int = 256
     members: int = 64  # That a program scores again.
     member_stages: int = 3
+    # For k = 1, a kernel finds the best of so many scores in the time of moving one byte.
+    scores_compared_per_byte: int = 2
     # Peaks take four more launches, in which this much could have been read.
     peaks_bytes: int = 32 << 20
 
     # With fewer keys, most of a tile is padding. That costs little if its queries are held.
-    min_keys: int = 16
     min_keys_for_heads: int = 64
     # A vector that is not a multiple of 16 bytes is loaded in small parts. That costs little if it
     # is held, or if the parts are whole words and it is no longer than this.

@@ -147,7 +147,9 @@ def test_a_nucleus_that_the_sample_misses():
     ("depth", "heads", "k"),
     [
         (16, None, 2),
+        (16, None, 1),
         (136, None, 1),
+        (136, None, 2),
         (136, None, 9),
         (25, None, 2),
         (131, None, 2),

@@ -1,7 +1,7 @@
 import jax
 import pytest
 
-from jax_topk._search import tuning
+from jax_topk._search import chunks, tuning
 from jax_topk._search.primitive import search_p
 from tests.support.triton_backends import BACKENDS, running_on, skip_unless_it_multiplies
 
@@ -48,6 +48,15 @@ def search_backend(request, monkeypatch):
 def either_backward_pass(request, monkeypatch):
     monkeypatch.setattr(tuning, "GATHERED_ENTRY", request.param)
     monkeypatch.setattr(tuning, "GATHERED_ENTRY_FOR_HEADS", request.param)
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def fixed_chunks(monkeypatch):
+    monkeypatch.setattr(chunks, "choose_chunk", lambda *_, **__: chunks.Chunk(2, 200))
+    monkeypatch.setattr(chunks, "chunk_of_all_keys", lambda *_: None)
     jax.clear_caches()
     yield
     jax.clear_caches()

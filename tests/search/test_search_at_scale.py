@@ -203,7 +203,9 @@ def kernels_for(monkeypatch, architecture, case, dtype, **options):
         (LARGE[4], BF16, ["heads"]),
         ((1, 9000, 512, 128, 64), "f4", ["heads"]),
         ((200, 10**6, 301, None, 2), BF16, ["keys", "members"]),
-        ((2**20, 8192, 128, None, 1), BF16, ["keys", "members"]),
+        ((2**20, 8192, 128, None, 2), BF16, ["keys", "members"]),
+        ((2**20, 1000, 64, None, 1), "f4", ["best"]),
+        ((2**20, 1000, 768, None, 1), BF16, ["best"]),
         ((256, 9000, 64, None, 64), "f4", ["keys"]),
         # Groups pay neither for short rows nor for very many winners.
         ((10**5, 119, 32, None, 2), BF16, ["keys"]),
@@ -243,7 +245,7 @@ def test_only_hopper_takes_pieces_by_default(monkeypatch, architecture):
 @pytest.mark.parametrize(("count", "n", "depth"), [(2**22, 256, 768), (2**16, 8, 8192)])
 def test_many_long_queries_are_not_copied(count, n, depth):
     skip_unless_it_multiplies(None)
-    search = jax.jit(functools.partial(top_k_dot, k=1))
+    search = jax.jit(functools.partial(top_k_dot, k=2))
     program = search.lower(**types_of(count, n, depth, None)).compile().as_text()
     assert set(re.findall(rf"bf16\[(?:1,)?(\d+),(?:1,)?{depth}\]", program)) == {str(count), str(n)}
 
@@ -264,6 +266,8 @@ def test_many_long_queries_are_not_copied(count, n, depth):
         (37, 9001, 128, 64, 2048),
         (90001, 119, 24, None, 2),
         (90001, 3, 24, None, 2),
+        (90001, 1000, 24, None, 1),
+        (9001, 1000, 264, None, 1),
         (700001, 256, 40, None, 9),  # In chunks of queries.
     ],
 )

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jax_topk import top_k_dot
-from jax_topk._search import chunks, tuning
+from jax_topk._search import tuning
 from tests.support import search_oracle
 from tests.support.inputs import BF16
 from tests.support.oracle import assert_same_bits
@@ -29,9 +29,10 @@ def check(backend, operands, k, precision=None, **options):
 
 
 # Keys, depth and k: for all the scores, for groups scored again, and for groups of stored scores.
-SHAPES = [(70, 24, 70), (1301, 16, 3), (1024, 8, 1), (700, 72, 9), (1500, 136, 1), (333, 5, 40)]
+SHAPES = [(70, 24, 70), (1301, 16, 3), (1024, 8, 2), (700, 72, 9), (1500, 136, 2), (333, 5, 40)]
 SHAPES += [(3001, 64, 2)]  # With no windows, this takes the tiles' peaks.
 SHAPES += [(3, 24, 2), (21, 8, 21)]  # A tile narrows for few keys.
+SHAPES += [(1024, 8, 1), (1500, 136, 1), (21, 8, 1)]  # The kernel selects, in spans or in one.
 
 
 @pytest.mark.sweep
@@ -82,13 +83,15 @@ def test_a_lone_query(search_backend, heads, window):
 
 
 @pytest.mark.parametrize(("depth", "heads"), [(8, None), (72, None), (8, 3)])
-@pytest.mark.parametrize("precision", [None, "highest"])
-def test_nans_rank_first_and_minus_infinity_before_padding(search_backend, depth, heads, precision):
+@pytest.mark.parametrize(("k", "precision"), [(6, None), (6, "highest"), (1, None)])
+def test_nans_rank_first_and_minus_infinity_before_padding(
+    search_backend, depth, heads, k, precision
+):
     operands = make_search(7, 700, depth, heads, has_bias=True)
     operands["keys"][[5, 300, 699], 0] = np.inf, -np.nan, -np.inf
     operands["bias"][:320], operands["bias"][602] = -np.inf, -np.nan
-    check(search_backend, operands, 6, precision, **WINDOWS)
-    check(search_backend, operands, 6, precision, sorted=False)
+    check(search_backend, operands, k, precision, **WINDOWS)
+    check(search_backend, operands, k, precision, sorted=False)
 
 
 @pytest.mark.sweep
@@ -115,9 +118,10 @@ def test_the_highest_precision_at_the_ends_of_float32(search_backend, first):
         check(search_backend, {"queries": np.full((1, 1), first, "f4"), "keys": keys}, 6, "highest")
 
 
-def test_a_zero_score_is_positive(search_backend):
+@pytest.mark.parametrize("k", [1, 3])
+def test_a_zero_score_is_positive(search_backend, k):
     keys = np.tile(np.array([[-0.0], [0.0]], "f4"), (200, 1))
-    check(search_backend, {"queries": np.ones((2, 1), "f4"), "keys": keys, "bias": keys[:, 0]}, 3)
+    check(search_backend, {"queries": np.ones((2, 1), "f4"), "keys": keys, "bias": keys[:, 0]}, k)
 
 
 def test_a_short_last_group_adds_no_keys(search_backend):
@@ -125,6 +129,11 @@ def test_a_short_last_group_adds_no_keys(search_backend):
     operands["bias"][:] = -np.inf
     operands["bias"][-1] = 0
     check(search_backend, operands, 3)
+
+
+@pytest.mark.parametrize("options", [{}, WINDOWS], ids=["whole", "windows"])
+def test_the_best_key_in_chunks(search_backend, fixed_chunks, options):
+    check(search_backend, make_search(7, 711, 8, has_bias=True, most=1), 1, **options)
 
 
 @pytest.mark.parametrize("heads", [None, 2])
@@ -161,12 +170,8 @@ def test_vmap(search_backend, mapped, heads):
 
 
 @pytest.mark.parametrize(("mapped", "heads"), [(["keys"], 2), (["queries", "keys"], None)])
-def test_vmap_in_chunks(search_backend, monkeypatch, mapped, heads):
-    monkeypatch.setattr(chunks, "choose_chunk", lambda *_, **__: chunks.Chunk(2, 200))
-    monkeypatch.setattr(chunks, "chunk_of_all_keys", lambda *_: None)
-    jax.clear_caches()
+def test_vmap_in_chunks(search_backend, fixed_chunks, mapped, heads):
     check_vmap(search_backend, mapped, heads)
-    jax.clear_caches()
 
 
 def check_vmap(search_backend, mapped, heads):
