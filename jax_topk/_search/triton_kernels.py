@@ -75,8 +75,10 @@ def jax_topk_score_keys(
     held = load(queries, queries, stack, rows, live, stack * 0, tiling.depth, spec.queries)
     for tile in range(low, high):
         columns = tile * tiling.width + order
-        key_rows = rows_of_keys(first, columns, spec)
-        sums = tile_of_scores(queries, keys, bias, stack, rows, live, key_rows, held, spec)
+        key_rows, live_keys = rows_of_keys(first, columns, spec)
+        sums = tile_of_scores(
+            queries, keys, bias, stack, rows, live, key_rows, live_keys, held, spec
+        )
         if spec.stored_columns:
             places = tile * tiling.width + tl.arange(0, tiling.width)[None, :]
             bits = sums.to(tl.int32, bitcast=True) if spec.group else ranked_bits(sums)
@@ -149,10 +151,12 @@ def jax_topk_score_best(
     best, index = tl.full(rows.shape, float("-inf"), tl.float32), tl.full(rows.shape, -1, tl.int32)
     for tile in range(low, high):
         columns = tile * tiling.width + tl.arange(0, tiling.width)
-        key_rows = rows_of_keys(first, columns, spec)
-        sums = tile_of_scores(queries, keys, bias, stack, rows, live, key_rows, held, spec)
+        key_rows, live_keys = rows_of_keys(first, columns, spec)
+        sums = tile_of_scores(
+            queries, keys, bias, stack, rows, live, key_rows, live_keys, held, spec
+        )
         columns = columns[None, :]
-        if spec.has_windows:
+        if spec.has_windows or spec.key_count % tiling.width:
             inside = (columns >= begins[:, None]) & (columns < ends[:, None])
             sums = tl.where(inside, sums, float("-inf"))
             columns = tl.where(inside, columns, spec.key_count)
@@ -211,9 +215,9 @@ def jax_topk_score_heads(
     held = load(queries, queries, stack, rows, live, stack * 0, tiling.depth, spec.queries)
     for tile in range(low, high):
         columns = tile * tiling.width + tl.arange(0, tiling.width)
-        key_rows = rows_of_keys(first, columns, spec)
+        key_rows, live_keys = rows_of_keys(first, columns, spec)
         products = products_of(
-            queries, keys, stack, rows, live, key_rows, None, held, True, tiling, spec
+            queries, keys, stack, rows, live, key_rows, live_keys, held, True, tiling, spec
         )
         terms = maximum(products, 0.0) * weights[None, :]
         if spec.heads < spec.head_lanes:  # An infinite key makes NaN of a spare head's zeros.

@@ -45,16 +45,21 @@ def _key_bytes(search: Search) -> int:
     return search.keys.vectors.shape[2] * search.keys.vectors.dtype.itemsize
 
 
-def _choose_tile(search: Search, stack: int, rows: int, keys: int, takes_pieces: bool) -> Tile:
-    tuned = tuning()
+def _choose_tile(
+    search: Search, stack: int, rows: int, keys: int, takes_pieces: bool, stores_all: bool
+) -> Tile:
+    tuned, has_heads = tuning(), search.queries.head_weights is not None
     is_small = stack * rows * max(keys, tuned.held.keys) < tuned.min_busy_products
+    is_held = _key_bytes(search) <= tuned.max_held_bytes
+    if stores_all and is_held and rows >= tuned.min_busy_rows and not (is_small or has_heads):
+        return tuned.storing
     if takes_pieces:
         return tuned.small if is_small or rows < tuned.pieces.queries else tuned.pieces
     if rows < tuned.min_busy_rows:
         return tuned.held_few
     if is_small:
         return tuned.small
-    return tuned.held if search.queries.head_weights is None else tuned.held_heads
+    return tuned.held_heads if has_heads else tuned.held
 
 
 def _shape_for_long_vectors(
@@ -64,23 +69,27 @@ def _shape_for_long_vectors(
     converts = search.queries.vectors.dtype != search.keys.vectors.dtype
     converts = converts or bool(_key_bytes(search) % _WORD_BYTES)
     dtype, tuned = search.product_type(), tuning()
-    shape = choose_shape(rows, keys, stack, dtype, options.precision, converts=converts)
+    # float32 takes the tiles of 16 bits, with as many bytes in a step.
+    shape = choose_shape(
+        rows, keys, stack, jnp.bfloat16, options.precision, converts=converts, min_width=MIN_SIDE
+    )
+    shape = shape._replace(depth=shape.depth * 2 // dtype.itemsize)
     if shape.height == shape.width == tuned.paired_side and not converts:
         shape = shape._replace(stages=min(shape.stages, tuned.paired_stages))
     return shape._replace(height=max(shape.height, _head_lanes(search)))
 
 
-def _choose_shape(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> Shape:
+def _choose_shape(
+    search: Search, stack: int, chunk: chunks.Chunk, options: Options, stores_all: bool = False
+) -> Shape:
     tuned, dtype, lanes = tuning(), search.product_type(), _head_lanes(search)
     depth = max(ceil_power_of_two(search.keys.vectors.shape[2]), MIN_SIDE)
     rows, most_depth = chunk.queries * lanes, tuned.max_held_bytes // dtype.itemsize
     takes_pieces = not uses_tensor_cores(dtype, options.precision)
     if depth > most_depth and not takes_pieces:
         return _shape_for_long_vectors(search, stack, rows, chunk.keys, options)
-    tile, depth = (
-        _choose_tile(search, stack, rows, chunk.keys, takes_pieces),
-        min(depth, most_depth),
-    )
+    tile = _choose_tile(search, stack, rows, chunk.keys, takes_pieces, stores_all)
+    depth = min(depth, most_depth)
     height = max(min(ceil_power_of_two(rows), tile.queries), lanes, MIN_SIDE)
     least = _MIN_COLUMNS if search.queries.head_weights is None else MIN_SIDE
     width = max(min(ceil_power_of_two(chunk.keys), tile.keys), least)
@@ -95,7 +104,7 @@ def _plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> 
     """Takes the way that moves the fewest bytes. Every way gives the same bits."""
     tuned, shape = tuning(), _choose_shape(search, stack, chunk, options)
     keys, k, n = search.keys.vectors, options.k, chunk.keys
-    plans = [Plan(shape, 0, True)]
+    plans = [Plan(_choose_shape(search, stack, chunk, options, True), 0, True)]
     is_large = stack * chunk.queries * n >= tuned.min_scores_for_groups
     most = min(shape.width // _THREADS_IN_A_ROW, n // (k * tuned.min_keys_per_member))
     if is_large and search.queries.head_weights is None:
@@ -242,7 +251,8 @@ def _padding(search: Search) -> int:
     """The zeros that align the vectors, where a copy pays."""
     size, tuned = _key_bytes(search), tuning()
     loads_well = size <= (tuned.max_held_bytes if size % _WORD_BYTES else tuned.max_unaligned_bytes)
-    if loads_well or math.prod(search.queries.vectors.shape[1:3]) < tuned.min_queries_to_pad:
+    counts = math.prod(search.queries.vectors.shape[1:3]), search.keys.vectors.shape[1]
+    if loads_well or min(counts) < tuned.min_vectors_to_pad:
         return 0
     return -size % _VECTOR_BYTES // search.keys.vectors.dtype.itemsize
 

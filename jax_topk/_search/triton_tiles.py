@@ -92,11 +92,19 @@ def load_first_key(first_key: tl.tensor, spec: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def rows_of_keys(first_key: tl.tensor, columns: tl.tensor, spec: tl.constexpr) -> tl.tensor:
-    """Past the chunk's end its last key stands again, which changes no group's maximum."""
+def rows_of_keys(
+    first_key: tl.tensor, columns: tl.tensor, spec: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """And which to load. Past the chunk's end its last key stands again.
+
+    That changes no group's maximum. But loads of one key wait for each other, so only groups do it.
+    """
+    live = tl.full(columns.shape, True, tl.int1)
     if spec.key_count % spec.tiling.width:
+        if not spec.group:
+            live = columns < spec.key_count
         columns = tl.minimum(columns, spec.key_count - 1)
-    return first_key + columns
+    return first_key + columns, live
 
 
 @triton.jit
@@ -135,8 +143,6 @@ def products_of(
     down: tl.constexpr = key_rows.shape[0] if keys_go_down else query_rows.shape[0]
     across: tl.constexpr = query_rows.shape[0] if keys_go_down else key_rows.shape[0]
     sums = tl.zeros((down, across), tl.float32)
-    if live_keys is None:
-        live_keys = tl.full(key_rows.shape, True, tl.int1)
     if spec.holds_queries:
         b = load(keys, keys, stack, key_rows, live_keys, stack * 0, tiling.depth, spec.keys)
         sums = _multiply(held, b, sums, keys_go_down, tiling)
@@ -157,12 +163,15 @@ def tile_of_scores(
     rows: tl.tensor,
     live: tl.tensor,
     key_rows: tl.tensor,
+    live_keys: tl.tensor,
     held: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tensor:
     """Of queries with no heads."""
     tiling: tl.constexpr = spec.tiling
-    sums = products_of(queries, keys, stack, rows, live, key_rows, None, held, False, tiling, spec)
+    sums = products_of(
+        queries, keys, stack, rows, live, key_rows, live_keys, held, False, tiling, spec
+    )
     if spec.bias is not None:
         # Triton would make a plain addend the start of the sum, which rounds differently.
         sums = tl.fma(sums, 1.0, load_bias(bias, stack, key_rows, spec)[None, :])

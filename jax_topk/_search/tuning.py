@@ -50,6 +50,8 @@ class Tuning(NamedTuple):
     # With fewer products, it is the time that one large tile takes.
     min_busy_products: int = 2**23
     small: Tile = Tile(queries=64, keys=64, warps=4, stages=3)
+    # Where every score is stored, the limit is writing them. More of these fit at once.
+    storing: Tile = Tile(queries=64, keys=128, warps=4, stages=1)
     # For float32 at the highest precision, which goes in steps of `max_held_bytes`.
     pieces: Tile = Tile(queries=64, keys=128, warps=4, stages=2)
     # Long vectors take the grouped products' tiles. With fewer stages, two of this size fit on a
@@ -86,8 +88,8 @@ class Tuning(NamedTuple):
     # A vector that is not a multiple of 16 bytes is loaded in small parts. That costs little if it
     # is held, or if the parts are whole words and it is no longer than this.
     max_unaligned_bytes: int = 1024
-    # Others are padded, a chunk at a time, if more than one tile of queries would load them.
-    min_queries_to_pad: int = 129
+    # Others are padded, a chunk at a time, if there is more than one tile each way.
+    min_vectors_to_pad: int = 129
     # A sum is never split, as cuBLAS does to fill the chip. That counts with vectors this long, and
     # fewer products than this for each of their bytes, unless one side alone makes enough tiles.
     min_bytes_to_split: int = 4096

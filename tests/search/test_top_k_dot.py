@@ -59,7 +59,7 @@ def test_weighted_heads(search_backend, heads, depth, windows):
 )
 @pytest.mark.parametrize("heads", [None, 3])
 def test_long_vectors_of_an_odd_length(search_backend, monkeypatch, set_room, least, room, heads):
-    monkeypatch.setitem(tuning._TABLE, 90, tuning.tuning()._replace(min_queries_to_pad=least))
+    monkeypatch.setitem(tuning._TABLE, 90, tuning.tuning()._replace(min_vectors_to_pad=least))
     set_room(room)
     operands = make_search(7, 301, 131, heads, has_bias=True, dtype="f2")
     operands["keys"][100, [0, -1]] = np.inf  # Its neighbours must not see them.
