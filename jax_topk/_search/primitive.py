@@ -39,9 +39,9 @@ def _why_not_triton(search: Search, options: Options) -> str | None:
     return why_no_tensor_cores(search, options)
 
 
-def _has_few_long_sums(search: Search, size: int, takes_pieces: bool) -> bool:
+def _has_few_long_sums(search: Search, takes_pieces: bool) -> bool:
     tuned, stack, n = tuning(), stack_size(search), search.keys.vectors.shape[1]
-    rows = math.prod(search.queries.vectors.shape[1:3])
+    rows, size = math.prod(search.queries.vectors.shape[1:3]), search.keys.bytes_each()
     return (
         isinstance(products := stack * rows * n, int)
         and products < size * tuned.max_products_per_byte_to_split
@@ -51,18 +51,13 @@ def _has_few_long_sums(search: Search, size: int, takes_pieces: bool) -> bool:
 
 
 def _beats_xla(search: Search, options: Options) -> bool:
-    """Triton needs work for many tiles. Pieces need bfloat16 to be far quicker than float32."""
-    keys: jax.Array = search.keys.vectors
-    n, size, tuned = keys.shape[1], keys.shape[2] * keys.dtype.itemsize, tuning()
+    """Pieces need bfloat16 to be far quicker than float32. A sum of one term needs no tiles."""
     takes_pieces = not uses_tensor_cores(search.product_type(), options.precision)
-    if (takes_pieces and not capability.is_hopper()) or _has_few_long_sums(
-        search, size, takes_pieces
-    ):
-        return False
-    if keys.shape[2] == 1:  # XLA multiplies as it goes, with no pass of its own.
-        return False
-    has_heads, are_held = search.queries.head_weights is not None, size <= tuned.max_held_bytes
-    return not has_heads or are_held or n >= tuned.min_keys_for_heads
+    return (
+        search.keys.vectors.shape[2] > 1
+        and (capability.is_hopper() or not takes_pieces)
+        and not _has_few_long_sums(search, takes_pieces)
+    )
 
 
 _STACKED = stacked(_shapes, lowered=search_in_xla)

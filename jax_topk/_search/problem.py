@@ -21,6 +21,9 @@ class Keys(NamedTuple):
     vectors: jax.Array  # [n, D]
     bias: jax.Array | None = None  # float32 [n]
 
+    def bytes_each(self) -> int:
+        return self.vectors.shape[-1] * self.vectors.dtype.itemsize
+
 
 class Search(NamedTuple):
     queries: Queries

@@ -113,32 +113,49 @@ def _is_read_in_place(search: Search, options: Options, target: Target) -> bool:
     return is_plain and (search.keys.vectors.dtype == jnp.float32 or is_usually_native)
 
 
+def _scratch_bytes(
+    search: Search, options: Options, target: Target, stack: int, chunk: chunks.Chunk
+) -> int:
+    queries, keys = search.queries.vectors, search.keys.vectors
+    (heads, depth), ranked = queries.shape[2:], chunk.keys
+    if group := _group_size(search, stack, chunk, options.k, target):
+        ranked = chunk.keys // group + options.k * group
+    # A product is stored as it is made, and again to be ranked.
+    words = heads * (chunk.keys + ranked)
+    if options.implementation == "xla" or target.platform is None:
+        words += 6 * ranked  # Sorting takes keys and indices, twice.
+    # Sliced, and converted. The bound must hold on a CPU that has no bfloat16 product, too.
+    query_copies, key_copies = 2 * heads, 2
+    if _is_read_in_place(search, options, target):
+        key_copies = (chunk.keys < keys.shape[1]) + (keys.dtype != jnp.float32)
+        if queries.shape[:3] == (stack, chunk.queries, 1):
+            query_copies = int(queries.dtype != jnp.float32)
+    vectors = query_copies * chunk.queries + key_copies * chunk.keys
+    return 4 * stack * (words * chunk.queries + depth * vectors)
+
+
+def _choose_chunk(search: Search, options: Options, target: Target) -> chunks.Chunk:
+    (count, heads, depth), n = search.queries.vectors.shape[1:], search.keys.vectors.shape[1]
+    size, is_cpu = (
+        functools.partial(_scratch_bytes, search, options, target),
+        target.platform == "cpu",
+    )
+    if _is_read_in_place(search, options, target) and (
+        chunk := chunks.chunk_of_all_keys(search, size)
+    ):
+        # On a CPU, small chunks are quicker unless copying their vectors is most of the work.
+        few = depth // CPU_DEPTH_PER_PRODUCT
+        if not is_cpu or count * heads <= few or (n <= few and chunk.queries == count):
+            return chunk
+    return chunks.choose_chunk(search, options.k, size, is_cpu=is_cpu)
+
+
 def search_in_xla(search: Search, options: Options, target: Target) -> Selection:
     """Of stacked operands."""
-    (heads, depth), n = search.queries.vectors.shape[2:], search.keys.vectors.shape[1]
-    has_top_k = options.implementation != "xla" and target.platform is not None
-    is_cpu, is_in_place = target.platform == "cpu", _is_read_in_place(search, options, target)
-    may_be_widened = search.keys.vectors.dtype != jnp.float32
-
-    def size(stack: int, chunk: chunks.Chunk) -> int:
-        ranked = chunk.keys
-        if group := _group_size(search, stack, chunk, options.k, target):
-            ranked = chunk.keys // group + options.k * group
-        # A product is stored as it is made, and again to be ranked.
-        words = heads * (chunk.keys + ranked)
-        words += 0 if has_top_k else 6 * ranked  # Sorting takes keys and indices, twice.
-        # Sliced, and converted. The bound must hold on a CPU that has no bfloat16 product, too.
-        copies = (chunk.keys < n) + may_be_widened if is_in_place else 2
-        vectors = depth * (copies * chunk.keys + 2 * heads * chunk.queries)
-        return 4 * stack * (words * chunk.queries + vectors)
 
     def run(search: Search) -> Selection:
-        products = heads * search.queries.vectors.shape[1]  # Of each key.
-        are_few = isinstance(products, int) and products * CPU_DEPTH_PER_PRODUCT <= depth
-        takes_all = is_in_place and (are_few or not is_cpu)
-        whole = chunks.chunk_of_all_keys(search, size) if takes_all else None
-        chunk = whole or chunks.choose_chunk(search, options.k, size, is_cpu=is_cpu)
+        chunk = _choose_chunk(search, options, target)
         select = functools.partial(_select_chunk, target)
-        return chunks.in_chunks(search, options, chunk, select, skips=is_cpu)
+        return chunks.in_chunks(search, options, chunk, select, skips=target.platform == "cpu")
 
     return chunks.with_shared_keys_pooled(run, search)

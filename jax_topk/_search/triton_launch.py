@@ -41,17 +41,14 @@ def _head_lanes(search: Search) -> int:
     return ceil_power_of_two(search.queries.vectors.shape[2])
 
 
-def _key_bytes(search: Search) -> int:
-    return search.keys.vectors.shape[2] * search.keys.vectors.dtype.itemsize
-
-
 def _choose_tile(
     search: Search, stack: int, rows: int, keys: int, takes_pieces: bool, stores_all: bool
 ) -> Tile:
     tuned, has_heads = tuning(), search.queries.head_weights is not None
     is_small = stack * rows * max(keys, tuned.held.keys) < tuned.min_busy_products
-    is_held = _key_bytes(search) <= tuned.max_held_bytes
-    if stores_all and is_held and rows >= tuned.min_busy_rows and not (is_small or has_heads):
+    is_held = search.keys.bytes_each() <= tuned.max_held_bytes
+    is_wide = rows >= tuned.min_busy_rows and keys >= tuned.min_keys_for_storing
+    if stores_all and is_held and is_wide and not (is_small or has_heads):
         return tuned.storing
     if takes_pieces:
         return tuned.small if is_small or rows < tuned.pieces.queries else tuned.pieces
@@ -67,7 +64,7 @@ def _shape_for_long_vectors(
 ) -> Shape:
     # Halves of words pass through registers too.
     converts = search.queries.vectors.dtype != search.keys.vectors.dtype
-    converts = converts or bool(_key_bytes(search) % _WORD_BYTES)
+    converts = converts or bool(search.keys.bytes_each() % _WORD_BYTES)
     dtype, tuned = search.product_type(), tuning()
     # float32 takes the tiles of 16 bits, with as many bytes in a step.
     shape = choose_shape(
@@ -105,15 +102,15 @@ def _plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> 
     tuned, shape = tuning(), _choose_shape(search, stack, chunk, options)
     keys, k, n = search.keys.vectors, options.k, chunk.keys
     plans = [Plan(_choose_shape(search, stack, chunk, options, True), 0, True)]
-    is_large = stack * chunk.queries * n >= tuned.min_scores_for_groups
+    scores, has_heads = stack * chunk.queries * n, search.queries.head_weights is not None
     most = min(shape.width // _THREADS_IN_A_ROW, n // (k * tuned.min_keys_per_member))
-    if is_large and search.queries.head_weights is None:
+    if scores >= tuned.min_scores_for_groups and not has_heads:
         groups = [1 << i for i in range(most.bit_length()) if 1 << i >= tuned.min_group]
         plans += [Plan(shape, group, stores) for group in groups for stores in (False, True)]
         has_no_windows = search.queries.begin is None and n == keys.shape[1]  # A chunk gets them.
         if has_no_windows and n >= k * shape.width * tuned.min_keys_per_member:
             plans += [plan._replace(has_peaks=True) for plan in plans[1:]]
-    if k == 1 and search.queries.head_weights is None and (is_large or n <= shape.width):
+    if k == 1 and not has_heads and (scores >= tuned.min_scores_for_best or n <= shape.width):
         plans.append(Plan(shape, 0, False, finds_best=True))
 
     def traffic(plan: Plan) -> int:
@@ -121,7 +118,7 @@ def _plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> 
             return n // tuned.scores_compared_per_byte
         if not plan.group:
             return 8 * n
-        scoring = 4 * n if plan.stores_scores else k * plan.group * _key_bytes(search)
+        scoring = 4 * n if plan.stores_scores else k * plan.group * search.keys.bytes_each()
         steps = tuned.group_bytes_per_query + k * tuned.group_bytes_per_winner
         choosing = 4 * (n // plan.group)
         if plan.has_peaks:
@@ -203,7 +200,8 @@ def _select_chunk(search: Search, chunk: chunks.Chunk, options: Options) -> Sele
     scoring: dict[str, Any] = {
         "programs": rows[0] * spec.tiling.down * spec.tiling.across,
         "warps": plan.shape.warps,
-        "stages": plan.shape.stages,
+        # A program of one product has nothing to load ahead.
+        "stages": 1 if spec.holds_queries and spec.span == 1 else plan.shape.stages,
         "spec": spec,
     }
     if plan.finds_best:
@@ -249,7 +247,7 @@ def _select_chunk(search: Search, chunk: chunks.Chunk, options: Options) -> Sele
 
 def _padding(search: Search) -> int:
     """The zeros that align the vectors, where a copy pays."""
-    size, tuned = _key_bytes(search), tuning()
+    size, tuned = search.keys.bytes_each(), tuning()
     loads_well = size <= (tuned.max_held_bytes if size % _WORD_BYTES else tuned.max_unaligned_bytes)
     counts = math.prod(search.queries.vectors.shape[1:3]), search.keys.vectors.shape[1]
     if loads_well or min(counts) < tuned.min_vectors_to_pad:
@@ -276,7 +274,7 @@ def _search_in_chunks(search: Search, options: Options) -> Selection:
         words += math.prod(seen.queries.vectors.shape[2:]) if zeros else _head_lanes(search)
         words += group and chunk.keys // group + options.k * group
         words += has_peaks and 2 * (chunk.keys // shape.width) + options.k * shape.width // group
-        return stack * (4 * chunk.queries * words + (zeros and chunk.keys * _key_bytes(seen)))
+        return stack * (4 * chunk.queries * words + (zeros and chunk.keys * seen.keys.bytes_each()))
 
     def select_padded(own: Search, chunk: chunks.Chunk, options: Options) -> Selection:
         own = _padded(chunks.with_own_keys(own, chunk), zeros)

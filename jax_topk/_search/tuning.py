@@ -16,7 +16,7 @@ QUERIES_TO_SHARE_A_COPY = 4096
 # each time for so many queries that the arithmetic takes longer.
 READS_FOR_A_COPY = 2
 QUERIES_TO_HIDE_A_READ = 128
-# On a CPU, only if a key is this many times as long as its products are many.
+# On a CPU, only if a key or a query is this many times as long as its products are many.
 CPU_DEPTH_PER_PRODUCT = 8
 # Shorter chunks of keys would spend their time in merging.
 MIN_KEYS_PER_WINNER = 16
@@ -52,6 +52,7 @@ class Tuning(NamedTuple):
     small: Tile = Tile(queries=64, keys=64, warps=4, stages=3)
     # Where every score is stored, the limit is writing them. More of these fit at once.
     storing: Tile = Tile(queries=64, keys=128, warps=4, stages=1)
+    min_keys_for_storing: int = 17
     # For float32 at the highest precision, which goes in steps of `max_held_bytes`.
     pieces: Tile = Tile(queries=64, keys=128, warps=4, stages=2)
     # Long vectors take the grouped products' tiles. With fewer stages, two of this size fit on a
@@ -78,13 +79,13 @@ class Tuning(NamedTuple):
     max_xla_group: int = 256
     members: int = 64  # That a program scores again.
     member_stages: int = 3
-    # For k = 1, a kernel finds the best of so many scores in the time of moving one byte.
+    # For k = 1 a kernel selects, which takes one more launch unless a tile has all the keys. It
+    # compares so many scores in the time of moving one byte.
+    min_scores_for_best: int = 2**21
     scores_compared_per_byte: int = 2
     # Peaks take four more launches, in which this much could have been read.
     peaks_bytes: int = 32 << 20
 
-    # With fewer keys, most of a tile is padding. That costs little if its queries are held.
-    min_keys_for_heads: int = 64
     # A vector that is not a multiple of 16 bytes is loaded in small parts. That costs little if it
     # is held, or if the parts are whole words and it is no longer than this.
     max_unaligned_bytes: int = 1024

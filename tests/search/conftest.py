@@ -7,6 +7,7 @@ from tests.support.triton_backends import BACKENDS, running_on, skip_unless_it_m
 
 AS_IF_LARGE = tuning.Tuning(
     min_scores_for_groups=0,
+    min_scores_for_best=0,
     group_bytes_per_query=0,
     group_bytes_per_winner=0,
     min_scores_for_xla_groups=0,

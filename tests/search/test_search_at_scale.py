@@ -71,6 +71,7 @@ def test_scratch_has_a_bound(case, name, platform):
         (64, 4_000_001, 255, None),
         (256, 600_000, 16, None),
         (4_000_000, 1000, 128, None),
+        (2_000_000, 8, 1024, None),
     ],
     ids=str,
 )
@@ -95,6 +96,14 @@ def test_a_cpu_takes_all_bfloat16_keys_if_a_float32_copy_would_fit(count, n, is_
     chunk = chunk_in(cpu_program(types_of(count, n, 384, None), k=2))
     assert chunk.queries > 1
     assert (chunk.keys == n) == is_whole
+
+
+@pytest.mark.parametrize(
+    ("count", "dtype", "is_whole"), [(10**6, "f4", True), (10**5, BF16, True), (10**6, BF16, False)]
+)
+def test_a_cpu_takes_all_long_queries_for_a_few_keys(count, dtype, is_whole):
+    chunk = chunk_in(cpu_program(types_of(count, 8, 1024, None, dtype), k=2))
+    assert (chunk.queries == count) == is_whole
 
 
 def test_a_cpu_stores_the_scores_once():
