@@ -86,6 +86,7 @@ CASES = {
     "search-wide": neighbours(256, 1_000_003, 768, 100),
     "search-few-queries": neighbours(16, 2**23, 384, 10),
     "search-encoder": neighbours(4096, 32768, 768, 32),
+    "search-centroids": neighbours(10**6, 1024, 128, 1),
     "search-precise": precise_neighbours(1024, 10**6, 128, 10),
     "search-precise-few-queries": precise_neighbours(64, 4 * 10**6, 256, 2),
     "search-indexer": indexer(2048, 32768),

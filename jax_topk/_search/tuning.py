@@ -52,7 +52,7 @@ class Tuning(NamedTuple):
     small: Tile = Tile(queries=64, keys=64, warps=4, stages=3)
     # Where every score is stored, the limit is writing them. More of these fit at once.
     storing: Tile = Tile(queries=64, keys=128, warps=4, stages=1)
-    min_keys_for_storing: int = 17
+    min_keys_for_storing: int = 17  # With fewer, its programs are too small.
     # For float32 at the highest precision, which goes in steps of `max_held_bytes`.
     pieces: Tile = Tile(queries=64, keys=128, warps=4, stages=2)
     # Long vectors take the grouped products' tiles. With fewer stages, two of this size fit on a

@@ -1,0 +1,176 @@
+"""Chooses the Triton kernels' tiles, and the way that a chunk is searched."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+
+from jax_topk._core.bits import ceil_power_of_two
+from jax_topk._core.capability import shared_bytes
+from jax_topk._core.stacked import stack_size
+from jax_topk._moe.matmul.problem import uses_tensor_cores
+from jax_topk._moe.matmul.triton_launch import MIN_SIDE, Shape, choose_shape, matrix_of, tiling_of
+from jax_topk._search import chunks
+from jax_topk._search.problem import Options, Search
+from jax_topk._search.triton_tiles import Spec
+from jax_topk._search.tuning import Tile, tuning
+
+_WORD_BYTES, _VECTOR_BYTES = 4, 16
+_VECTOR_WORDS = _VECTOR_BYTES // _WORD_BYTES
+_PIECES_BYTES = 6  # Of a float32 entry.
+_MIN_COLUMNS = 8  # Of a product on the tensor cores.
+_THREADS_IN_A_ROW = 4  # Of a tile on the tensor cores. Each holds whole groups.
+
+
+class Plan(NamedTuple):
+    shape: Shape
+    group: int  # 0: top_k ranks all the scores.
+    stores_scores: bool  # Or else the best groups are scored again.
+    has_peaks: bool = False
+    finds_best: bool = False  # For k = 1, the kernel itself selects.
+
+    def words_per_query(self, n: int, k: int) -> int:
+        """Of scratch."""
+        group, width = self.group, self.shape.width
+        words = self.stores_scores * (n + (width if group else _VECTOR_WORDS))
+        words += self.finds_best and 2 * (n // width)
+        words += group and n // group + k * group
+        return words + (self.has_peaks and 2 * (n // width) + k * width // group)
+
+
+def head_lanes(search: Search) -> int:
+    return ceil_power_of_two(search.queries.vectors.shape[2])
+
+
+def _choose_tile(
+    search: Search, stack: int, rows: int, keys: int, takes_pieces: bool, stores_all: bool
+) -> Tile:
+    tuned, has_heads = tuning(), search.queries.head_weights is not None
+    is_small = stack * rows * max(keys, tuned.held.keys) < tuned.min_busy_products
+    is_held = search.keys.bytes_each() <= tuned.max_held_bytes
+    is_wide = rows >= tuned.min_busy_rows and keys >= tuned.min_keys_for_storing
+    if stores_all and is_held and is_wide and not (is_small or has_heads):
+        return tuned.storing
+    if takes_pieces:
+        return tuned.small if is_small or rows < tuned.pieces.queries else tuned.pieces
+    if rows < tuned.min_busy_rows:
+        return tuned.held_few
+    if is_small:
+        return tuned.small
+    return tuned.held_heads if has_heads else tuned.held
+
+
+def _shape_for_long_vectors(
+    search: Search, stack: int, rows: int, keys: int, options: Options
+) -> Shape:
+    # Halves of words pass through registers too.
+    converts = search.queries.vectors.dtype != search.keys.vectors.dtype
+    converts = converts or bool(search.keys.bytes_each() % _WORD_BYTES)
+    dtype, tuned = search.product_type(), tuning()
+    # float32 takes the tiles of 16 bits, with as many bytes in a step.
+    shape = choose_shape(
+        rows, keys, stack, jnp.bfloat16, options.precision, converts=converts, min_width=MIN_SIDE
+    )
+    shape = shape._replace(depth=shape.depth * 2 // dtype.itemsize)
+    if shape.height == shape.width == tuned.paired_side and not converts:
+        shape = shape._replace(stages=min(shape.stages, tuned.paired_stages))
+    return shape._replace(height=max(shape.height, head_lanes(search)))
+
+
+def _choose_shape(
+    search: Search, stack: int, chunk: chunks.Chunk, options: Options, stores_all: bool = False
+) -> Shape:
+    tuned, dtype, lanes = tuning(), search.product_type(), head_lanes(search)
+    depth = max(ceil_power_of_two(search.keys.vectors.shape[2]), MIN_SIDE)
+    rows, most_depth = chunk.queries * lanes, tuned.max_held_bytes // dtype.itemsize
+    takes_pieces = not uses_tensor_cores(dtype, options.precision)
+    if depth > most_depth and not takes_pieces:
+        return _shape_for_long_vectors(search, stack, rows, chunk.keys, options)
+    tile = _choose_tile(search, stack, rows, chunk.keys, takes_pieces, stores_all)
+    depth = min(depth, most_depth)
+    height = max(min(ceil_power_of_two(rows), tile.queries), lanes, MIN_SIDE)
+    least = _MIN_COLUMNS if search.queries.head_weights is None else MIN_SIDE
+    width = max(min(ceil_power_of_two(chunk.keys), tile.keys), least)
+    if takes_pieces:
+        stages = (shared_bytes() // ((height + width) * depth) - _PIECES_BYTES) // _WORD_BYTES
+    else:
+        stages = (shared_bytes() // (depth * dtype.itemsize) - height) // width - 1
+    return Shape(height, width, depth, tile.warps, max(1, min(stages, tile.stages)))
+
+
+def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> Plan:
+    """Takes the way that moves the fewest bytes. Every way gives the same bits."""
+    tuned, shape = tuning(), _choose_shape(search, stack, chunk, options)
+    keys, k, n = search.keys.vectors, options.k, chunk.keys
+    plans = [Plan(_choose_shape(search, stack, chunk, options, True), 0, True)]
+    scores, has_heads = stack * chunk.queries * n, search.queries.head_weights is not None
+    most = min(shape.width // _THREADS_IN_A_ROW, n // (k * tuned.min_keys_per_member))
+    if scores >= tuned.min_scores_for_groups and not has_heads:
+        groups = [1 << i for i in range(most.bit_length()) if 1 << i >= tuned.min_group]
+        plans += [Plan(shape, group, stores) for group in groups for stores in (False, True)]
+        has_no_windows = search.queries.begin is None and n == keys.shape[1]  # A chunk gets them.
+        if has_no_windows and n >= k * shape.width * tuned.min_keys_per_member:
+            plans += [plan._replace(has_peaks=True) for plan in plans[1:]]
+    if k == 1 and not has_heads and (scores >= tuned.min_scores_for_best or n <= shape.width):
+        plans.append(Plan(shape, 0, False, finds_best=True))
+
+    def traffic(plan: Plan) -> int:
+        if plan.finds_best:
+            return n // tuned.scores_compared_per_byte
+        if not plan.group:
+            return 8 * n
+        scoring = 4 * n if plan.stores_scores else k * plan.group * search.keys.bytes_each()
+        steps = tuned.group_bytes_per_query + k * tuned.group_bytes_per_winner
+        choosing = 4 * (n // plan.group)
+        if plan.has_peaks:
+            # Peaks are transposed, and the best tiles' maxima gathered, before top_k reads them.
+            choosing = 16 * (n // shape.width + k * shape.width // plan.group)
+            choosing += tuned.peaks_bytes // (stack * chunk.queries)
+        return scoring + 4 * (n // plan.group) + choosing + 8 * k * plan.group + steps
+
+    return min(plans, key=traffic)
+
+
+def spec_of_plan(search: Search, chunk: chunks.Chunk, plan: Plan, options: Options) -> Spec:
+    (queries, keys), tuned, shape = search, tuning(), plan.shape
+    stack, query_count, count = stack_size(search), chunk.queries, chunk.keys
+    heads, depth = queries.vectors.shape[2:]
+    dtype, holds_queries = search.product_type(), depth <= shape.depth
+    down, tiles = -(-query_count * head_lanes(search) // shape.height), -(-count // shape.width)
+    span = min(max(stack * down * tiles // tuned.programs, 1), tuned.max_span, tiles)
+    span = span if holds_queries else 1
+    band = max(tuned.band_bytes // (shape.height * depth * dtype.itemsize), 1)
+    multiple = shape.width if plan.group else 1
+    if not plan.group and count > MIN_SIDE:
+        # Rows of whole vectors. With an address for each score, a wide tile runs out of registers.
+        multiple = _VECTOR_WORDS
+    tiling = tiling_of(shape, down, count, dtype, options.precision)
+    return Spec(
+        dataclasses.replace(tiling, across=-(-tiles // span), band=min(band, down)),
+        queries=matrix_of(queries.vectors),
+        keys=matrix_of(keys.vectors),
+        bias=matrix_of(keys.bias),
+        query_count=query_count,
+        key_count=count,
+        heads=0 if queries.head_weights is None else heads,
+        head_lanes=head_lanes(search),
+        span=span,
+        holds_queries=holds_queries,
+        has_first_query=chunk.first_query is not None,
+        has_first_key=chunk.first_key is not None,
+        has_windows=queries.begin is not None,
+        group=plan.group,
+        has_peaks=plan.has_peaks,
+        stored_columns=plan.stores_scores * -(-count // multiple) * multiple,
+    )
+
+
+def choose_padding(search: Search) -> int:
+    """The zeros that align the vectors, where a copy pays."""
+    size, tuned = search.keys.bytes_each(), tuning()
+    loads_well = size <= (tuned.max_held_bytes if size % _WORD_BYTES else tuned.max_unaligned_bytes)
+    counts = math.prod(search.queries.vectors.shape[1:3]), search.keys.vectors.shape[1]
+    if loads_well or min(counts) < tuned.min_vectors_to_pad:
+        return 0
+    return -size % _VECTOR_BYTES // search.keys.vectors.dtype.itemsize
