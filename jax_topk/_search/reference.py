@@ -128,7 +128,8 @@ def _scratch_bytes(
     query_copies, key_copies = 2 * heads, 2
     if _is_read_in_place(search, options, target):
         key_copies = (chunk.keys < keys.shape[1]) + (keys.dtype != jnp.float32)
-        if queries.shape[:3] == (stack, chunk.queries, 1):
+        # Ahead of any loop, XLA may copy the queries to another layout.
+        if queries.shape[:3] == (stack, chunk.queries, 1) and chunk.keys == keys.shape[1]:
             query_copies = int(queries.dtype != jnp.float32)
     vectors = query_copies * chunk.queries + key_copies * chunk.keys
     return 4 * stack * (words * chunk.queries + depth * vectors)

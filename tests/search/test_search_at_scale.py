@@ -153,9 +153,10 @@ def shared_queries(queries, keys):
     [
         (beams, [(16, 4, 2, 128), (4, 2**18, 128)]),
         (shared_queries, [(2**16, 1024), (16, 99, 1024)]),
+        (jax.vmap(functools.partial(top_k_dot, k=2)), [(1024, 512, 1024), (1024, 4096, 1024)]),
     ],
 )
-def test_vmap_copies_no_shared_operand(search, shapes):
+def test_vmap_copies_no_whole_operand(search, shapes):
     lowered = jax.jit(search).lower(*(jax.ShapeDtypeStruct(shape, "f4") for shape in shapes))
     assert lowered.compile().memory_analysis().temp_size_in_bytes < 2**30
 
