@@ -42,6 +42,14 @@ def test_the_forward_pass_is_one_kernel(architecture, case):
     assert "gather" not in text
 
 
+def test_few_tokens_of_mx_splits_take_no_more_code_than_many():
+    """The time to compile grows faster than the code."""
+    x = mx.quantize(np.ones((10, 13, 64), "f4"), mx.Format("e4m3"))
+    reduce = functools.partial(reduce_grouped, split_axis=0)
+    few, many = (len(lowered(reduce, x, np.zeros((n, 11), "i4"))) for n in (9, 2**20))
+    assert few < 1.5 * many
+
+
 MANY_SLOTS = [
     Reduction("bf16", tokens=500, out="bf16"),
     Reduction("e4m3", splits=3, activation="gpt-oss", scale=0.5, tokens=500),

@@ -228,7 +228,10 @@ def reduce(operands: Operands, options: Options) -> Any:
     out = storage(source.x.columns // source.reduction, flex.dtype if flex else options.out_type)
     tile, lanes, tuned = choose_tile(source, stack, out), _lanes(source), tuning()
     is_small = _is_small(source, stack)
-    unroll = tuned.small_unroll if is_small and tile.warps <= 8 else tuned.unroll
+    # Triton takes tens of seconds to compile that many loads of MX splits.
+    has_mx_splits = source.x.has_scales and source.splits > 1
+    unrolls_more = is_small and tile.warps <= 8 and not has_mx_splits
+    unroll = tuned.small_unroll if unrolls_more else tuned.unroll
     if source.has_indices:
         unroll = min(-(-source.slots // lanes), max(1, 2 * unroll // source.splits), unroll)
     else:
