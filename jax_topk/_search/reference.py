@@ -137,13 +137,9 @@ def _scratch_bytes(
 
 def _choose_chunk(search: Search, options: Options, target: Target) -> chunks.Chunk:
     (count, heads, depth), n = search.queries.vectors.shape[1:], search.keys.vectors.shape[1]
-    size, is_cpu = (
-        functools.partial(_scratch_bytes, search, options, target),
-        target.platform == "cpu",
-    )
-    if _is_read_in_place(search, options, target) and (
-        chunk := chunks.chunk_of_all_keys(search, size)
-    ):
+    size = functools.partial(_scratch_bytes, search, options, target)
+    is_cpu, is_in_place = target.platform == "cpu", _is_read_in_place(search, options, target)
+    if is_in_place and (chunk := chunks.chunk_of_all_keys(search, size)):
         # On a CPU, small chunks are quicker unless copying their vectors is most of the work.
         few = depth // CPU_DEPTH_PER_PRODUCT
         if not is_cpu or count * heads <= few or (n <= few and chunk.queries == count):

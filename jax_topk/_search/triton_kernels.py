@@ -75,10 +75,7 @@ def jax_topk_score_keys(
     held = load(queries, queries, stack, rows, live, stack * 0, tiling.depth, spec.queries)
     for tile in range(low, high):
         columns = tile * tiling.width + order
-        key_rows, live_keys = rows_of_keys(first, columns, spec)
-        sums = tile_of_scores(
-            queries, keys, bias, stack, rows, live, key_rows, live_keys, held, spec
-        )
+        sums = tile_of_scores(queries, keys, bias, stack, rows, live, first, columns, held, spec)
         if spec.stored_columns:
             places = tile * tiling.width + tl.arange(0, tiling.width)[None, :]
             bits = sums.to(tl.int32, bitcast=True) if spec.group else ranked_bits(sums)
@@ -151,10 +148,7 @@ def jax_topk_score_best(
     best, index = tl.full(rows.shape, float("-inf"), tl.float32), tl.full(rows.shape, -1, tl.int32)
     for tile in range(low, high):
         columns = tile * tiling.width + tl.arange(0, tiling.width)
-        key_rows, live_keys = rows_of_keys(first, columns, spec)
-        sums = tile_of_scores(
-            queries, keys, bias, stack, rows, live, key_rows, live_keys, held, spec
-        )
+        sums = tile_of_scores(queries, keys, bias, stack, rows, live, first, columns, held, spec)
         columns = columns[None, :]
         if spec.has_windows or spec.key_count % tiling.width:
             inside = (columns >= begins[:, None]) & (columns < ends[:, None])

@@ -162,13 +162,14 @@ def tile_of_scores(
     stack: tl.tensor,
     rows: tl.tensor,
     live: tl.tensor,
-    key_rows: tl.tensor,
-    live_keys: tl.tensor,
+    first_key: tl.tensor,
+    columns: tl.tensor,
     held: tl.tensor,
     spec: tl.constexpr,
 ) -> tl.tensor:
     """Of queries with no heads."""
     tiling: tl.constexpr = spec.tiling
+    key_rows, live_keys = rows_of_keys(first_key, columns, spec)
     sums = products_of(
         queries, keys, stack, rows, live, key_rows, live_keys, held, False, tiling, spec
     )
