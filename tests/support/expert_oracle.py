@@ -7,6 +7,17 @@ import itertools
 
 import numpy as np
 
+NOT_QUITE_ZERO = 1e-100
+
+
+def product(left, right, added=0):
+    """A zero must be exact only if every term is. Where terms cancel, float32 may leave a trace."""
+    sums = left @ right + added
+    if sums.all():
+        return sums
+    has_terms = np.abs(left) @ np.abs(right) + np.abs(added) != 0
+    return np.where((sums == 0) & has_terms, NOT_QUITE_ZERO, sums)
+
 
 def group_slices(sizes, rows):
     ends = np.minimum(np.cumsum([0, *(min(max(int(size), 0), rows) for size in sizes)]), rows)
@@ -31,7 +42,7 @@ def grouped_matmul(rows, weights, sizes, bias, activation, dy):
     gradients["bias"] = np.zeros(bias.shape)
     for e, own in enumerate(group_slices(sizes, len(rows))):
         if own.start < own.stop:
-            sums = rows[own] @ weights[e] + bias[e]
+            sums = product(rows[own], weights[e], bias[e])
             y[own], dsums = activation(sums), pull_back(activation, sums, dy[own])
             gradients["rows"][own] = dsums @ weights[e].T
             gradients["weights"][e], gradients["bias"][e] = rows[own].T @ dsums, dsums.sum(0)
@@ -71,8 +82,9 @@ def expert_mlp(x, experts, weights, up, down, up_bias, down_bias, residual, acti
         dsums = stored(pull_back(activation, sums, weight * dhidden))
         np.add.at(gradients["x"], tokens, dsums @ up[e].T)
         gradients["weights"][tokens, slots] = (dhidden * hidden).sum(1) + dy[tokens] @ down_bias[e]
-        gradients["up"][e], gradients["up_bias"][e] = x[tokens].T @ dsums, dsums.sum(0)
-        gradients["down"][e] = stored(weight * hidden).T @ dy[tokens]
+        gradients["up"][e] = product(x[tokens].T, dsums)
+        gradients["up_bias"][e] = product(np.ones(len(dsums)), dsums)
+        gradients["down"][e] = product(stored(weight * hidden).T, dy[tokens])
         gradients["down_bias"][e] = (weight * dy[tokens]).sum(0)
     return y, gradients
 
