@@ -130,7 +130,10 @@ def load_elements(
     if share == 8:  # Taking bytes apart would cost as much as decoding them.
         elements = elements.to(tl.pointer_type(tl.int32))
     offsets, mask = _places(rows, live, first, width, stored.columns, share)
-    codes = tl.load(elements + offsets, mask, other=0, eviction_policy=eviction)
+    # Under a mask that is never true the codes would be constants, and ptxas (12.4 to 13.5) can
+    # convert the wrong constant from e4m3. It cannot know that our grids have one axis.
+    zero = tl.program_id(1) if stored.uses_float8_instructions and not stored.has_infinity else 0
+    codes = tl.load(elements + offsets, mask, other=zero, eviction_policy=eviction)
     return _decode(codes, stored) if share == 1 else _decode_nibbles(codes, share)
 
 

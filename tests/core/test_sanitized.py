@@ -21,7 +21,7 @@ from tests.search import test_top_k_dot
 from tests.search.conftest import AS_IF_LARGE
 from tests.selection import test_mask, test_max_over_ranks, test_merge
 from tests.support import emulator
-from tests.support.expert_cases import Layer, Matmul
+from tests.support.expert_cases import MASKED_E4M3, Layer, Matmul
 from tests.support.implementations import Implementation
 from tests.support.inputs import BF16, F32, make_rows
 from tests.support.reductions import Reduction
@@ -235,6 +235,7 @@ EXPERT_CASES = [
     Matmul("bf16", sizes=(3,) * 700, depth=8, width=8),  # The ring goes round.
     Matmul("bf16", sizes=(2100, 3), depth=8, width=72),
     Matmul("bf16", "e4m3", depth=128, width=72, transposed=True),
+    MASKED_E4M3,
     Matmul("f32", depth=33, width=17, bias="f16", activation="swiglu"),
     Layer("bf16", tokens=150, experts=2, width=256, hidden=72, is_pair=True, bias="bf16"),
     Layer("bf16", "e2m1", 9, width=320, hidden=64, transposed=True, activation="gpt-oss"),

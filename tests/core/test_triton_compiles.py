@@ -13,7 +13,8 @@ from jax_topk import Fused, mx, reduce_grouped
 from jax_topk._core import capability
 from jax_topk._core import triton as runtime
 from tests.moe.test_reduce_gradients import FEW_SLOTS
-from tests.support.lowered import triton_kernels
+from tests.support.expert_cases import MASKED_E4M3
+from tests.support.lowered import machine_code, triton_kernels
 from tests.support.reductions import GRADIENT_CASES, Reduction, covering, differentiable
 
 pytestmark = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
@@ -48,6 +49,26 @@ def test_few_tokens_of_mx_splits_take_no_more_code_than_many():
     reduce = functools.partial(reduce_grouped, split_axis=0)
     few, many = (len(lowered(reduce, x, np.zeros((n, 11), "i4"))) for n in (9, 2**20))
     assert few < 1.5 * many
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: MASKED_E4M3.with_gradients(functools.partial(MASKED_E4M3.run, "triton")),
+        lambda: reduce_grouped(np.ones((9, 2060), jnp.float8_e4m3fn), np.zeros((27, 130), "i4")),
+    ],
+    ids=["a product deeper than its matrices", "more lanes than slots"],
+)
+def test_no_constant_is_converted_from_e4m3(monkeypatch, tmp_path, function):
+    """ptxas can mistake it for another, such as the code of NaN."""
+    monkeypatch.setattr(capability, "visible", lambda: {90})
+    jax.clear_caches()
+    kernels = triton_kernels(jax.jit(function).trace().lower(lowering_platforms=("cuda",)))
+    jax.clear_caches()
+    code = "".join(machine_code(kernel, tmp_path) for kernel in kernels if "e4m3" in kernel.ptx)
+    sources = re.findall(r"E4M3\.UNPACK_B R\d+, (\S+)", code)
+    assert sources
+    assert [source for source in sources if not re.match(r"U?R\d", source)] == []
 
 
 MANY_SLOTS = [

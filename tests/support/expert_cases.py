@@ -242,6 +242,8 @@ def halves(interleaved, axis):
     return half(0), half(1)
 
 
+# Its backward pass sums over less than a tile's depth, so some loads are masked in every thread.
+MASKED_E4M3 = Matmul("bf16", "e4m3", (1, *[0] * 39), spare=0, depth=352, width=32, transposed=True)
 MATMULS = [
     Matmul(),
     Matmul(depth=1, width=1, transposed=True, bias="f32"),
@@ -257,6 +259,7 @@ MATMULS = [
     Matmul("bf16", "f16", bias="bf16"),
     Matmul("bf16", sizes=(300, 0, 7, 145), depth=200, width=328, bias="f32", spare=150),
     Matmul("bf16", "e2m1", transposed=True, depth=320, width=264, bias="bf16"),
+    MASKED_E4M3,
 ]
 LAYERS = [
     Layer(),

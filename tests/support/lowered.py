@@ -1,10 +1,14 @@
 """Reads the Triton kernels out of a lowered program."""
 
 import re
+import subprocess
 import zlib
 from typing import NamedTuple
 
+import pytest
 from jax.extend.mlir import ir
+
+from jax_topk._core import assembler
 
 # What a block may have, from the CUDA programming guide's table of compute capabilities.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
@@ -15,6 +19,7 @@ class TritonKernel(NamedTuple):
     shared_bytes: int
     target: str
     ptx_version: str
+    ptx: str
     pointer_types: list[str]
     buffer_types: list[str]  # The operands' and then the results', which is how they are passed.
 
@@ -46,7 +51,8 @@ def kernel_of(call):
     signature = re.search(r"tt\.func public .*", kernel[5].decode())[0]
     pointers = re.findall(r"!tt\.ptr<(\w+)>", signature)
     buffers = [str(value.type.element_type) for value in (*call.operands, *call.results)]
-    return TritonKernel(kernel[1].decode(), kernel.get(3, 0), target, version, pointers, buffers)
+    name, shared_bytes = kernel[1].decode(), kernel.get(3, 0)
+    return TritonKernel(name, shared_bytes, target, version, ptx, pointers, buffers)
 
 
 def triton_kernels(lowered):
@@ -60,3 +66,14 @@ def triton_kernels(lowered):
 
     lowered.compiler_ir().operation.walk(visit)
     return kernels
+
+
+def machine_code(kernel, folder):
+    """As jaxlib would assemble it. Triton's wheel has a disassembler."""
+    from triton.knobs import nvidia
+
+    source, binary = folder / "kernel.ptx", folder / "kernel.cubin"
+    source.write_text(kernel.ptx)
+    ptxas = assembler._from_system() or assembler._from_pip() or pytest.skip("there is no ptxas")
+    subprocess.check_call([ptxas, "-arch", kernel.target, source, "-o", binary])
+    return subprocess.check_output([nvidia.nvdisasm.path, binary], text=True)
