@@ -275,4 +275,6 @@ LAYERS = [
     Layer("bf16", activation="tanh", bias="f32", capacity=40),
     # Both weights' gradients all but cancel, which shows where they are rounded.
     Layer("bf16", tokens=2, k=1, experts=2, width=32, hidden=104, seed=1734629733),
+    # One result's terms are large and cancel, which shows that the hidden layer is rounded.
+    Layer("bf16", "e2m1", 79, 1, 34, 64, 128, is_pair=True, transposed=True, seed=1069780846),
 ]

@@ -62,7 +62,7 @@ def within_capacity(experts, count, devices, capacity):
 def expert_mlp(x, experts, weights, up, down, up_bias, down_bias, residual, activation, dy, dtype):
     """The result, and the gradients by name.
 
-    What the layer stores between the backward pass's products is rounded to `dtype` here too.
+    What the layer stores between its products is rounded to `dtype` here too.
     """
 
     def stored(array):
@@ -76,7 +76,7 @@ def expert_mlp(x, experts, weights, up, down, up_bias, down_bias, residual, acti
         tokens, slots = np.nonzero(experts == e)
         sums = stored(x[tokens] @ up[e] + up_bias[e])
         hidden, weight = activation(sums), weights[tokens, slots, None]
-        outputs = hidden @ down[e] + down_bias[e]
+        outputs = stored(hidden) @ down[e] + down_bias[e]
         np.add.at(y, tokens, weight * outputs)
         dhidden = stored(dy[tokens] @ down[e].T)
         dsums = stored(pull_back(activation, sums, weight * dhidden))
