@@ -34,3 +34,11 @@ def test_the_device_notices_a_wrong_answer_on_rare_data(monkeypatch):
     monkeypatch.setattr(jax_topk, "top_k", wrong_on_constant_rows)
     with pytest.raises(AssertionError, match=r"top_k is wrong on draw [1-9]"):
         run.main(["--shapes", "1", "--first-seed", "1"])
+
+
+def test_one_wrong_shape_hides_no_other(monkeypatch, capsys):
+    exact = jax_topk.top_k
+    monkeypatch.setattr(jax_topk, "top_k", lambda x, **options: exact(x[::-1, ::-1], **options))
+    with pytest.raises(AssertionError, match=r"--first-seed 1\n.* --first-seed 2"):
+        run.main(["--shapes", "2", "--first-seed", "1", "--repeats", "1"])
+    assert ": 0 cases from 8 threads are right" in capsys.readouterr().out

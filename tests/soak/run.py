@@ -12,7 +12,10 @@ import functools
 import gc
 import os
 import sys
+import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +27,14 @@ from tests.soak.shapes import MAKERS
 STALL_SECONDS = 120
 MAX_GROWTH_BYTES = 16 << 20
 REPEATED_SHAPES = 100
+
+
+class Outcome(NamedTuple):
+    operation: str
+    right: int  # Draws, up to the first that is wrong.
+    by_oracle: int
+    last_call: Callable
+    fault: str | None
 
 
 def note_progress():
@@ -40,9 +51,8 @@ def agree(ours, theirs, tolerance):
 
 
 def run_shape(makers, draws, seed):
-    """Returns the operation, how many draws the oracle judged, and the last call."""
     make, rng = makers[seed % len(makers)], np.random.default_rng(seed)
-    shape, judged = make(rng), 0
+    shape, right, judged, fault = make(rng), 0, 0, None
     default = jax.jit(functools.partial(shape.function, implementation=None))
 
     @jax.jit
@@ -57,14 +67,18 @@ def run_shape(makers, draws, seed):
         arrays = jax.device_put(arrays)
         got = default(**arrays)
         if draw == 0 or shape.tolerance is None or not xla_agrees(got, arrays):
-            judged += 1
             try:
                 check(jax.device_get(got))
             except AssertionError as error:
-                raise AssertionError(
+                fault = (
                     f"{make.__name__} is wrong on draw {draw}; repeat it with --first-seed {seed}"
-                ) from error
-    return make.__name__, judged, functools.partial(default, **arrays)
+                )
+                error.add_note(fault)
+                traceback.print_exception(error)
+                break
+            judged += 1
+        right += 1
+    return Outcome(make.__name__, right, judged, functools.partial(default, **arrays), fault)
 
 
 def memory_in_use():
@@ -106,14 +120,16 @@ def main(arguments=None):
     makers = [make for make in MAKERS if make.__name__ in options.only]
     run = functools.partial(run_shape, makers, options.draws)
     seeds = range(options.first_seed, options.first_seed + options.shapes)
-    counts, by_oracle, kept = collections.Counter(), 0, []
+    counts, by_oracle, kept, faults = collections.Counter(), 0, [], []
     try:
         with concurrent.futures.ThreadPoolExecutor(options.threads) as pool:
-            for name, judged, call in pool.map(run, seeds):
-                counts[name] += options.draws
-                by_oracle += judged
+            for outcome in pool.map(run, seeds):
+                counts[outcome.operation] += outcome.right
+                by_oracle += outcome.by_oracle
+                if outcome.fault:
+                    faults.append(outcome.fault)
                 if len(kept) < REPEATED_SHAPES:
-                    kept.append(call)
+                    kept.append(outcome.last_call)
             print(
                 f"{jax.devices()[0].device_kind}: {counts.total()} cases from {options.threads} "
                 f"threads are right, {by_oracle} of them by the oracle: {dict(counts)}"
@@ -125,4 +141,6 @@ def main(arguments=None):
         f"over {len(kept) * options.repeats} more calls, memory grew by {host} bytes on the "
         f"host and {device} on the device"
     )
+    if faults:
+        raise AssertionError("\n".join(faults))
     return int(host > MAX_GROWTH_BYTES or device > 0)
