@@ -89,3 +89,14 @@ def pytest_runtest_setup(item):
         memory = jax.devices()[0].memory_stats() or {}
         if memory.get("bytes_limit", LARGE_BYTES) < LARGE_BYTES:
             pytest.skip("the GPU has too little memory")
+
+
+@pytest.fixture
+def lower_for(monkeypatch):
+    def lower(architecture, function, *operands):
+        monkeypatch.setattr(capability, "visible", lambda: {architecture})
+        jax.clear_caches()
+        return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",))
+
+    yield lower
+    jax.clear_caches()

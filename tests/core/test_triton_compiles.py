@@ -12,6 +12,7 @@ import pytest
 from jax_topk import Fused, mx, reduce_grouped
 from jax_topk._core import capability
 from jax_topk._core import triton as runtime
+from tests.moe.test_expert_kernels import training
 from tests.moe.test_reduce_gradients import FEW_SLOTS
 from tests.support.expert_cases import MASKED_E4M3
 from tests.support.lowered import machine_code, triton_kernels
@@ -54,17 +55,14 @@ def test_few_tokens_of_mx_splits_take_no_more_code_than_many():
 @pytest.mark.parametrize(
     "function",
     [
-        lambda: MASKED_E4M3.with_gradients(functools.partial(MASKED_E4M3.run, "triton")),
+        training(MASKED_E4M3, "triton"),
         lambda: reduce_grouped(np.ones((9, 2060), jnp.float8_e4m3fn), np.zeros((27, 130), "i4")),
     ],
     ids=["a product deeper than its matrices", "more lanes than slots"],
 )
-def test_no_constant_is_converted_from_e4m3(monkeypatch, tmp_path, function):
+def test_no_constant_is_converted_from_e4m3(lower_for, tmp_path, function):
     """ptxas can mistake it for another, such as the code of NaN."""
-    monkeypatch.setattr(capability, "visible", lambda: {90})
-    jax.clear_caches()
-    kernels = triton_kernels(jax.jit(function).trace().lower(lowering_platforms=("cuda",)))
-    jax.clear_caches()
+    kernels = triton_kernels(lower_for(90, function))
     code = "".join(machine_code(kernel, tmp_path) for kernel in kernels if "e4m3" in kernel.ptx)
     sources = re.findall(r"E4M3\.UNPACK_B R\d+, (\S+)", code)
     assert sources

@@ -28,17 +28,6 @@ needs_compilers = pytest.mark.skipif(
 )
 
 
-@pytest.fixture
-def lower_for(monkeypatch):
-    def lower(architecture, function, *operands):
-        monkeypatch.setattr(capability, "visible", lambda: {architecture})
-        jax.clear_caches()
-        return jax.jit(function).trace(*operands).lower(lowering_platforms=("cuda",))
-
-    yield lower
-    jax.clear_caches()
-
-
 def products_in(text):
     cuda = len(re.findall(r"custom_call @jax_topk_grouped_", text))
     return {"cuda": cuda, "xla": text.count("stablehlo.dot_general")}

@@ -17,9 +17,13 @@ def test_a_short_soak():
     assert f"{3 * len(MAKERS)} cases from 2 threads are right" in report
 
 
-def test_the_oracle_notices_what_xla_gets_wrong_too(monkeypatch):
+@pytest.fixture
+def always_wrong(monkeypatch):
     exact = jax_topk.top_k
     monkeypatch.setattr(jax_topk, "top_k", lambda x, **options: exact(x[::-1, ::-1], **options))
+
+
+def test_the_oracle_notices_what_xla_gets_wrong_too(always_wrong):
     with pytest.raises(AssertionError, match=r"top_k is wrong on draw 0; .* --first-seed 1"):
         run.main(["--shapes", "1", "--first-seed", "1"])
 
@@ -36,9 +40,7 @@ def test_the_device_notices_a_wrong_answer_on_rare_data(monkeypatch):
         run.main(["--shapes", "1", "--first-seed", "1"])
 
 
-def test_one_wrong_shape_hides_no_other(monkeypatch, capsys):
-    exact = jax_topk.top_k
-    monkeypatch.setattr(jax_topk, "top_k", lambda x, **options: exact(x[::-1, ::-1], **options))
+def test_one_wrong_shape_hides_no_other(always_wrong, capsys):
     with pytest.raises(AssertionError, match=r"--first-seed 1\n.* --first-seed 2"):
         run.main(["--shapes", "2", "--first-seed", "1", "--repeats", "1"])
     assert ": 0 cases from 8 threads are right" in capsys.readouterr().out

@@ -74,6 +74,6 @@ def machine_code(kernel, folder):
 
     source, binary = folder / "kernel.ptx", folder / "kernel.cubin"
     source.write_text(kernel.ptx)
-    ptxas = assembler._from_system() or assembler._from_pip() or pytest.skip("there is no ptxas")
+    ptxas = assembler._assembler(assembler._RECENT)[0] or pytest.skip("there is no ptxas")
     subprocess.check_call([ptxas, "-arch", kernel.target, source, "-o", binary])
     return subprocess.check_output([nvidia.nvdisasm.path, binary], text=True)
