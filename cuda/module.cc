@@ -27,6 +27,7 @@ NB_MODULE(_cuda, module) {
 #ifdef JAX_TOPK_WITH_HOPPER
                                           {"jax_topk_grouped_product", jax_topk::kGroupedProduct},
                                           {"jax_topk_grouped_outer", jax_topk::kGroupedOuter},
+                                          {"jax_topk_scores", jax_topk::kScores},
 #endif
                                           {"jax_topk_filter", jax_topk::kFilter},
                                           {"jax_topk_draw", jax_topk::kDraw},

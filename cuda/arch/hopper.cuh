@@ -13,6 +13,7 @@ namespace jax_topk {
 // Elements are handled as bits, so these only name their types.
 struct Bfloat16;
 struct Float16;
+struct TensorFloat32;  // float32, of which a product takes the high 19 bits.
 
 JAX_TOPK_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
@@ -152,6 +153,11 @@ JAX_TOPK_DEVICE void store_transposed(uint32_t column, uint4 words) {
       "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(column),
       "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
       : "memory");
+}
+
+JAX_TOPK_DEVICE void store_pair(uint32_t address, int32_t first, int32_t second) {
+  asm volatile("st.shared.v2.b32 [%0], {%1, %2};" ::"r"(address), "r"(first), "r"(second)
+               : "memory");
 }
 
 // Unlike __byte_perm, a selector's top bit fills the byte with that byte's sign.

@@ -82,25 +82,28 @@ JAX_TOPK_DEVICE void pin(Sums& sums) {
 #define JAX_TOPK_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define JAX_TOPK_12(i) JAX_TOPK_4(i), JAX_TOPK_4(i + 4), JAX_TOPK_4(i + 8)
 #define JAX_TOPK_36(i) JAX_TOPK_12(i), JAX_TOPK_12(i + 12), JAX_TOPK_12(i + 24)
-#define JAX_TOPK_WGMMA(n, type, rest, ...)                                       \
-  if constexpr (kColumns == n) {                                                 \
-    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
-                 " {" JAX_TOPK_SUMS_##n "}, " rest ";"                           \
-                 : JAX_TOPK_36(0), JAX_TOPK_36(36)                               \
-                 : "l"(right.descriptor), __VA_ARGS__);                          \
+#define JAX_TOPK_WGMMA(n, form, rest, ...)                                                         \
+  if constexpr (kColumns == n) {                                                                   \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #n form " {" JAX_TOPK_SUMS_##n "}, " rest ";" \
+                 : JAX_TOPK_36(0), JAX_TOPK_36(36)                                                 \
+                 : "l"(right.descriptor), __VA_ARGS__);                                            \
   }
-#define JAX_TOPK_FROM_SHARED(type)                                                               \
-  JAX_TOPK_EACH_WIDTH(JAX_TOPK_WGMMA, type, "%73, %72, 1, 1, 1, %74, %75", "l"(left.descriptor), \
+#define JAX_TOPK_FROM_SHARED(form)                                                               \
+  JAX_TOPK_EACH_WIDTH(JAX_TOPK_WGMMA, form, "%73, %72, 1, 1, 1, %74, %75", "l"(left.descriptor), \
                       "n"(+kLeftAcross), "n"(+kRightAcross))
 
 // Starts adding a product of `kColumns` columns to their sums.
 template <typename Element, int kColumns, bool kLeftAcross, bool kRightAcross>
 JAX_TOPK_DEVICE void start_product(Sums& sums, SharedOperand<kLeftAcross> left,
                                    SharedOperand<kRightAcross> right) {
-  if constexpr (std::is_same_v<Element, Float16>) {
-    JAX_TOPK_FROM_SHARED("f16")
+  if constexpr (std::is_same_v<Element, TensorFloat32>) {  // As many bytes deep.
+    static_assert(!kLeftAcross && !kRightAcross);
+    JAX_TOPK_EACH_WIDTH(JAX_TOPK_WGMMA, "k8.f32.tf32.tf32", "%73, %72, 1, 1, 1",
+                        "l"(left.descriptor))
+  } else if constexpr (std::is_same_v<Element, Float16>) {
+    JAX_TOPK_FROM_SHARED("k16.f32.f16.f16")
   } else {
-    JAX_TOPK_FROM_SHARED("bf16")
+    JAX_TOPK_FROM_SHARED("k16.f32.bf16.bf16")
   }
 }
 
@@ -108,8 +111,8 @@ JAX_TOPK_DEVICE void start_product(Sums& sums, SharedOperand<kLeftAcross> left,
 template <int kColumns>
 JAX_TOPK_DEVICE void start_product(Sums& sums, const uint32_t (&left)[4],
                                    SharedOperand<false> right) {
-  JAX_TOPK_EACH_WIDTH(JAX_TOPK_WGMMA, "bf16", "{%73, %74, %75, %76}, %72, 1, 1, 1, 0", "r"(left[0]),
-                      "r"(left[1]), "r"(left[2]), "r"(left[3]))
+  JAX_TOPK_EACH_WIDTH(JAX_TOPK_WGMMA, "k16.f32.bf16.bf16", "{%73, %74, %75, %76}, %72, 1, 1, 1, 0",
+                      "r"(left[0]), "r"(left[1]), "r"(left[2]), "r"(left[3]))
 }
 
 // Calls `use` with `columns` as a constant, rounded up to a multiple of `kStep`.

@@ -15,6 +15,7 @@ from jax_topk._core.stacked import stack_size, stacked
 from jax_topk._core.triton import triton_kernel
 from jax_topk._moe.matmul.primitive import why_no_tensor_cores
 from jax_topk._moe.matmul.problem import uses_tensor_cores
+from jax_topk._search import hopper
 from jax_topk._search.problem import Options, Search, Selection
 from jax_topk._search.reference import search_in_xla
 from jax_topk._search.tuning import tuning
@@ -30,6 +31,8 @@ def _shapes(search: Search, options: Options) -> Selection:
 def _in_triton(search: Search, options: Options) -> Selection:
     from jax_topk._search.triton_launch import search_in_triton
 
+    if not hopper.can_score(search, options):
+        options = options._replace(implementation="triton")
     return search_in_triton(search, options)
 
 
@@ -42,11 +45,12 @@ def _why_not_triton(search: Search, options: Options) -> str | None:
 def _has_few_long_sums(search: Search, takes_pieces: bool) -> bool:
     tuned, stack, n = tuning(), stack_size(search), search.keys.vectors.shape[1]
     rows, size = math.prod(search.queries.vectors.shape[1:3]), search.keys.bytes_each()
+    least = tuned.min_bytes_to_split_for_one if rows == 1 else tuned.min_bytes_to_split
     return (
         isinstance(products := stack * rows * n, int)
         and products < size * tuned.max_products_per_byte_to_split
         and stack * max(rows, n) <= tuned.max_vectors_to_split
-        and size >= (tuned.min_bytes_to_split_pieces if takes_pieces else tuned.min_bytes_to_split)
+        and size >= (tuned.min_bytes_to_split_pieces if takes_pieces else least)
     )
 
 

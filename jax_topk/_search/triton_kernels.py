@@ -33,6 +33,7 @@ class MembersSpec:
     chunk: Spec
     tiling: Tiling  # A tile is of one query's members. Queries go down, and their tiles across.
     groups: int  # For each query.
+    is_in_order: bool  # Stored scores lie by key, and not by column.
 
 
 @triton.jit
@@ -253,8 +254,8 @@ def jax_topk_score_members(
     is_inside = (members >= begins) & (members < ends)
     members = tl.where(is_inside, members, 0)
     if chunk.stored_columns:
-        pointers = stored + result * chunk.stored_columns + _column_of_key(members, chunk.group)
-        sums = tl.load(pointers, is_inside)
+        columns = members if spec.is_in_order else _column_of_key(members, chunk.group)
+        sums = tl.load(stored + result * chunk.stored_columns + columns, is_inside)
     else:
         # On the tensor cores, to give the bits that the maxima came from. One column is in use.
         lanes = tl.arange(0, tiling.width)

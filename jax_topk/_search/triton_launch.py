@@ -1,4 +1,4 @@
-"""Launches a search's Triton kernels, and selects among their results. The operands are stacked."""
+"""Launches a search's kernels, and selects among their results. The operands are stacked."""
 
 import dataclasses
 import functools
@@ -12,7 +12,7 @@ from jax_topk._core import triton as runtime
 from jax_topk._core.stacked import stack_size
 from jax_topk._moe.matmul.problem import MIN_CAPABILITY
 from jax_topk._moe.matmul.triton_launch import MIN_SIDE
-from jax_topk._search import chunks
+from jax_topk._search import chunks, hopper
 from jax_topk._search import triton_kernels as kernels
 from jax_topk._search.groups import best_groups, best_members, best_places, members_at, select_best
 from jax_topk._search.problem import Options, Queries, Search, Selection, window_of
@@ -67,7 +67,9 @@ def _select_chunk(search: Search, chunk: chunks.Chunk, options: Options) -> Sele
         outputs = [best, best.update(dtype=jnp.int32)]
         scores, indices = launch(kernels.jax_topk_score_best, inputs, outputs, **scoring)
         return _best_of_spans(scores, indices, queries, spec, options)
-    if spec.heads:
+    if plan.on_hopper:
+        scores, maxima = hopper.score_keys(search, chunk, plan.group, plan.stores_scores)
+    elif spec.heads:
         inputs.append(queries.head_weights)
         (scores,) = launch(kernels.jax_topk_score_heads, inputs, [floats(count)], **scoring)
     else:
@@ -98,7 +100,7 @@ def _select_chunk(search: Search, chunk: chunks.Chunk, options: Options) -> Sele
         programs=tiling.down * tiling.across,
         warps=4,
         stages=tuned.member_stages,
-        spec=kernels.MembersSpec(spec, tiling, k),
+        spec=kernels.MembersSpec(spec, tiling, k, plan.on_hopper),
     )
     return best_members(members, groups, queries, size, options)
 
@@ -134,4 +136,5 @@ def _search_in_chunks(search: Search, options: Options) -> Selection:
 
 
 def search_in_triton(search: Search, options: Options) -> Selection:
+    """Unless the options name Triton, Hopper's CUDA kernel may score the keys."""
     return chunks.with_shared_keys_pooled(lambda own: _search_in_chunks(own, options), search)

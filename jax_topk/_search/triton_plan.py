@@ -11,7 +11,7 @@ from jax_topk._core.capability import shared_bytes
 from jax_topk._core.stacked import stack_size
 from jax_topk._moe.matmul.problem import uses_tensor_cores
 from jax_topk._moe.matmul.triton_launch import MIN_SIDE, Shape, choose_shape, matrix_of, tiling_of
-from jax_topk._search import chunks
+from jax_topk._search import chunks, hopper
 from jax_topk._search.problem import Options, Search
 from jax_topk._search.triton_tiles import Spec
 from jax_topk._search.tuning import Tile, tuning
@@ -29,13 +29,15 @@ class Plan(NamedTuple):
     stores_scores: bool  # Or else the best groups are scored again.
     has_peaks: bool = False
     finds_best: bool = False  # For k = 1, the kernel itself selects.
+    on_hopper: bool = False  # The CUDA kernel scores the keys.
 
     def words_per_query(self, n: int, k: int) -> int:
         """Of scratch."""
         group, width = self.group, self.shape.width
-        words = self.stores_scores * (n + (width if group else _VECTOR_WORDS))
+        spare = hopper.LINE_SCORES if self.on_hopper else width if group else _VECTOR_WORDS
+        words = self.stores_scores * (n + spare)
         words += self.finds_best and 2 * (n // width)
-        words += group and n // group + k * group
+        words += group and (n + width) // group + k * group
         return words + (self.has_peaks and 2 * (n // width) + k * width // group)
 
 
@@ -61,6 +63,19 @@ def _choose_tile(
     return tuned.held_heads if has_heads else tuned.held
 
 
+def _in_one_wave(shape: Shape, stack: int, rows: int, keys: int, itemsize: int) -> Shape:
+    """The tile that uses the most multiprocessors, if one lets all the programs run at once."""
+    tuned = tuning()
+    sides = tuned.paired_side // 2, tuned.paired_side
+    programs = {(h, w): stack * -(-rows // h) * -(-keys // w) for h in sides for w in sides}
+    fitting = [tile for tile, count in programs.items() if count <= tuned.multiprocessors]
+    if not fitting or min(shape.height, shape.width) < sides[0]:
+        return shape
+    height, width = max(fitting, key=programs.__getitem__)
+    stages = min(shared_bytes() // ((height + width) * shape.depth * itemsize), tuned.lone_stages)
+    return Shape(height, width, shape.depth, 8 if height == width == sides[1] else 4, stages)
+
+
 def _shape_for_long_vectors(
     search: Search, stack: int, rows: int, keys: int, options: Options
 ) -> Shape:
@@ -75,6 +90,8 @@ def _shape_for_long_vectors(
     shape = shape._replace(depth=shape.depth * 2 // dtype.itemsize)
     if shape.height == shape.width == tuned.paired_side and not converts:
         shape = shape._replace(stages=min(shape.stages, tuned.paired_stages))
+    if not converts and search.queries.head_weights is None:
+        shape = _in_one_wave(shape, stack, rows, keys, dtype.itemsize)
     return shape._replace(height=max(shape.height, head_lanes(search)))
 
 
@@ -105,15 +122,25 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
     keys, k, n = search.keys.vectors, options.k, chunk.keys
     plans = [Plan(_choose_shape(search, stack, chunk, options, True), 0, True)]
     scores, has_heads = stack * chunk.queries * n, search.queries.head_weights is not None
-    most = min(shape.width // _THREADS_IN_A_ROW, n // (k * tuned.min_keys_per_member))
-    if scores >= tuned.min_scores_for_groups and not has_heads:
-        groups = [1 << i for i in range(most.bit_length()) if 1 << i >= tuned.min_group]
-        plans += [Plan(shape, group, stores) for group in groups for stores in (False, True)]
-        has_no_windows = search.queries.begin is None and n == keys.shape[1]  # A chunk gets them.
-        if has_no_windows and n >= k * shape.width * tuned.min_keys_per_member:
-            plans += [plan._replace(has_peaks=True) for plan in plans[1:]]
+
+    def by_groups(plan: Plan) -> list[Plan]:
+        most = min(plan.shape.width // _THREADS_IN_A_ROW, n // (k * tuned.min_keys_per_member))
+        return [
+            plan._replace(group=1 << i, stores_scores=stores)
+            for i in range(most.bit_length())
+            for stores in (False, True)
+            if 1 << i >= tuned.min_group and scores >= tuned.min_scores_for_groups and not has_heads
+        ]
+
+    plans += by_groups(Plan(shape, 0, True))
+    has_no_windows = search.queries.begin is None and n == keys.shape[1]  # A chunk gets them.
+    if has_no_windows and n >= k * shape.width * tuned.min_keys_per_member:
+        plans += [plan._replace(has_peaks=True) for plan in plans[1:]]
     if k == 1 and not has_heads and (scores >= tuned.min_scores_for_best or n <= shape.width):
         plans.append(Plan(shape, 0, False, finds_best=True))
+    if options.implementation is None and hopper.beats_triton(search, stack, chunk):
+        whole = Plan(shape._replace(width=hopper.TILE_KEYS), 0, True, on_hopper=True)
+        plans = [whole, *by_groups(whole), *plans]
 
     def traffic(plan: Plan) -> int:
         if plan.finds_best:
@@ -129,7 +156,8 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
             choosing += tuned.peaks_bytes // (stack * chunk.queries)
         return scoring + 4 * (n // plan.group) + choosing + 8 * k * plan.group + steps
 
-    return min(plans, key=traffic)
+    saved = n * search.keys.bytes_each() // tuned.key_bytes_per_byte_saved
+    return min(plans, key=lambda plan: traffic(plan) - plan.on_hopper * saved)
 
 
 def spec_of_plan(search: Search, chunk: chunks.Chunk, plan: Plan, options: Options) -> Spec:
@@ -142,7 +170,9 @@ def spec_of_plan(search: Search, chunk: chunks.Chunk, plan: Plan, options: Optio
     span = span if holds_queries else 1
     band = max(tuned.band_bytes // (shape.height * depth * dtype.itemsize), 1)
     multiple = shape.width if plan.group else 1
-    if not plan.group and count > MIN_SIDE:
+    if plan.on_hopper:
+        multiple = hopper.LINE_SCORES
+    elif not plan.group and count >= tuned.min_keys_to_pad:
         # Rows of whole vectors. With an address for each score, a wide tile runs out of registers.
         multiple = _VECTOR_WORDS
     tiling = tiling_of(shape, down, count, dtype, options.precision)

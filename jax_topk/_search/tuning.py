@@ -53,17 +53,31 @@ class Tuning(NamedTuple):
     # Where every score is stored, the limit is writing them. More of these fit at once.
     storing: Tile = Tile(queries=64, keys=128, warps=4, stages=1)
     min_keys_for_storing: int = 17  # With fewer, its programs are too small.
+    # Rows of this many scores are padded to whole vectors. Shorter ones would slow top_k.
+    min_keys_to_pad: int = 9
     # For float32 at the highest precision, which goes in steps of `max_held_bytes`.
     pieces: Tile = Tile(queries=64, keys=128, warps=4, stages=2)
     # Long vectors take the grouped products' tiles. With fewer stages, two of this size fit on a
     # multiprocessor, and one multiplies while the other stores its scores.
     paired_side: int = 128
     paired_stages: int = 3
+    # Where they all run at once, each has a multiprocessor's shared memory to itself.
+    multiprocessors: int = 132
+    lone_stages: int = 6
     # A program takes so many tiles of keys that there are about this many, up to `max_span`.
     programs: int = 2048
     max_span: int = 32
     # Of the queries that run at once, and so share keys in the L2 cache.
     band_bytes: int = 8 << 20
+
+    # Hopper's CUDA kernel takes vectors this long, if this part of its tiles is in use,
+    min_hopper_bytes: int = 272
+    min_hopper_use: float = 0.6
+    # and if it has this much work: for each tile, a key's bytes and so many for the epilogue.
+    min_hopper_work: int = 720_000
+    tile_end_bytes: int = 1024
+    # For each score, it saves the time of moving one byte for every so many of a key's.
+    key_bytes_per_byte_saved: int = 1000
 
     # Groups take three more launches, which pay only for this many scores.
     min_scores_for_groups: int = 2**23
@@ -94,6 +108,7 @@ class Tuning(NamedTuple):
     # A sum is never split, as cuBLAS does to fill the chip. That counts with vectors this long, and
     # fewer products than this for each of their bytes, unless one side alone makes enough tiles.
     min_bytes_to_split: int = 4096
+    min_bytes_to_split_for_one: int = 2560  # A lone query.
     min_bytes_to_split_pieces: int = 1024
     max_products_per_byte_to_split: int = 128
     max_vectors_to_split: int = 8192

@@ -23,6 +23,7 @@ from tests.support.programs import (
     check_divisions,
     check_merges,
     check_products,
+    check_scores,
     check_selections,
     check_uses,
     cuts,
@@ -220,6 +221,14 @@ def test_saved_grouped_products_still_run(platform):
         skip_unless_it_multiplies("cuda")
     saved = bytearray((SAVED / "products-0.2.0.jaxexport").read_bytes())
     check_products(jax.export.deserialize(saved).call, 12, platform)
+
+
+@platforms
+def test_a_saved_search_still_runs(platform):
+    if platform == "gpu":
+        skip_unless_it_multiplies("cuda")
+    saved = bytearray((SAVED / "scores-0.2.0.jaxexport").read_bytes())
+    check_scores(jax.export.deserialize(saved).call, platform)
 
 
 @pytest.mark.sweep

@@ -17,7 +17,7 @@ from tests.moe import (
     test_route,
 )
 from tests.sampling import test_log_probs, test_sampling
-from tests.search import test_top_k_dot
+from tests.search import test_hopper_scores, test_top_k_dot
 from tests.search.conftest import AS_IF_LARGE
 from tests.selection import test_mask, test_max_over_ranks, test_merge
 from tests.support import emulator
@@ -180,6 +180,16 @@ def test_a_search_in_chunks(monkeypatch, heads):
 def test_a_search_of_few_keys():
     skip_unless_it_multiplies("triton")
     test_top_k_dot.check(Implementation("triton", "gpu"), make_search(131, 3, 24, dtype=BF16), 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", test_hopper_scores.WAYS, ids=str)
+@pytest.mark.parametrize(("count", "n", "depth"), [(131, 300, 456), (260, 8900, 8)])
+def test_hoppers_scores(monkeypatch, way, count, n, depth):
+    test_hopper_scores.take_way(monkeypatch, *way)
+    if count > 256:  # A chunk of this size takes whole tiles.
+        monkeypatch.setattr(chunks, "choose_chunk", lambda *_, **__: chunks.Chunk(250, 8801))
+    test_hopper_scores.check(make_search(count, n, depth, has_bias=True, dtype=BF16), 2)
 
 
 @pytest.mark.gpu

@@ -16,10 +16,16 @@ AS_IF_LARGE = tuning.Tuning(
     min_busy_products=0,
     peaks_bytes=0,
     programs=2,
+    min_hopper_bytes=0,
+    min_hopper_use=0,
+    min_hopper_work=0,
+    multiprocessors=0,
 )
 
 
 AS_ON_A_GPU = pytest.param(("xla", "cpu", "cuda"), id="xla as on a GPU")
+# On Hopper, it takes the CUDA kernel wherever that fits.
+DEFAULT_ON_A_GPU = pytest.param((None, "gpu"), id="gpu", marks=pytest.mark.gpu)
 
 
 def lowered_as_for(platform, rules=search_p._rules):
@@ -29,7 +35,7 @@ def lowered_as_for(platform, rules=search_p._rules):
     return rules._replace(reference=reference)
 
 
-@pytest.fixture(params=[*BACKENDS, AS_ON_A_GPU])
+@pytest.fixture(params=[*BACKENDS, AS_ON_A_GPU, DEFAULT_ON_A_GPU])
 def search_backend(request, monkeypatch):
     """Small searches take the ways of large ones."""
     name, platform, *pretended = request.param

@@ -9,7 +9,6 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 from jax_topk import export_checks, top_k_dot
-from jax_topk._core import capability
 from jax_topk._core import triton as runtime
 from jax_topk._search import chunks, tuning
 from jax_topk._search.problem import Keys, Queries, Search
@@ -192,12 +191,9 @@ def test_the_backward_pass_takes_all_the_keys_only_if_many_win_and_they_fit(coun
 needs_gpu_extra = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
 
 
-def kernels_for(monkeypatch, architecture, case, dtype, **options):
-    monkeypatch.setattr(capability, "visible", lambda: {architecture})
-    jax.clear_caches()
-    search = jax.jit(functools.partial(top_k_dot, k=case[-1], **options))
-    program = search.trace(**types_of(*case[:-1], dtype)).lower(lowering_platforms=("cuda",))
-    jax.clear_caches()
+def kernels_for(lower_for, architecture, case, dtype, **options):
+    types = types_of(*case[:-1], dtype)
+    program = lower_for(architecture, lambda own: top_k_dot(k=case[-1], **own, **options), types)
     return triton_kernels(program)
 
 
@@ -217,6 +213,9 @@ def kernels_for(monkeypatch, architecture, case, dtype, **options):
         ((2**20, 1000, 64, None, 1), "f4", ["best"]),
         ((2**20, 1000, 768, None, 1), BF16, ["best"]),
         ((256, 9000, 64, None, 64), "f4", ["keys"]),
+        # In one wave, with more stages.
+        ((1500, 1000, 1000, None, 8), BF16, ["keys"]),
+        ((167, 4704, 648, None, 8), "f4", ["keys"]),
         # Groups pay neither for short rows nor for very many winners.
         ((10**5, 119, 32, None, 2), BF16, ["keys"]),
         ((10**5, 3, 32, None, 2), BF16, ["keys"]),
@@ -224,8 +223,9 @@ def kernels_for(monkeypatch, architecture, case, dtype, **options):
     ],
     ids=str,
 )
-def test_tiles_fit(monkeypatch, architecture, case, dtype, kernels):
-    found = kernels_for(monkeypatch, architecture, case, dtype)
+def test_tiles_fit(lower_for, architecture, case, dtype, kernels):
+    name = "triton" if architecture == 90 else None  # There the default may take the CUDA kernel.
+    found = kernels_for(lower_for, architecture, case, dtype, implementation=name)
     assert [each.name for each in found] == [f"jax_topk_score_{name}" for name in kernels]
     assert max(each.shared_bytes for each in found) <= SHARED_KIB[architecture] << 10
 
@@ -238,16 +238,16 @@ def test_tiles_fit(monkeypatch, architecture, case, dtype, kernels):
     [LARGE[0], LARGE[1], (500, 65537, 64, None, 1200), LARGE[4], (99, 9000, 64, 128, 64)],
     ids=str,
 )
-def test_tiles_of_pieces_fit(monkeypatch, architecture, case):
+def test_tiles_of_pieces_fit(lower_for, architecture, case):
     options = {"precision": "highest", "implementation": "triton"}
-    found = kernels_for(monkeypatch, architecture, case, "f4", **options)
+    found = kernels_for(lower_for, architecture, case, "f4", **options)
     assert max(each.shared_bytes for each in found) <= SHARED_KIB[architecture] << 10
 
 
 @needs_gpu_extra
 @pytest.mark.parametrize("architecture", [89, 90])
-def test_only_hopper_takes_pieces_by_default(monkeypatch, architecture):
-    found = kernels_for(monkeypatch, architecture, (9, 99, 16, None, 2), "f4", precision="highest")
+def test_only_hopper_takes_pieces_by_default(lower_for, architecture):
+    found = kernels_for(lower_for, architecture, (9, 99, 16, None, 2), "f4", precision="highest")
     assert len(found) == (architecture == 90)
 
 
@@ -276,6 +276,9 @@ def test_many_long_queries_are_not_copied(count, n, depth):
         (37, 9001, 128, 64, 2048),
         (90001, 119, 24, None, 2),
         (90001, 3, 24, None, 2),
+        (90001, 9, 8, None, 3),
+        (1500, 1000, 1000, None, 8),  # In one wave.
+        (167, 4704, 648, None, 7),
         (90001, 1000, 24, None, 1),
         (9001, 1000, 264, None, 1),
         (700001, 256, 40, None, 9),  # In chunks of queries.

@@ -187,7 +187,10 @@ def top_k_dot(rng):
     n, heads = spread(rng, 2**17), pick(rng, [None, None, spread(rng, 8)])
     count, depth = spread(rng, 300 // (heads or 1)), 8 * spread(rng, 20)
     has_bias, windows = rng.random() < 0.5, random_windows(rng, count, n)
-    dtype = pick(rng, [BF16, BF16, np.float32])
+    dtype, precision = pick(rng, [BF16, BF16, np.float32]), "highest"
+    if rng.random() < 0.2:  # Enough for Hopper's CUDA kernel. TF32 holds these entries exactly.
+        count, depth = 1000 + spread(rng, 4000), 8 * (64 + spread(rng, 64))
+        n, heads, precision, windows = 7_000_000 // count, None, None, lambda _: {}
 
     def draw(rng):
         data = {"seed": new_seed(rng), "most": spread(rng, 30)}
@@ -195,7 +198,7 @@ def top_k_dot(rng):
         return arrays | windows(rng)
 
     static = {"k": spread(rng, min(n, 3000)), "sorted": pick(rng, [True, False])}
-    search = functools.partial(jax_topk.top_k_dot, precision="highest")
+    search = functools.partial(jax_topk.top_k_dot, precision=precision)
     return exactly(search, search_oracle.top_k_dot, draw, **static)
 
 

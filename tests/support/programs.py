@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_topk
-from tests.support import expert_oracle, oracle
+from tests.support import expert_oracle, oracle, search_oracle
 from tests.support.inputs import BF16, make_rows
 from tests.support.moe_oracle import check_dispatch, check_route
 from tests.support.sampling_oracle import check_filtered, check_log_probs
@@ -171,3 +171,13 @@ def check_products(function, rows, platform, seed=0):
     got = function(*jax.device_put((x.astype(BF16), sizes), jax.devices(platform)[0]))
     for ours, want in zip(got, (y, gradients["rows"], gradients["weights"]), strict=True):
         oracle.assert_same_bits(ours, want.round().astype(BF16))
+
+
+def scores(queries, keys, bias):
+    return jax_topk.top_k_dot(queries, keys, 5, bias=bias)
+
+
+def check_scores(function, platform):
+    operands = search_oracle.make_search(9, 70, 16, has_bias=True, dtype=BF16)
+    got = function(*jax.device_put([*operands.values()], jax.devices(platform)[0]))
+    jax.tree.map(oracle.assert_same_bits, got, search_oracle.top_k_dot(k=5, **operands))

@@ -1,4 +1,4 @@
-// The FFI handlers of the grouped products. Every array starts with vmap's axis, of one entry where
+// The FFI handlers of Hopper's products. Every array starts with vmap's axis, of one entry where
 // the stack shares it, and one that is left out is empty. matmul.h has the other axes.
 #pragma once
 
@@ -116,8 +116,35 @@ inline ffi::Error run_grouped_outer(cudaStream_t handle, ffi::AnyBuffer sizes, f
   return reader.matches() ? on_device(handle, launch_outer, p) : mismatch("grouped_matmul");
 }
 
+inline ffi::Error run_scores(cudaStream_t handle, ffi::AnyBuffer queries, ffi::AnyBuffer keys,
+                             ffi::AnyBuffer bias, ffi::AnyBuffer first_query,
+                             ffi::AnyBuffer first_key, ffi::Result<ffi::AnyBuffer> scores,
+                             ffi::Result<ffi::AnyBuffer> maxima, int32_t chunk_keys,
+                             int32_t group) {
+  const ffi::AnyBuffer& result = group ? *maxima : *scores;
+  const auto type = float_type_of(keys);
+  if (!type || chunk_keys <= 0 || !(group == 0 || group == 8 || group == 16 || group == 32))
+    return mismatch("top_k_dot");
+  StackReader reader(size_of(result, 0));
+  ScoreProblem p{size_of(result, 0), size_of(queries, 1), size_of(keys, 1), size_of(keys, 2),
+                 *type};
+  p.queries = reader.needed(queries, keys.element_type(), {p.all_queries, p.depth});
+  p.keys = reader.needed(keys, keys.element_type(), {p.all_keys, p.depth});
+  p.bias = reader.optional(bias, ffi::F32, {p.all_keys});
+  p.first_query = static_cast<int32_t*>(reader.optional(first_query, ffi::S32, {}).data);
+  p.first_key = static_cast<int32_t*>(reader.optional(first_key, ffi::S32, {}).data);
+  p.chunk_queries = size_of(result, 1), p.chunk_keys = chunk_keys, p.group = group;
+  p.stored_columns = round_up(chunk_keys, kLineScores);
+  p.maxima_columns = group ? round_up(chunk_keys, kTileKeys) / group : 0;
+  p.scores = reader.optional(*scores, ffi::F32, {p.chunk_queries, p.stored_columns});
+  p.maxima = reader.optional(*maxima, ffi::F32, {p.chunk_queries, p.maxima_columns});
+  reader.require(result.element_count() > 0 && chunk_keys <= p.all_keys);
+  return reader.matches() ? on_device(handle, launch_scores, p) : mismatch("top_k_dot");
+}
+
 JAX_TOPK_HANDLER(kGroupedProduct, run_grouped_product, "transposed", "format", "choices",
                  "clears_spare_rows", "alpha", "limit", "linear_bias");
 JAX_TOPK_HANDLER(kGroupedOuter, run_grouped_outer);
+JAX_TOPK_HANDLER(kScores, run_scores, "chunk_keys", "group");
 
 }  // namespace jax_topk

@@ -1,4 +1,5 @@
-// The experts' products on Hopper. jax_topk/_moe/matmul/problem.py describes them.
+// Products on Hopper: the experts', which jax_topk/_moe/matmul/problem.py describes, and a
+// search's.
 #pragma once
 
 #include "arch/device_limits.h"
@@ -17,6 +18,10 @@ struct MatmulTuning {
   // Each entry of a stack has blocks of its own. More waves share the chip more evenly, and start
   // the pipeline more often.
   int stack_waves = 4;
+  // Under an odd number of a search's tiles of keys, a cluster leaves a block idle.
+  int min_odd_tiles_to_cluster = 9;
+  // The time of a tile with half the queries, as a part of a whole one's.
+  float half_tile_cost = 0.6;
 };
 
 constexpr TuningRow<MatmulTuning> kMatmulTuning[] = {{90}};  // Measured on an H100.
@@ -75,7 +80,27 @@ struct OuterProblem : GroupedRows {
   Stacked sums;  // [groups, left_columns, right_columns]
 };
 
+constexpr int kTileKeys = 128;
+constexpr int kLineScores = 32;  // In a cache line.
+
+// Of a chunk of the queries and a chunk of the keys. The results are float32 with one zero and one
+// NaN. Either may be null, and their spare columns are -inf.
+struct ScoreProblem {
+  int32_t stack, all_queries, all_keys, depth;
+  ElementType type;       // Of both. float32 is multiplied as TF32.
+  Stacked queries, keys;  // [all, depth]
+  Stacked bias;           // float32 [all_keys]
+  int32_t chunk_queries, chunk_keys;
+  const int32_t *first_query, *first_key;  // Null for 0.
+  Stacked scores;                          // [chunk_queries, stored_columns], in whole cache lines.
+  int32_t stored_columns;
+  int32_t group;   // 8, 16 or 32 adjacent keys; 0 for no maxima.
+  Stacked maxima;  // [chunk_queries, maxima_columns], of whole tiles.
+  int32_t maxima_columns;
+};
+
 void launch_product(Stream& stream, const ProductProblem& problem, const DeviceLimits& device);
 void launch_outer(Stream& stream, const OuterProblem& problem, const DeviceLimits& device);
+void launch_scores(Stream& stream, const ScoreProblem& problem, const DeviceLimits& device);
 
 }  // namespace jax_topk

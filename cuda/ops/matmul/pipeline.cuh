@@ -1,5 +1,6 @@
-// The frame of both kernels. A block stays on its multiprocessor for all its tiles. One warpgroup
-// fills a ring of stages in shared memory and runs ahead into the next tile, while two multiply.
+// The frame of every kernel here. A block stays on its multiprocessor for all its tiles. One
+// warpgroup fills a ring of stages in shared memory and runs ahead into the next tile, while two
+// multiply.
 //
 // A tile has 256 columns and up to 144 rows, and is computed transposed: the instruction's free
 // width is then the tile's height, which can follow a group's size. A stage holds 64 of the summed
@@ -40,13 +41,15 @@ struct alignas(16) Tile {
   int32_t steps;  // One stage each. With none the tile is zero, and takes an empty stage.
 };
 
-// `kBits` is the width of the right operand's elements.
-template <int kBits>
+// `kBits` is the width of the right operand's elements. Smaller tiles leave room for larger
+// boxes, or more stages.
+template <int kBits, int kTileRows = kMaxTileRows, int kTilePanels = kPanels,
+          int kBoxRows = kOutgoingRows>
 struct MatmulStorage {
   struct Stage {
-    unsigned char right[kPanels][kPanel * kPanel * kBits / 8], left[kMaxTileRows * kBoxBytes];
+    unsigned char right[kTilePanels][kPanel * kPanel * kBits / 8], left[kTileRows * kBoxBytes];
   };
-  using Outgoing = unsigned char[kConsumers][2][kOutgoingRows * kBoxBytes];
+  using Outgoing = unsigned char[kConsumers][2][kBoxRows * kBoxBytes];
   static constexpr int kStages = (kHopperSharedBytes - sizeof(Outgoing)) /
                                  (sizeof(Stage) + sizeof(Tile) + 2 * sizeof(uint64_t));
 
@@ -63,11 +66,9 @@ JAX_TOPK_DEVICE int32_t uniform(int32_t value) { return __shfl_sync(kAllLanes, v
 JAX_TOPK_DEVICE int32_t column_in_panel() { return warp_id() % 4 * 16 + lane_id() / 4; }
 
 // One thread's place in the ring.
-template <int kBits>
+template <int kBits, typename Storage = MatmulStorage<kBits>>
 class Ring {
  public:
-  using Storage = MatmulStorage<kBits>;
-
   JAX_TOPK_DEVICE Ring(uint32_t cluster, bool threads_copy)
       : cluster_(cluster), threads_copy_(threads_copy), warp_(uniform(warp_id())) {}
 
@@ -126,7 +127,9 @@ class Ring {
   }
 
   JAX_TOPK_DEVICE int32_t consumer_warp() const { return warp_ - kWarpgroup / 32; }
-  JAX_TOPK_DEVICE int32_t first_panel() const { return consumer_warp() / 4 * kOwnPanels; }
+  JAX_TOPK_DEVICE int32_t first_panel(int each = kOwnPanels) const {
+    return consumer_warp() / 4 * each;
+  }
 
   JAX_TOPK_DEVICE typename Storage::Stage& stage() const { return storage().stages[place_]; }
   JAX_TOPK_DEVICE uint32_t left() const { return shared_address(stage().left); }
@@ -182,9 +185,11 @@ class Ring {
 };
 
 // Adds the products of the next `steps` stages, of which there is at least one.
-template <typename Element, int kRows, bool kLeftAcross, bool kRightAcross>
-JAX_TOPK_DEVICE void multiply_steps(Ring<kPlainBits>& ring, int32_t steps, OwnSums& sums) {
-  Ring<kPlainBits> previous = ring;
+template <typename Element, int kRows, bool kLeftAcross, bool kRightAcross, typename Storage,
+          int kOwn>
+JAX_TOPK_DEVICE void multiply_steps(Ring<kPlainBits, Storage>& ring, int32_t steps,
+                                    Sums (&sums)[kOwn]) {
+  auto previous = ring;
   int32_t step = 0;
 #pragma unroll 1
   do {
@@ -192,9 +197,9 @@ JAX_TOPK_DEVICE void multiply_steps(Ring<kPlainBits>& ring, int32_t steps, OwnSu
     const SharedOperand<kLeftAcross> left(ring.left());
     begin_products();
 #pragma unroll
-    for (int i = 0; i < kSlices * kOwnPanels; ++i) {
-      const int panel = i % kOwnPanels, slice = i / kOwnPanels;
-      const SharedOperand<kRightAcross> right(ring.right(ring.first_panel() + panel));
+    for (int i = 0; i < kSlices * kOwn; ++i) {
+      const int panel = i % kOwn, slice = i / kOwn;
+      const SharedOperand<kRightAcross> right(ring.right(ring.first_panel(kOwn) + panel));
       start_product<Element, kRows>(sums[panel], right.slice(slice), left.slice(slice));
     }
     commit_products();
@@ -205,20 +210,21 @@ JAX_TOPK_DEVICE void multiply_steps(Ring<kPlainBits>& ring, int32_t steps, OwnSu
   } while (++step < steps);
   wait_for_products<0>();
   previous.release();
-  pin(sums[0]), pin(sums[1]);
+#pragma unroll
+  for (Sums& own : sums) pin(own);
 }
 
 constexpr const char* kNeedsHopper =
-    "grouped_matmul: the CUDA kernel needs a Hopper GPU, and rows of whole 16-byte vectors";
+    "jax_topk: a CUDA product needs a Hopper GPU, and rows of whole 16-byte vectors";
 
-template <int kBits>
+template <int kBits, typename Storage = MatmulStorage<kBits>>
 LaunchShape matmul_launch(int32_t stack, int cluster, int64_t max_tiles,
                           const DeviceLimits& device) {
   const int64_t waves = stack == 1 ? 1 : tuning_for(device, kMatmulTuning).stack_waves;
   const int64_t clusters =
       clamp<int64_t>(waves * device.multiprocessors / cluster / stack, 1, max_tiles);
   // It is also their limit, since the stream's may be that of a build for an older GPU.
-  constexpr int kShared = sizeof(MatmulStorage<kBits>);
+  constexpr int kShared = sizeof(Storage);
   return {dim3(static_cast<unsigned>(stack * clusters * cluster)), kMatmulThreads, kShared, cluster,
           kShared};
 }

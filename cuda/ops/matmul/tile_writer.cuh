@@ -22,11 +22,25 @@ JAX_TOPK_DEVICE void round_sums(const Sums& sums, Pairs& pairs) {
 
 class TileWriter {
  public:
-  template <int kBits>
-  JAX_TOPK_DEVICE explicit TileWriter(const Ring<kBits>& ring)
+  template <int kBits, typename Storage>
+  JAX_TOPK_DEVICE explicit TileWriter(const Ring<kBits, Storage>& ring)
       : box_(shared_address(ring.storage().outgoing + ring.consumer_warp() / 4)),
         barrier_(1 + ring.consumer_warp() / 4),
-        warp_(ring.consumer_warp() % 4) {}
+        warp_(ring.consumer_warp() % 4),
+        step_(sizeof(ring.storage().outgoing[0][0])) {}
+
+  // Every thread calls `fill(box)`, and then one `store(box)`.
+  template <typename Fill, typename Store>
+  JAX_TOPK_DEVICE void send(Fill fill, Store store) {
+    if (warp_ == 0 && is_elected()) wait_for_stored_boxes<1>();
+    sync_warpgroup(barrier_);
+    fill(box_);
+    fence_async_proxy();
+    sync_warpgroup(barrier_);
+    if (warp_ == 0 && is_elected()) store(box_);
+    box_ += step_;
+    step_ = -step_;
+  }
 
   // 64 columns, of which this warp has two runs of eight: adjacent ones, or `apart` by 32 columns.
   // `pair(i)` gives what `Pairs` would hold.
@@ -41,20 +55,16 @@ class TileWriter {
       uint32_t words[kOutgoingRows / 4];
 #pragma unroll
       for (int i = 0; i < kOutgoingRows / 4; ++i) words[i] = pair(top / 4 + i);
-      if (warp_ == 0 && is_elected()) wait_for_stored_boxes<1>();
-      sync_warpgroup(barrier_);
+      const auto fill = [&](uint32_t box) {
 #pragma unroll
-      for (int i = 0; i < kOutgoingRows / 4; i += 4) {
-        store_transposed(box_ + offset + 4 * i * kBoxBytes,
-                         {words[i], words[i + 1], words[i + 2], words[i + 3]});
-      }
-      fence_async_proxy();
-      sync_warpgroup(barrier_);
-      if (warp_ == 0 && is_elected()) {
-        store_box(to.map, to.corner(rows.entry, rows.first + top, rows.count - top, column), box_);
-      }
-      box_ += step_;
-      step_ = -step_;
+        for (int i = 0; i < kOutgoingRows / 4; i += 4) {
+          store_transposed(box + offset + 4 * i * kBoxBytes,
+                           {words[i], words[i + 1], words[i + 2], words[i + 3]});
+        }
+      };
+      send(fill, [&](uint32_t box) {
+        store_box(to.map, to.corner(rows.entry, rows.first + top, rows.count - top, column), box);
+      });
     }
   }
 
@@ -66,7 +76,7 @@ class TileWriter {
  private:
   uint32_t box_, barrier_;
   int32_t warp_;
-  int32_t step_ = kOutgoingRows * kBoxBytes;  // To the other box.
+  int32_t step_;  // To the other box.
 };
 
 }  // namespace jax_topk
