@@ -67,7 +67,7 @@ def tritons_toolkit():
 
 def assert_all_in_kernels(report, device, *, is_hopper=False, has_products=True):
     assert report["warnings"] == []
-    targets = IN_CUDA | (PRODUCTS if is_hopper else set())
+    targets = IN_CUDA | (PRODUCTS | {"scores"} if is_hopper else set())
     assert set(report["cuda"]) == {f"jax_topk_{name}" for name in targets}
     names = IN_TRITON | (PRODUCTS | SEARCHES if has_products else set())
     names -= {"grouped_outer"} if is_hopper else set()

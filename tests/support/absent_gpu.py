@@ -54,6 +54,7 @@ def everything(scores, counts, key, x, logits, up, down):
         jax_topk.filter_logits(scores, temperature=0.5),
         jax_topk.log_probs(scores, counts, top_p=0.9),
         jax_topk.top_k_dot(x, up.reshape(-1, WIDTH), 4),
+        jax_topk.top_k_dot(x[:, :64], x[:, 64:128], 4),
         jax_topk.top_k_dot(x.reshape(-1, 8, WIDTH), x, 4, head_weights=logits[:512]),
         jax_topk.merge_top_k(*(jax_topk.top_k(part, 9) for part in jnp.split(scores, 2, 1))),
         jax_topk.max_over_ranks(scores, axis=0),
