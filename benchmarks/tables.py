@@ -5,7 +5,15 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from benchmarks.case import Case, Times
-from benchmarks.cases import experts, reductions, routing, sampling, searches, selections
+from benchmarks.cases import (
+    experts,
+    reductions,
+    routing,
+    sampling,
+    searches,
+    selections,
+    shortfalls,
+)
 from benchmarks.timing import raft_options, written
 
 Column = Callable[[Times], str]
@@ -110,6 +118,7 @@ TABLES = {
     "routing": Table(routing.CASES.copy, _OVER_FLOOR),
     "reductions": Table(reductions.CASES.copy, _OVER_FLOOR),
     "searches": _selecting(searches.CASES.copy, _OVER_FLOOR),
+    "shortfalls": Table(shortfalls.CASES.copy, {"plain JAX": _plain, "jax_topk": _time("ours")}),
     "layers": Table(_layers("products", "plain", "ours"), _PRODUCTS | _PAIR),
     "products": Table(experts.product_cases, _PAIR),
     "other-kernels": Table(

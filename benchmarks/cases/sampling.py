@@ -12,7 +12,7 @@ from benchmarks.case import Case, beside_plain, integers, normal
 VOCABULARY = 151936
 
 
-def _case(name: str, rows: int, n: int = VOCABULARY, **settings: Any) -> Case:
+def call(name: str, rows: int, n: int = VOCABULARY, **settings: Any) -> Case:
     def arguments() -> tuple[Any, ...]:
         logits = 3 * normal(rows, n)
         if name == "sample":
@@ -41,16 +41,16 @@ def decode_step(rows: int, n: int = VOCABULARY) -> Case:
 
 
 CASES = {
-    "sample-1-top-k": _case("sample", 1, top_k=50, top_p=0.9),
-    "sample-256-top-k": _case("sample", 256, top_k=50, top_p=0.9),
-    "sample-1-top-p": _case("sample", 1, top_p=0.9),
-    "sample-256-top-p": _case("sample", 256, top_p=0.9),
-    "sample-256-flat": _case("sample", 256, temperature=3.0, top_p=0.9),
-    "sample-1-unfiltered": _case("sample", 1, temperature=0.7),
-    "sample-256-unfiltered": _case("sample", 256, temperature=0.7),
-    "sample-few-choices": _case("sample", 500_000, 18, temperature=0.7),
-    "filter-256-top-p": _case("filter_logits", 256, top_p=0.9),
-    "log-probs-1": _case("log_probs", 1, num_top=5),
-    "log-probs-256": _case("log_probs", 256, num_top=5),
-    "log-probs-256-top-p": _case("log_probs", 256, num_top=5, top_p=0.95),
+    "sample-1-top-k": call("sample", 1, top_k=50, top_p=0.9),
+    "sample-256-top-k": call("sample", 256, top_k=50, top_p=0.9),
+    "sample-1-top-p": call("sample", 1, top_p=0.9),
+    "sample-256-top-p": call("sample", 256, top_p=0.9),
+    "sample-256-flat": call("sample", 256, temperature=3.0, top_p=0.9),
+    "sample-1-unfiltered": call("sample", 1, temperature=0.7),
+    "sample-256-unfiltered": call("sample", 256, temperature=0.7),
+    "sample-few-choices": call("sample", 500_000, 18, temperature=0.7),
+    "filter-256-top-p": call("filter_logits", 256, top_p=0.9),
+    "log-probs-1": call("log_probs", 1, num_top=5),
+    "log-probs-256": call("log_probs", 256, num_top=5),
+    "log-probs-256-top-p": call("log_probs", 256, num_top=5, top_p=0.95),
 }
