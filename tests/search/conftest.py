@@ -3,7 +3,12 @@ import pytest
 
 from jax_topk._search import chunks, tuning
 from jax_topk._search.primitive import search_p
-from tests.support.triton_backends import BACKENDS, running_on, skip_unless_it_multiplies
+from tests.support.triton_backends import (
+    BACKENDS,
+    DEFAULT_ON_A_GPU,
+    running_on,
+    skip_unless_it_multiplies,
+)
 
 AS_IF_LARGE = tuning.Tuning(
     min_scores_for_groups=0,
@@ -24,8 +29,6 @@ AS_IF_LARGE = tuning.Tuning(
 
 
 AS_ON_A_GPU = pytest.param(("xla", "cpu", "cuda"), id="xla as on a GPU")
-# On Hopper, it takes the CUDA kernel wherever that fits.
-DEFAULT_ON_A_GPU = pytest.param((None, "gpu"), id="gpu", marks=pytest.mark.gpu)
 
 
 def lowered_as_for(platform, rules=search_p._rules):

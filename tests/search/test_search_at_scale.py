@@ -191,6 +191,9 @@ def test_the_backward_pass_takes_all_the_keys_only_if_many_win_and_they_fit(coun
 needs_gpu_extra = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
 
 
+SCORED_IN_CUDA = [LARGE[3], (200, 10**6, 301, None, 2)]  # By default, on Hopper.
+
+
 def kernels_for(lower_for, architecture, case, dtype, **options):
     types = types_of(*case[:-1], dtype)
     program = lower_for(architecture, lambda own: top_k_dot(k=case[-1], **own, **options), types)
@@ -224,7 +227,7 @@ def kernels_for(lower_for, architecture, case, dtype, **options):
     ids=str,
 )
 def test_tiles_fit(lower_for, architecture, case, dtype, kernels):
-    name = "triton" if architecture == 90 else None  # There the default may take the CUDA kernel.
+    name = "triton" if architecture == 90 and case in SCORED_IN_CUDA else None
     found = kernels_for(lower_for, architecture, case, dtype, implementation=name)
     assert [each.name for each in found] == [f"jax_topk_score_{name}" for name in kernels]
     assert max(each.shared_bytes for each in found) <= SHARED_KIB[architecture] << 10

@@ -144,6 +144,8 @@ BACKENDS = [
     pytest.param(("xla", "gpu"), id="gpu-xla", marks=pytest.mark.gpu),
     pytest.param(("triton", "gpu"), id="gpu-triton", marks=pytest.mark.gpu),
 ]
+# On Hopper, only the default reaches some CUDA kernels.
+DEFAULT_ON_A_GPU = pytest.param((None, "gpu"), id="gpu", marks=pytest.mark.gpu)
 
 
 @contextlib.contextmanager
@@ -173,7 +175,7 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(matmul_primitive, "is_small", lambda *_: False)
 
 
-@pytest.fixture(params=[*BACKENDS, pytest.param((None, "gpu"), id="gpu", marks=pytest.mark.gpu)])
+@pytest.fixture(params=[*BACKENDS, DEFAULT_ON_A_GPU])
 def expert_backend(request, as_if_large):
     if request.param[1] == "gpu":
         skip_unless_it_multiplies(request.param[0])
