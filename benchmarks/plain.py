@@ -77,6 +77,15 @@ def log_probs(logits: jax.Array, tokens: jax.Array, num_top: int, **settings: An
     return jnp.take_along_axis(p, own, -1)[:, 0], rank, top, jnp.where(top > -jnp.inf, best, -1)
 
 
+def dot_scores(queries: jax.Array, keys: jax.Array, head_weights: Any, precision: Any) -> jax.Array:
+    products = jnp.einsum(
+        "...d,nd->...n", queries, keys, precision=precision, preferred_element_type=jnp.float32
+    )
+    if head_weights is None:
+        return products
+    return (jax.nn.relu(products) * head_weights[..., None]).sum(-2)
+
+
 def top_k_dot(
     queries: jax.Array,
     keys: jax.Array,
@@ -85,12 +94,7 @@ def top_k_dot(
     lengths: Any = None,
     precision: Any = None,
 ) -> Any:
-    scores = jnp.einsum(
-        "...d,nd->...n", queries, keys, precision=precision, preferred_element_type=jnp.float32
-    )
-    if head_weights is not None:
-        scores = (jax.nn.relu(scores) * head_weights[..., None]).sum(-2)
-    return top_k(scores, k, lengths=lengths)
+    return top_k(dot_scores(queries, keys, head_weights, precision), k, lengths=lengths)
 
 
 def route(logits: jax.Array, k: int, selection_bias: jax.Array | None = None) -> Pair:

@@ -118,6 +118,10 @@ TABLES = {
     "routing": Table(routing.CASES.copy, _OVER_FLOOR),
     "reductions": Table(reductions.CASES.copy, _OVER_FLOOR),
     "searches": _selecting(searches.CASES.copy, _OVER_FLOOR),
+    "unfused": _selecting(
+        shortfalls.SEARCHES.copy,
+        {"plain JAX": _plain, "unfused": _time("unfused"), "`top_k_dot`": _time("ours")},
+    ),
     "shortfalls": Table(shortfalls.CASES.copy, {"plain JAX": _plain, "jax_topk": _time("ours")}),
     "layers": Table(_layers("products", "plain", "ours"), _PRODUCTS | _PAIR),
     "products": Table(experts.product_cases, _PAIR),

@@ -1,10 +1,11 @@
-"""Calls of kinds that plain JAX does sooner."""
+"""Calls of kinds that plain JAX does sooner, and searches that are quicker unfused."""
 
 import functools
+from typing import Any
 
 import jax_topk
 from benchmarks import plain
-from benchmarks.case import Case, beside_plain, normal
+from benchmarks.case import Case, Run, beside_plain, normal
 from benchmarks.cases import reductions, sampling
 
 
@@ -23,9 +24,40 @@ def _wide_by_index(rows: int, n: int, k: int) -> Case:
     )
 
 
+def _search(count: int, n: int, width: int, k: int, heads: int = 0, precision: Any = None) -> Case:
+    def arguments() -> tuple[Any, ...]:
+        lead, dtype = (count, heads) if heads else (count,), "float32" if precision else "bfloat16"
+        queries, keys = normal(*lead, width, dtype=dtype), normal(n, width, dtype=dtype, seed=1)
+        return queries, keys, normal(*lead) if heads else None
+
+    def ours(queries: Any, keys: Any, weights: Any) -> Any:
+        return jax_topk.top_k_dot(queries, keys, k, head_weights=weights, precision=precision)
+
+    def ending_in(top_k: Any) -> Run:
+        score = functools.partial(plain.dot_scores, precision=precision)
+        return Run(lambda *given: top_k(score(*given), k), arguments)
+
+    notes = f", {heads} heads" * bool(heads)
+    notes += f", float32 at the {precision} precision" * bool(precision)
+    runs = {
+        "plain": ending_in(plain.top_k),
+        "unfused": ending_in(jax_topk.top_k),
+        "ours": Run(ours, arguments),
+    }
+    return Case(f"{count} × {n} × {width}, k = {k}{notes}", runs)
+
+
 CASES = {
     "narrow-gradient": _narrow_gradient(65536, 8, 2, 524288),
     "only-min-p": sampling.call("filter_logits", 500_000, 48, min_p=0.05),
     "wide-by-index": _wide_by_index(100, 1000, 300),
     "only-temperature": sampling.call("filter_logits", 2, 10**6, temperature=0.7),
+}
+
+SEARCHES = {
+    "middling": _search(1500, 1000, 1000, 8),
+    "odd-count": _search(4197, 1499, 3072, 1210),
+    "short-keys": _search(1, 2**23, 8, 49, precision="highest"),
+    "few-keys": _search(58254, 3, 96, 2, heads=12),
+    "many-heads": _search(8192, 4, 96, 2, heads=24),
 }
