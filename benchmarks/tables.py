@@ -94,6 +94,7 @@ def _plain(times: Times) -> str:
 
 
 _PAIR = {"plain JAX": _plain, "jax_topk": _bold("ours")}
+_BEHIND = {"plain JAX": _plain, "jax_topk": _time("ours")}
 _OVER_FLOOR = {"floor": _time("floor")} | _PAIR
 _TOP_K = {
     "floor": _time("floor"),
@@ -122,7 +123,7 @@ TABLES = {
         shortfalls.SEARCHES.copy,
         {"plain JAX": _plain, "unfused": _time("unfused"), "`top_k_dot`": _time("ours")},
     ),
-    "shortfalls": Table(shortfalls.CASES.copy, {"plain JAX": _plain, "jax_topk": _time("ours")}),
+    "shortfalls": Table(shortfalls.CASES.copy, _BEHIND),
     "layers": Table(_layers("products", "plain", "ours"), _PRODUCTS | _PAIR),
     "products": Table(experts.product_cases, _PAIR),
     "other-kernels": Table(
@@ -138,4 +139,5 @@ TABLES = {
     ),
     "cpu-jobs": Table(_whole_jobs_on_a_cpu, _PAIR, "cpu"),
     "cpu-top_k": Table(selections.cpu_cases, _TOP_K, "cpu"),
+    "cpu-shortfalls": Table(shortfalls.CPU_CASES.copy, _BEHIND, "cpu"),
 }

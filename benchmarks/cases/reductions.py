@@ -105,7 +105,7 @@ def _quantize(rows: int, n: int, name: str) -> Case:
     )
 
 
-def _dequantize(rows: int, n: int, name: str) -> Case:
+def dequantize(rows: int, n: int, name: str) -> Case:
     return beside_plain(
         f"`mx.dequantize` from {name}, {rows} × {n}",
         functools.partial(mx.dequantize, dtype=jnp.bfloat16),
@@ -132,5 +132,5 @@ CASES = {
     "backward-autoencoder": backward(4096, 32, 2048, rows=16384, skew=4),
     "quantize-mxfp8": _quantize(16384, 7168, "MXFP8"),
     "quantize-mxfp4": _quantize(16384, 7168, "MXFP4"),
-    "dequantize-mxfp4": _dequantize(16384, 7168, "MXFP4"),
+    "dequantize-mxfp4": dequantize(16384, 7168, "MXFP4"),
 }

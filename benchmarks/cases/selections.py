@@ -97,10 +97,10 @@ def _mask_of_one_row(n: int, k: int) -> Case:
     return beside_plain(label, *plain.pair("top_k_mask", k=k), lambda: (normal(1, n),))
 
 
-def _ranks(*shape: int, dtype: str = "float32") -> Case:
+def ranks(*shape: int, dtype: str = "float32", axis: int = 0) -> Case:
     return beside_plain(
-        f"`max_over_ranks`, {' × '.join(map(str, shape))} {dtype}",
-        *plain.pair("max_over_ranks", axis=0),
+        f"`max_over_ranks`, {' × '.join(map(str, shape))} {dtype}" + f", `{axis=}`" * bool(axis),
+        *plain.pair("max_over_ranks", axis=axis),
         lambda: (normal(*shape, dtype=dtype),),
     )
 
@@ -117,9 +117,9 @@ CASES = {
     "mask-vocabulary": _mask(64, 151936, 1000),
     "mask-any-k": _mask(64, 151936, 151936),
     "mask-one-row": _mask_of_one_row(96 * 2**20, 200_000),
-    "max-over-4-ranks-small": _ranks(4, 8, 28),
-    "max-over-4-ranks": _ranks(4, 4096, 4096),
-    "max-over-8-ranks": _ranks(8, 4096, 4096, dtype="bfloat16"),
-    "max-over-64-ranks": _ranks(64, 2**20),
-    "max-over-one-column": _ranks(12 * 2**20),
+    "max-over-4-ranks-small": ranks(4, 8, 28),
+    "max-over-4-ranks": ranks(4, 4096, 4096),
+    "max-over-8-ranks": ranks(8, 4096, 4096, dtype="bfloat16"),
+    "max-over-64-ranks": ranks(64, 2**20),
+    "max-over-one-column": ranks(12 * 2**20),
 }

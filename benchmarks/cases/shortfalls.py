@@ -3,10 +3,13 @@
 import functools
 from typing import Any
 
+import jax
+import jax.numpy as jnp
+
 import jax_topk
 from benchmarks import plain
 from benchmarks.case import Case, Run, beside_plain, normal
-from benchmarks.cases import reductions, sampling
+from benchmarks.cases import experts, reductions, sampling, searches, selections
 
 
 def _narrow_gradient(tokens: int, k: int, n: int, rows: int) -> Case:
@@ -22,6 +25,24 @@ def _wide_by_index(rows: int, n: int, k: int) -> Case:
         lambda: (normal(rows, n, dtype="float64"),),
         uses_x64=True,
     )
+
+
+def _float32_product(rows: int, width: int, columns: int, groups: int) -> Case:
+    return beside_plain(
+        f"`grouped_matmul`, {rows} × {width} by {groups} of {width} × {columns}, float32",
+        jax_topk.grouped_matmul,
+        jax.lax.ragged_dot,
+        lambda: (
+            normal(rows, width),
+            normal(groups, width, columns),
+            jnp.full(groups, rows // groups),
+        ),
+    )
+
+
+def _one_token(count: int, width: int, hidden: int) -> Case:
+    label = f"a layer with gradients, 1 token, {count} experts of {width} × {hidden}"
+    return experts.training_step(experts.Shape(1, count, 1, width, hidden))._replace(label=label)
 
 
 def _search(count: int, n: int, width: int, k: int, heads: int = 0, precision: Any = None) -> Case:
@@ -49,9 +70,24 @@ def _search(count: int, n: int, width: int, k: int, heads: int = 0, precision: A
 
 CASES = {
     "narrow-gradient": _narrow_gradient(65536, 8, 2, 524288),
+    "narrow-sums": reductions.combine(581_281, 8, 3, rows=16),
     "only-min-p": sampling.call("filter_logits", 500_000, 48, min_p=0.05),
     "wide-by-index": _wide_by_index(100, 1000, 300),
     "only-temperature": sampling.call("filter_logits", 2, 10**6, temperature=0.7),
+    "rows-of-two": sampling.call("filter_logits", 15_000_000, 2, top_p=0.99),
+    "flat-logits": sampling.call("sample", 4, 1572864, temperature=100),
+    "few-ranks": selections.ranks(3, 58, 31, dtype="bfloat16", axis=1),
+    "float32-product": _float32_product(384, 384, 3680, 2),
+    "small-layer": _one_token(48, 4, 96),
+}
+
+CPU_CASES = {
+    "three-ranks": selections.ranks(300_000, 3, axis=1),
+    "narrow-sums": reductions.combine(250_000, 1, 6, rows=83),
+    "only-min-p": sampling.call("filter_logits", 1, 800_000, min_p=0.05),
+    "one-short-row": sampling.call("log_probs", 1, 7000, num_top=0, top_k=8),
+    "dequantize": reductions.dequantize(1024, 2048, "MXFP8"),
+    "few-queries": searches.neighbours(2, 2**21, 128, 10),
 }
 
 SEARCHES = {
