@@ -24,6 +24,8 @@ struct KeyCodec {
   uint32_t negative_step;  // Added to `flip` for the others: a multiply-add spares a select.
   uint32_t padding;        // The bits of the worst value, for slots that no entry fills.
 
+  JAX_TOPK_HOST_DEVICE bool is_of_floats() const { return negative_step != 0; }
+
   template <typename Bits>
   JAX_TOPK_HOST_DEVICE uint32_t key(uint32_t bits) const {
     return bits ^ (flip + (bits >> (8 * sizeof(Bits) - 1)) * negative_step);

@@ -23,11 +23,42 @@ struct BestFirst {
 struct ZeroGap {
   uint32_t middle, half_width = 0;
 
+  JAX_TOPK_DEVICE explicit ZeroGap(MinMax keys) : middle(keys.max >> 16 ? 1u << 31 : 1u << 15) {}
+
+  JAX_TOPK_DEVICE bool may_lie_within(MinMax keys) const {
+    return keys.max - keys.min > middle / 8;
+  }
   JAX_TOPK_DEVICE uint32_t distance(uint32_t key) const {
     return key >= middle ? key - middle : middle - 1 - key;
   }
   JAX_TOPK_DEVICE uint32_t closed(uint32_t key) const {
     return key >= middle ? max(key - half_width, middle) : min(key + half_width, middle - 1);
+  }
+};
+
+// The same order, for keys that lie far apart. It also closes the gap before the worst key, which
+// is that of a mask's -inf, or of padding.
+struct BestFirstOverGaps {
+  using Part = KeyIndex;
+  static constexpr bool kHasRepeats = false;
+  ZeroGap gap;
+  uint32_t worst_key, worst_closed;
+  Binning binning;
+
+  JAX_TOPK_DEVICE BestFirstOverGaps(KeyRange all, ZeroGap gap, uint32_t next_worst_key,
+                                    uint32_t bins)
+      : gap(gap),
+        worst_key(key_of(all.worst)),
+        worst_closed(gap.closed(next_worst_key) + 1),
+        binning(make_item(gap.closed(key_of(all.best)), 0), closed(all.worst), bins) {}
+
+  JAX_TOPK_DEVICE bool includes(KeyIndex) const { return true; }
+  JAX_TOPK_DEVICE uint32_t bin(KeyIndex item) const { return binning.bin(closed(item)); }
+
+ private:
+  JAX_TOPK_DEVICE KeyIndex closed(KeyIndex item) const {
+    const uint32_t key = key_of(item);
+    return make_item(key == worst_key ? worst_closed : gap.closed(key), index_of(item));
   }
 };
 
@@ -242,8 +273,8 @@ JAX_TOPK_DEVICE uint32_t sort_repeats(const BucketSort& sorter, uint32_t count, 
   wanted = min(wanted, block_prefix_sum(real, storage.scan).total);
   if (wanted == 0) return 0;
 
-  ZeroGap gap{halves[0].max >> 16 ? 1u << 31 : 1u << 15};
-  if (halves[0].max - halves[0].min > gap.middle / 8) {
+  ZeroGap gap(halves[0]);
+  if (gap.may_lie_within(halves[0])) {
     MinMax nearest[1];  // The zeros themselves wrap round.
     list.for_each([&](KeyIndex item) { nearest[0].include(gap.distance(key_of(item)) - 1); });
     block_min_max(nearest, storage.min_max);

@@ -24,6 +24,8 @@ constexpr int kSampleAttempts = 3;
 constexpr float kMaxRankCorrection = 4;
 // A bucket is ordered by comparing all its pairs; past this size a sorting network is cheaper.
 constexpr int kMaxBucketItems = 256;
+// Fewer items than this are ordered sooner than the gaps between their keys are found.
+constexpr uint32_t kMinItemsOverGaps = 256;
 // Blocks of a cluster that order the winners take this many each. All of them fetch every
 // candidate.
 constexpr uint32_t kWinnersPerBlock = 256;

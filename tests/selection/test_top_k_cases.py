@@ -4,6 +4,7 @@ import concurrent.futures
 
 import jax
 import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -49,6 +50,18 @@ def test_fewer_finite_entries_than_k(implementation, finite, k):
     x = make_rows("normal", (rows_for(implementation, 256), 2045))
     x[make_rows("normal", x.shape, seed=1).argsort() >= finite] = -np.inf
     implementation.check(x, k)
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", NATIVE_TYPES[:3], ids=str)
+@pytest.mark.parametrize("mode", ["largest", "smallest"])
+def test_winners_on_both_sides_of_zero(implementation, dtype, mode):
+    x, tiny = 50 * make_rows("normal", (4, 1501)), ml_dtypes.finfo(dtype).smallest_subnormal
+    x[1:, ::97], x[1:, 1::97] = -np.inf, np.inf
+    x[2, 2:6], x[2, 6::50] = [tiny, -0.0, 0.0, -tiny], 0
+    x[3] = np.where(np.arange(1501) % 3, np.copysign(0, x[3]), x[3, 0 if mode == "largest" else 1])
+    for k in (1210, 1501):
+        implementation.check(x.astype(dtype), k, orders=[True], mode=mode)
 
 
 @everywhere
