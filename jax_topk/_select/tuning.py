@@ -12,6 +12,10 @@ MIN_TIER_STEP = 4
 # A larger bound shares more compilations among eager calls, and ranks more than they need.
 MIN_EAGER_BOUND = 8
 
+# A merge through top_k sorts its entries by index. With so many, it first drops those that lose.
+MIN_NUMBERED_TO_THIN = 2**16
+NUMBERED_PER_WINNER_TO_THIN = 8
+
 # A mask's or a sampler's kernel has one cluster for each row, so this few leave most of a GPU idle.
 MAX_FEW_ROWS = 8
 # From this length on, a mask of so few rows is quicker through top_k, if k is a small part of it.
@@ -43,5 +47,8 @@ MAX_FEW_RANKS = 16
 MAX_ENTRIES_FOR_ANY_COLUMNS = 2**17
 MIN_ADJACENT_COLUMNS = 512
 MIN_COLUMNS_PER_RANK = 64
+# XLA may give one thread all of so many ranks, if they are not the last axis.
+SERIAL_RANKS = range(33, 129)
+MAX_ENTRIES_FOR_SERIAL_RANKS = 2**23
 # On a CPU, from so many on, it pays to find the rank alone, and then to fetch its value.
 MIN_RANKS_FOR_CPU_ARGMAX = 10

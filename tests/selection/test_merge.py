@@ -67,6 +67,20 @@ def test_many_long_lists(implementation, width):
         check(implementation, pairs_of(kind, 40, (width, width + 1), BF16, index_end), k)
 
 
+@pytest.mark.sweep
+@pytest.mark.parametrize("dtype", [F32, BF16, NATIVE_TYPES[3]], ids=str)
+@pytest.mark.parametrize("mode", ["largest", "smallest"])
+def test_a_few_of_many_through_top_k(dtype, mode):
+    merge = jax.jit(
+        lambda *pairs: jax_topk.merge_top_k(*pairs, 50, mode=mode, implementation="xla")
+    )
+    for kind, index_end in ("normal", 2**31), ("few values", 2**20), ("extremes", 9):
+        pairs = pairs_of(kind, 3, (40000, 30001), dtype, index_end)
+        pairs[0][1][1:, 7:] = pairs[1][1][1:] = -1  # Fewer than k are left.
+        pairs[0][1][2, :7] = 2**31 - 1
+        jax.tree.map(oracle.assert_same_bits, merge(*pairs), oracle.merge_top_k(*pairs, 50, mode))
+
+
 @pytest.mark.parametrize("implementation", DEFAULTS[:2])
 @pytest.mark.parametrize("width", [2**19, 2**21, 2**21 + 1])
 def test_merges_of_millions(implementation, width):

@@ -84,6 +84,8 @@ def _beats_xla(x: jax.Array, options: Options) -> bool:
     are_few = ranks <= tuning.MAX_FEW_RANKS
     if not isinstance(x.size, int) or (are_few and x.size <= tuning.MAX_ENTRIES_FOR_ANY_COLUMNS):
         return True
+    if inner > 1 and ranks in tuning.SERIAL_RANKS and x.size <= tuning.MAX_ENTRIES_FOR_SERIAL_RANKS:
+        return True
     has_vectors = inner >= tuning.MIN_ADJACENT_COLUMNS and inner * x.itemsize % _VECTOR_BYTES == 0
     return has_vectors and (are_few or x.size >= tuning.MIN_COLUMNS_PER_RANK * ranks**2)
 
