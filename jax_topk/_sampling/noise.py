@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jax_topk._core.bits import bit_width
+
 _MAX_CONSTANT_ROWS = 4096  # As a constant, their numbers need no launch.
 
 
 class NoiseSource(NamedTuple):
-    """uint32 for each row: a threefry key, and the row's number among those that share it.
+    """For each row: a threefry key, and the row's unsigned number among those that share it.
 
     `rows` is how many do, and is given only to ask for jax_high_dynamic_range_gumbel's noise.
     """
@@ -40,6 +42,8 @@ def is_reproducible(key: jax.Array) -> bool:
 
 
 def _row_numbers(count: int, for_kernel: bool) -> jax.Array:
+    if not for_kernel and isinstance(count, int) and count <= 2**16:
+        return lax.iota(np.min_scalar_type(max(count - 1, 0)), count)  # See `_uniform`.
     if not (for_kernel and isinstance(count, int) and 1 < count <= _MAX_CONSTANT_ROWS):
         return lax.iota(jnp.uint32, count)
     # XLA would turn a plain list of them back into a launch.
@@ -50,7 +54,7 @@ def noise_source(key: jax.Array, rows: tuple[int, ...], for_kernel: bool = False
     """For one key, or one for each row."""
     words = jax.random.key_data(key)
     count = math.prod(rows)
-    row = jnp.zeros((), jnp.uint32)
+    row = jnp.zeros((), jnp.uint32 if for_kernel else jnp.uint8)
     if not key.ndim:
         words = words.reshape(*(1,) * len(rows), 2)
         row = _row_numbers(count, for_kernel).reshape(rows)
@@ -83,10 +87,12 @@ def _random_bits(key_high: jax.Array, key_low: jax.Array, high: Any, low: Any) -
 def _uniform(source: NoiseSource, n: int, tokens: jax.Array, skipped_rows: Any = None) -> jax.Array:
     """An entry's counter is its place in the flattened logits, after `skipped_rows` rows."""
     low, high = tokens.astype(jnp.uint32), np.uint32(0)
-    for rows in jax.tree.leaves((source.row, skipped_rows)):
-        first = rows[..., None] * np.uint32(n)
+    for numbers in jax.tree.leaves((source.row, skipped_rows)):
+        rows = numbers[..., None].astype(jnp.uint32)
+        first = rows * np.uint32(n)
         low += first
-        high = high + _high_word_of_product(rows[..., None], n) + (low < first).astype(jnp.uint32)
+        if n << bit_width(numbers.dtype) > 2**32:  # A narrow type may rule out a high word.
+            high = high + _high_word_of_product(rows, n) + (low < first).astype(jnp.uint32)
     bits = _random_bits(source.key_high[..., None], source.key_low[..., None], high, low)
     return lax.bitcast_convert_type(bits >> 9 | np.uint32(0x3F800000), jnp.float32) - 1
 

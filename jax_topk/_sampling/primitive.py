@@ -194,7 +194,7 @@ def _define(
 
     def in_cuda(operands: Any, options: Options) -> list[jax.Array]:
         logits, *settings = jax.tree.leaves(operands)
-        words = [to_bits(setting)[..., None] for setting in settings]
+        words = [to_bits(setting).astype(jnp.uint32)[..., None] for setting in settings]
         if key := words[4:6]:  # XLA sees that this is the key as it came.
             words[4:6] = [jnp.concatenate(key, -1)]
         call, more = choose_call(logits, options)

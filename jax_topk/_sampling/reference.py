@@ -170,7 +170,9 @@ def draw_unfiltered(logits: jax.Array, temperature: jax.Array, noise: NoiseSourc
     divided = divide(logits, temperature)
     is_soft = (temperature >= jnp.finfo(jnp.float32).tiny) & jnp.isfinite(divided)
     scores = jnp.where(is_soft, (divided + _noise_for(logits, noise)) * shrink, logits)
-    return lax.argmin(to_keys(scores, True), logits.ndim - 1, jnp.int32)[..., None]
+    bits = lax.bitcast_convert_type(scores, jnp.int32)
+    rising = bits ^ (bits >> 31 & 0x7FFFFFFF)  # In fewer instructions than `to_keys`.
+    return lax.argmax(rising, logits.ndim - 1, jnp.int32)[..., None]
 
 
 def luckiest(noisy: jax.Array, tokens: jax.Array, n: int) -> jax.Array:

@@ -267,7 +267,7 @@ def test_what_a_gpu_leaves_to_xla(platform):
 
 # A row has a lane, some lanes, a warp or a block, and a thread holds few entries or many.
 SHORT_ROWS = [
-    *((300, n, dtype) for n in (2, 18, 64) for dtype in (F32, BF16)),
+    *((300, n, dtype) for n in (2, 3, 8, 18, 64) for dtype in (F32, BF16)),
     *((10, 200, np.float16), (10, 512, F32), (10, 2047, BF16)),
     *((1500, 257, BF16), (300, 1025, np.float16)),
 ]
@@ -406,6 +406,14 @@ def test_a_cpu_ranks_only_what_the_settings_need(options, ranks):
     traced = jax.jit(functools.partial(jax_topk.sample, **options)).trace(KEY, np.ones((2, 9000)))
     text = traced.lower(lowering_platforms=("cpu",)).as_text()
     assert set(map(int, re.findall(r"@jax_topk_top_k.*-> \(tensor<2x(\d+)x", text))) == ranks
+
+
+@pytest.mark.parametrize(("rows", "n"), [(256, 2**24), (256, 2**24 + 1), (257, 2**31 - 1)])
+def test_narrow_row_numbers_give_the_noise_of_wide_ones(rows, n):
+    narrow = jax.tree.map(lambda word: jnp.broadcast_to(word, rows), noise_source(KEY, (rows,)))
+    wide, tokens = narrow._replace(row=jnp.arange(rows, dtype="u4")), np.array([[0, n - 1]])
+    assert narrow.row.itemsize < 4
+    np.testing.assert_array_equal(gumbel(narrow, n, tokens), gumbel(wide, n, tokens))
 
 
 def test_counters_past_32_bits():

@@ -114,6 +114,9 @@ class HeldRow {
   template <typename Weigh, typename AtLeast>
   JAX_TOPK_DEVICE uint32_t shortest_prefix(uint32_t set, uint32_t best_key, uint64_t target,
                                            bool is_wanted, Weigh weigh, AtLeast at_least) {
+    if constexpr (kEntries <= kMaxEntriesToPair) {
+      if (holders.count == 1) return is_wanted ? short_of(target, set, weigh) : set;
+    }
     uint32_t too_few = 0, enough = set;
     bool is_open = is_wanted;
     const auto is_enough = [&](uint32_t tried, uint32_t worst_key) {
@@ -151,6 +154,21 @@ class HeldRow {
 
  private:
   static constexpr uint32_t kStep = 4;  // Entries that are in use, or are skipped, together.
+  static constexpr int kMaxEntriesToPair = 8;
+
+  // For a row that one thread holds: the entries of `set` that less than `target` is ahead of.
+  template <typename Weigh>
+  JAX_TOPK_DEVICE uint32_t short_of(uint64_t target, uint32_t set, Weigh weigh) const {
+    uint32_t kept = 0;
+    for_each([&](uint32_t entry, uint32_t key) {
+      uint32_t ahead = 0;
+      for_each([&](uint32_t other, uint32_t other_key) {
+        ahead |= uint32_t{other < entry ? other_key <= key : other_key < key} << other;
+      });
+      kept |= uint32_t{static_cast<uint64_t>(weigh(set & ahead)) < target} << entry;
+    });
+    return kept & set;
+  }
 
   JAX_TOPK_DEVICE uint32_t worst_key_of(uint32_t set) {
     uint32_t worst = 0;
