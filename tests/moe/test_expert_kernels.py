@@ -13,7 +13,7 @@ from jax_topk import grouped_matmul, mx
 from jax_topk._core import capability
 from jax_topk._core import triton as runtime
 from jax_topk._core.native import LIBRARIES
-from jax_topk._moe.matmul import reference
+from jax_topk._moe.matmul import reference, tuning
 from tests.support import float_oracle
 from tests.support.expert_cases import LAYERS, MATMULS, Layer, Matmul, wide
 from tests.support.implementations import on_gpu
@@ -227,9 +227,27 @@ def test_float32_products_that_fill_the_chip(sizes, types, transposed):
     check_small_integers("triton", sizes, 1028, 1024, types, transposed)
 
 
+ALWAYS_TURNING = tuning.Tuning(max_unturned_multiplications=0, max_unturned_outer_multiplications=0)
+turning_or_not = pytest.mark.parametrize(
+    "tuned", [ALWAYS_TURNING, tuning.Tuning()], ids=["turned", "low tiles"]
+)
+
+
+@pytest.mark.gpu
+def test_turned_and_low_tiles_give_the_same_bits(monkeypatch):
+    skip_unless_it_multiplies("triton")
+    case = Matmul(sizes=(170, 0, 261), depth=260, width=136)
+    low = training(case, "triton")()
+    monkeypatch.setitem(tuning._TABLE, 90, ALWAYS_TURNING)
+    jax.clear_caches()
+    jax.tree.map(assert_same_bits, training(case, "triton")(), low)
+
+
 @needs_triton
 @pytest.mark.slow
-def test_turning_float32_as_on_hopper(monkeypatch):
+@turning_or_not
+def test_float32_as_on_hopper(monkeypatch, tuned):
+    monkeypatch.setitem(tuning._TABLE, 90, tuned)
     with running_on("triton", "cpu"):
         monkeypatch.setattr("jax_topk._moe.matmul.triton_launch.is_hopper", lambda: True)
         check_small_integers("triton", (70, 0, 61), 68, 44)

@@ -73,20 +73,17 @@ def choose_shape(
     return Shape(height, width, depth, warps, max(1, min(stages, tuned.max_stages)))
 
 
-def _turning(shape: Shape, operands: Sequence[Any], precision: Any) -> Shape:
+def _turning(shape: Shape, operands: Sequence[Any], precision: Any, is_short: bool) -> Shape:
     """For a product that sums over the rows of some operand."""
-    has_vectors = all(
-        not isinstance(x, MXArray) and x.dtype == jnp.float32 and x.shape[-1] % 4 == 0
-        for x in operands
-    )
-    if (
-        is_hopper()
-        and has_vectors
-        and shape.height >= _MIN_WGMMA_HEIGHT
-        and uses_tensor_cores(jnp.float32, precision)
-    ):
-        return shape._replace(turns=True, stages=min(shape.stages, tuning().max_turning_stages))
-    return shape
+    is_float32 = all(not isinstance(x, MXArray) and x.dtype == jnp.float32 for x in operands)
+    takes_wgmma = is_hopper() and shape.height >= _MIN_WGMMA_HEIGHT
+    if not (is_float32 and takes_wgmma and uses_tensor_cores(jnp.float32, precision)):
+        return shape
+    if is_short:
+        return shape._replace(height=_MIN_WGMMA_HEIGHT // 2, warps=4)
+    if any(x.shape[-1] % 4 for x in operands):
+        return shape
+    return shape._replace(turns=True, stages=min(shape.stages, tuning().max_turning_stages))
 
 
 def tiling_of(shape: Shape, down: int, columns: int, dtype: Any, precision: Any) -> Tiling:
@@ -136,7 +133,9 @@ def product(factors: Factors, options: Options) -> Product:
     )
     shape = shape._replace(width=shape.width // count)
     if not options.transposed:
-        shape = _turning(shape, [*factors.rows, *factors.weights], options.precision)
+        work = stack * rows * count * columns * sum(x.shape[-1] for x in factors.rows)
+        is_short = work <= tuning().max_unturned_multiplications
+        shape = _turning(shape, [*factors.rows, *factors.weights], options.precision, is_short)
     tiling = tiling_of(
         shape, max_tiles(groups, rows, shape.height), columns, dtype, options.precision
     )
@@ -194,7 +193,8 @@ def outer(factors: OuterFactors, options: Options) -> jax.Array:
     shape = choose_shape(
         height, width, stack * groups * splits, dtype, options.precision, converts=converts
     )
-    shape = _turning(shape, [left, right], options.precision)
+    is_short = stack * left.shape[1] * height * width <= tuning().max_unturned_outer_multiplications
+    shape = _turning(shape, [left, right], options.precision, is_short)
     tiling = tiling_of(shape, -(-height // shape.height), width, dtype, options.precision)
     programs, rows = stack * groups * splits * tiling.down * tiling.across, left.shape[1]
     bounds, listing = _listed(sizes, rows, programs, lambda one: group_bounds(one, rows))

@@ -45,6 +45,9 @@ class Tuning(NamedTuple):
     max_stages: int = 4
     # One that turns its operands waits for each product, so a second program must fit beside it.
     max_turning_stages: int = 3
+    # Each of its steps is slow, so up to here a low tile that needs no turning finishes sooner.
+    max_unturned_multiplications: int = 2**30
+    max_unturned_outer_multiplications: int = 2**28
     # A tile takes eight warps, not four, from this size on; from half of it if it converts.
     entries_for_eight_warps: int = 128 * 256
     # A matrix's gradient has its sum split where whole sums would take no more tiles than this, and
