@@ -21,7 +21,7 @@ from jax_topk._search.tuning import tuning
 
 _TILE_QUERIES = TILE_KEYS = 128  # It takes twice the queries where that is quicker.
 LINE_SCORES = 32  # Rows of stored scores are whole cache lines.
-_VECTOR_BYTES = 16
+_VECTOR_BYTES, _SECTOR_BYTES = 16, 32
 
 _call = whole_call("jax_topk_scores")
 
@@ -44,12 +44,15 @@ def beats_triton(search: Search, stack: int, chunk: Chunk) -> bool:
     size, tuned = search.keys.bytes_each(), tuning()
     tiles = stack * -(-chunk.queries // _TILE_QUERIES) * -(-chunk.keys // TILE_KEYS)
     use = stack * chunk.queries * chunk.keys / (tiles * _TILE_QUERIES * TILE_KEYS)
+    work = tiles * (size + tuned.tile_end_bytes)
+    is_large = tiles > tuned.multiprocessors and work >= tuned.min_hopper_work
+    # Triton is slow to load vectors that start in the middle of a sector.
+    is_skewed = size % _SECTOR_BYTES != 0 and tiles * use >= tuned.min_skewed_hopper_tiles
     return (
         size % _VECTOR_BYTES == 0
         and size >= tuned.min_hopper_bytes
         and use >= tuned.min_hopper_use
-        and tiles > tuned.multiprocessors
-        and tiles * (size + tuned.tile_end_bytes) >= tuned.min_hopper_work
+        and (is_large or (is_skewed and size >= tuned.min_skewed_hopper_bytes))
     )
 
 

@@ -57,9 +57,11 @@ def _has_few_long_sums(search: Search, takes_pieces: bool) -> bool:
 def _beats_xla(search: Search, options: Options) -> bool:
     """Pieces need bfloat16 to be far quicker than float32. A sum of one term needs no tiles."""
     takes_pieces = not uses_tensor_cores(search.product_type(), options.precision)
+    is_lone = math.prod(search.queries.vectors.shape[1:3]) == 1
+    is_slight = is_lone and search.keys.bytes_each() <= tuning().max_lone_bytes_without_pieces
     return (
         search.keys.vectors.shape[2] > 1
-        and (capability.is_hopper() or not takes_pieces)
+        and (not takes_pieces or (capability.is_hopper() and not is_slight))
         and not _has_few_long_sums(search, takes_pieces)
     )
 

@@ -60,6 +60,8 @@ def _choose_tile(
         return tuned.held_few
     if is_small:
         return tuned.small
+    if has_heads and keys <= tuned.max_keys_for_one_product:
+        return tuned.few_keys_heads
     return tuned.held_heads if has_heads else tuned.held
 
 

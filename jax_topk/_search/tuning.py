@@ -44,6 +44,9 @@ class Tuning(NamedTuple):
     max_held_bytes: int = 256
     held: Tile = Tile(queries=128, keys=128, warps=4, stages=2)
     held_heads: Tile = Tile(queries=256, keys=64, warps=4, stages=3)
+    # With this few keys a program is one product, which only other programs can overlap.
+    max_keys_for_one_product: int = 16
+    few_keys_heads: Tile = Tile(queries=32, keys=16, warps=1, stages=1)
     # With fewer rows of queries than this, the limit is reading the keys.
     min_busy_rows: int = 128
     held_few: Tile = Tile(queries=64, keys=128, warps=4, stages=3)
@@ -76,6 +79,9 @@ class Tuning(NamedTuple):
     # and if it has this much work: for each tile, a key's bytes and so many for the epilogue.
     min_hopper_work: int = 720_000
     tile_end_bytes: int = 1024
+    # Less will do if a key's bytes are an odd multiple of 16.
+    min_skewed_hopper_tiles: int = 80
+    min_skewed_hopper_bytes: int = 1024
     # For each score, it saves the time of moving one byte for every so many of a key's.
     key_bytes_per_byte_saved: int = 1000
 
@@ -112,6 +118,8 @@ class Tuning(NamedTuple):
     min_bytes_to_split_pieces: int = 1024
     max_products_per_byte_to_split: int = 128
     max_vectors_to_split: int = 8192
+    # For a lone query this short, cutting the keys into pieces takes longer than reading them.
+    max_lone_bytes_without_pieces: int = 64
 
 
 _TABLE = {90: Tuning()}  # Measured on an H100 and an H200.

@@ -217,11 +217,13 @@ def kernels_for(lower_for, architecture, case, dtype, **options):
         ((2**20, 1000, 768, None, 1), BF16, ["best"]),
         ((256, 9000, 64, None, 64), "f4", ["keys"]),
         # In one wave, with more stages.
-        ((1500, 1000, 1000, None, 8), BF16, ["keys"]),
+        ((1500, 1000, 1008, None, 8), BF16, ["keys"]),
         ((167, 4704, 648, None, 8), "f4", ["keys"]),
         # Groups pay neither for short rows nor for very many winners.
         ((10**5, 119, 32, None, 2), BF16, ["keys"]),
         ((10**5, 3, 32, None, 2), BF16, ["keys"]),
+        ((10**5, 3, 96, 12, 2), BF16, ["heads"]),
+        ((9000, 16, 128, 128, 2), BF16, ["heads"]),
         ((500, 65536, 32, None, 1200), BF16, ["keys"]),
     ],
     ids=str,
@@ -254,6 +256,13 @@ def test_only_hopper_takes_pieces_by_default(lower_for, architecture):
     assert len(found) == (architecture == 90)
 
 
+@needs_gpu_extra
+@pytest.mark.parametrize(("depth", "kernels"), [(16, 0), (17, 1)])
+def test_a_lone_short_query_takes_no_pieces(lower_for, depth, kernels):
+    found = kernels_for(lower_for, 90, (1, 99, depth, None, 2), "f4", precision="highest")
+    assert len(found) == kernels
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("count", "n", "depth"), [(2**22, 256, 768), (2**16, 8, 8192)])
 def test_many_long_queries_are_not_copied(count, n, depth):
@@ -280,7 +289,10 @@ def test_many_long_queries_are_not_copied(count, n, depth):
         (90001, 119, 24, None, 2),
         (90001, 3, 24, None, 2),
         (90001, 9, 8, None, 3),
-        (1500, 1000, 1000, None, 8),  # In one wave.
+        (9001, 3, 96, 12, 2),
+        (2001, 16, 64, 100, 2),
+        (1500, 1000, 1008, None, 8),  # In one wave.
+        (1500, 1000, 1000, None, 8),
         (167, 4704, 648, None, 7),
         (90001, 1000, 24, None, 1),
         (9001, 1000, 264, None, 1),
