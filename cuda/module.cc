@@ -7,6 +7,7 @@
 #include "ops/mask/handler.h"
 #include "ops/merge/handler.h"
 #include "ops/ranks/handler.h"
+#include "ops/reduce/handler.h"
 #include "ops/route/handler.h"
 #include "ops/top_k/handler.h"
 
@@ -24,6 +25,7 @@ NB_MODULE(_cuda, module) {
                                           {"jax_topk_group_slots", jax_topk::kGroupSlots},
                                           {"jax_topk_route", jax_topk::kRoute},
                                           {"jax_topk_dispatch", jax_topk::kDispatch},
+                                          {"jax_topk_reduce_gradients", jax_topk::kReduceGradients},
 #ifdef JAX_TOPK_WITH_HOPPER
                                           {"jax_topk_grouped_product", jax_topk::kGroupedProduct},
                                           {"jax_topk_grouped_outer", jax_topk::kGroupedOuter},

@@ -52,6 +52,12 @@ JAX_TOPK_DEVICE float float16_to_float(uint16_t bits) {
   return value;
 }
 
+JAX_TOPK_DEVICE uint16_t float_to_float16(float value) {
+  uint16_t bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+
 // Within two units in the last place, and exactly 1 at 0. Results under 2^-126 are 0.
 JAX_TOPK_DEVICE float quick_exp2(float exponent) {
   float power;

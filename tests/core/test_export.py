@@ -25,6 +25,7 @@ from tests.support.programs import (
     check_products,
     check_scores,
     check_selections,
+    check_slopes,
     check_uses,
     cuts,
     divisions,
@@ -221,6 +222,12 @@ def test_saved_grouped_products_still_run(platform):
         skip_unless_it_multiplies("cuda")
     saved = bytearray((SAVED / "products-0.2.0.jaxexport").read_bytes())
     check_products(jax.export.deserialize(saved).call, 12, platform)
+
+
+@platforms
+def test_saved_gradients_of_narrow_rows_still_run(platform):
+    saved = bytearray((SAVED / "slopes-0.2.1.jaxexport").read_bytes())
+    check_slopes(jax.export.deserialize(saved).call, platform)
 
 
 @platforms

@@ -1,5 +1,6 @@
 """The CUDA handlers under XLA's runtime: command buffers, streams and the partitioner."""
 
+import functools
 import gzip
 import inspect
 import json
@@ -58,11 +59,25 @@ def products_in_cuda(rows, sizes):
             ["top_k_mask", "filter_or_draw", "route", "group_slots", "dispatch_rows"],
         ),
         (programs.chances, programs.check_chances, ["sum_pieces", "renormalise"]),
-        (programs.reductions, programs.check_reductions, ["jax_topk_reduce_grouped", "backward"]),
+        (programs.reductions, programs.check_reductions, ["deal_slots", "sum_rows"]),
+        (
+            programs.reductions,
+            functools.partial(programs.check_reductions, width=600),
+            ["jax_topk_reduce_grouped", "backward"],
+        ),
         (programs.products, programs.check_products, ["grouped_product", "grouped_outer"]),
         (products_in_cuda, programs.check_products, ["grouped_product", "grouped_outer"]),
     ],
-    ids=["selections", "merges", "uses", "chances", "reductions", "products", "products in CUDA"],
+    ids=[
+        "selections",
+        "merges",
+        "uses",
+        "chances",
+        "narrow reductions",
+        "reductions",
+        "products",
+        "products in CUDA",
+    ],
 )
 def test_kernels_are_captured_in_command_buffers_and_replayed(program, check, kernels, tmp_path):
     if program in (programs.reductions, programs.products) and jax.__version_info__ < (0, 11):

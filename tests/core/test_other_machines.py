@@ -29,7 +29,7 @@ needs_oldest_ptxas = pytest.mark.skipif(
 )
 
 IN_CUDA = {"top_k", "max_over_ranks", "top_k_mask", "merge", "filter", "draw", "route"}
-IN_CUDA |= {"divide", "log_probs", "dispatch", "group_slots"}
+IN_CUDA |= {"divide", "log_probs", "dispatch", "group_slots", "reduce_gradients"}
 PRODUCTS = {"grouped_product", "grouped_outer"}
 SEARCHES = {"score_keys", "score_heads", "score_members"}
 IN_TRITON = {

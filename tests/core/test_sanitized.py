@@ -6,12 +6,14 @@ import numpy as np
 import pytest
 
 from jax_topk import mx
+from jax_topk._moe.matmul import tuning as matmul_tuning
 from jax_topk._search import chunks
 from jax_topk._search import tuning as search_tuning
 from tests.moe import (
     test_dispatch,
     test_expert_kernels,
     test_group_slots,
+    test_narrow_gradients,
     test_reduce_gradients,
     test_reduce_grouped,
     test_route,
@@ -40,6 +42,7 @@ PATHS = [
     ("whole network", F32, 9001, 62, 61),
     ("screened screened", F32, 5001, 255, 8),
     ("screened screened", F32, 9, 300, 8),
+    ("block resident", F32, 7, 1501, 1210),  # The winners lie on both sides of zero.
     ("block resident", BF16, 140, 3001, 64),
     ("block resident", F32, 134, 17001, 2048),
     ("block resident", F32, 2, 70001, 2048),
@@ -98,7 +101,7 @@ def test_ranks(shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize(
     ("rows", "n", "dtype"),
-    [(8, 18, F32), (8, 301, F32), (8, 300, BF16), (8, 4101, BF16), (8, 20011, F32)],
+    [(8, 7, F32), (8, 18, F32), (8, 301, F32), (8, 300, BF16), (8, 4101, BF16), (8, 20011, F32)],
     ids=str,
 )
 def test_masks_and_samplers(rows, n, dtype):
@@ -179,7 +182,9 @@ def test_a_search_in_chunks(monkeypatch, heads):
 @pytest.mark.gpu
 def test_a_search_of_few_keys():
     skip_unless_it_multiplies("triton")
-    test_top_k_dot.check(Implementation("triton", "gpu"), make_search(131, 3, 24, dtype=BF16), 2)
+    for count, heads in (131, None), (2**15 + 1, 3):
+        operands = make_search(count, 3, 24, heads, dtype=BF16)
+        test_top_k_dot.check(Implementation("triton", "gpu"), operands, 2)
 
 
 @pytest.mark.gpu
@@ -196,6 +201,17 @@ def test_hoppers_scores(monkeypatch, way, count, n, depth):
 def test_slots_that_crowd():
     indices = np.arange(17001, dtype=np.int32)[None] % 9
     test_group_slots.check(functools.partial(test_group_slots.compiled, on_gpu=True), indices, 900)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "shape",
+    [(37, 3, 301, 2), (300_001, 6, 40, 3), (90, 12, 2500, 4, 2), (5, 8, 9, 2500)],
+    ids=["every row", "marked rows", "crowded rows", "beside a sort"],
+)
+def test_gradients_of_narrow_rows(shape):
+    operands = test_narrow_gradients.small_integers(*shape, types=(BF16, F32, BF16))
+    test_narrow_gradients.check(test_narrow_gradients.through_jax, operands)
 
 
 @pytest.mark.gpu
@@ -261,6 +277,8 @@ def test_the_grouped_products(as_if_large, name, case):
 
 
 @pytest.mark.gpu
-def test_float32_on_the_tensor_cores():
+@test_expert_kernels.turning_or_not
+def test_float32_on_the_tensor_cores(monkeypatch, tuned):
     skip_unless_it_multiplies("triton")
+    monkeypatch.setitem(matmul_tuning._TABLE, 90, tuned)
     test_expert_kernels.check_small_integers("triton", (70, 0, 61), 68, 44)

@@ -60,6 +60,7 @@ def everything(scores, counts, key, x, logits, up, down):
         jax_topk.max_over_ranks(scores, axis=0),
         pull_back(y),
         reduce_back(z),
+        jax.grad(lambda x: jax_topk.reduce_grouped(x, slots).sum(dtype="f4"))(x[:, :9]),
         jax_topk.grouped_matmul(x.astype(jnp.float32), up.astype(jnp.float32).mT, sizes),
         jax_topk.grouped_matmul(
             x, mx.quantize(up, fours), sizes, transposed=True, out_type=jnp.float32

@@ -8,6 +8,7 @@ import numpy as np
 from jax_topk import Dispatch, LogProbs
 from jax_topk._moe.dispatch.expert_capacity import spread_out
 from jax_topk._moe.dispatch.primitive import max_chunks
+from jax_topk._moe.reduce.narrow import workspace_bytes
 from jax_topk._moe.route.reference import SCORES
 from tests.support.emulator import Guarded, finished, library, per_row, pointer, shape_of
 from tests.support.inputs import NATIVE_TYPES
@@ -143,3 +144,30 @@ def dispatch(x, experts, num_experts, *, device, capacity=None, expert_capacity=
         *map(pointer, buffers),
     )
     return Dispatch(*finished(library().emulate_dispatch(problem), results)[:5])
+
+
+class _Stacked(ctypes.Structure):
+    _fields_ = (("first", ctypes.c_void_p), ("stride", ctypes.c_int64), ("type", ctypes.c_int32))
+
+
+def reduce_gradients(x, indices, weights, dy, *, device):
+    """Those of x and the weights. Each operand has a first axis for a stack, which may be 1."""
+    operands = [a if a is None else np.ascontiguousarray(a) for a in (x, indices, weights, dy)]
+    stack = max(len(a) for a in operands if a is not None)
+    results = [Guarded((stack, *a.shape[1:]), a.dtype) for a in (x, weights) if a is not None]
+    workspace = Guarded((stack, workspace_bytes(indices[0].size)), np.uint8)
+
+    def stacked(a):
+        if a is None:
+            return _Stacked()
+        return _Stacked(pointer(a), a[0].size * (len(a) > 1), NATIVE_TYPES.index(a.dtype))
+
+    problem = _structure(
+        *map(ctypes.c_uint32, (stack, *x.shape[1:], *indices.shape[1:])),
+        *map(stacked, operands),
+        pointer(results[0].array),
+        pointer(None if weights is None else results[1].array),
+        pointer(workspace.array),
+    )
+    error = library().emulate_reduce_gradients(problem, ctypes.byref(device))
+    return (*finished(error, [*results, workspace])[:-1], None)[:2]

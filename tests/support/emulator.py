@@ -63,7 +63,7 @@ def library():
         subprocess.run(["make", "-s", "-j4", "-C", ROOT / "tests/support/native"], check=True)
     loaded = ctypes.CDLL(build / "libemulator.so")
     kernels = "top_k", "max_over_ranks", "group_slots", "top_k_mask", "logits", "route", "dispatch"
-    kernels += "merge", "log_probs"
+    kernels += "merge", "log_probs", "reduce_gradients"
     for name in ("describe_plan", *(f"emulate_{kernel}" for kernel in kernels)):
         getattr(loaded, name).restype = ctypes.c_char_p
     return loaded

@@ -147,12 +147,25 @@ def reductions(x, indices):
     return y, pull_back(y)[0]
 
 
-def check_reductions(function, rows, platform, seed=0):
-    x = make_rows("few values", (8, 40), seed=seed)
+def check_reductions(function, rows, platform, seed=0, width=40):
+    x = make_rows("few values", (8, width), seed=seed)
     indices = np.random.default_rng(seed).integers(0, 8, (rows, 2), np.int32)
     counts = (indices[..., None] == np.arange(8)).sum(1).astype("f4")
     got = function(*jax.device_put((x, indices), jax.devices(platform)[0]))
     jax.tree.map(oracle.assert_same_bits, got, (counts @ x, counts.T @ counts @ x))
+
+
+def slopes(x, indices, weights, dy):
+    return jax.vjp(lambda x, w: jax_topk.reduce_grouped(x, indices, w), x, weights)[1](dy)
+
+
+def check_slopes(function, platform):
+    x, weights, dy = (make_rows("few values", shape) for shape in ((8, 5), (700, 2), (700, 5)))
+    indices = np.random.default_rng(0).integers(-1, 9, (700, 2), np.int32)
+    names = (indices[..., None] == np.arange(8)).astype("f4")
+    want = np.einsum("tkm,tk,tn->mn", names, weights, dy), np.einsum("tkm,mn,tn->tk", names, x, dy)
+    got = function(*jax.device_put((x, indices, weights, dy), jax.devices(platform)[0]))
+    jax.tree.map(np.testing.assert_array_equal, got, want)
 
 
 def products(rows, sizes, implementation=None):

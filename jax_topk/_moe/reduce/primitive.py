@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jax_topk._core.choice import native_kernel
 from jax_topk._core.no_derivative import no_derivative
 from jax_topk._core.operation import Operation, Target
 from jax_topk._core.stacked import over_stack, stack_size, stacked
 from jax_topk._core.triton import triton_kernel
-from jax_topk._moe.reduce import reference
+from jax_topk._moe.reduce import narrow, reference
 from jax_topk._moe.reduce.flexpoint import FlexFormat
 from jax_topk._moe.reduce.fused import why_no_kernel
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
@@ -88,9 +89,30 @@ def _backward_beats_xla(arrays: tuple[Operands, jax.Array], _: BackwardOptions) 
     return arrays[0].indices is not None or arrays[0].x.shape[1] <= XLA_UNROLL
 
 
+def _narrow_backward(arrays: tuple[Operands, jax.Array], options: BackwardOptions) -> Gradients:
+    wanted = options.wanted
+    if not wanted.x or narrow.sums_rows_sooner(arrays[0]):
+        return narrow.backward(*arrays, wanted)
+    for_x = options._replace(wanted=wanted._replace(weights=False))
+    dx = over_stack(lambda one: backward_p(one, for_x).x, arrays)
+    return narrow.backward(*arrays, wanted._replace(x=False))._replace(x=dx)
+
+
+def _is_narrow(arrays: tuple[Operands, jax.Array], options: BackwardOptions) -> bool:
+    has_work = options.wanted.weights or narrow.sums_rows_sooner(arrays[0])
+    return has_work and narrow.is_narrow(arrays[0])
+
+
 backward_p = Operation(
     "jax_topk_reduce_grouped_backward",
     stacked(_backward, lowered=_backward_in_xla),
+    native_kernel(
+        None,
+        _narrow_backward,
+        lambda arrays, own: narrow.why_unsuitable(arrays[0], arrays[1], own.forward),
+        _is_narrow,
+        takes_empty=False,
+    ),
     triton_kernel(
         _backward_in_triton,
         lambda arrays, own: why_unsuitable(arrays[0], own.forward),

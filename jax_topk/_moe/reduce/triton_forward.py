@@ -1,6 +1,7 @@
 """reduce_grouped as one Triton kernel. A program makes one tile of the result."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
@@ -195,7 +196,11 @@ def _warp_entries(source: Source, stack: int, out: Storage) -> int:
     full = _full_warp_entries(source)
     if source.x.has_scales or out.has_scales:  # A block's threads would have to exchange values.
         return full
-    spread = ceil_power_of_two(max(_entries(source, stack) // tuning().min_warps, 1))
+    columns, vector, tuned = source.x.columns, 128 // source.x.bits, tuning()
+    if source.has_indices and columns <= tuned.max_columns_for_one_load and columns % vector:
+        each = max(math.gcd(columns, vector), tuned.min_narrow_entries, source.reduction)
+        full = min(full, 32 * each)
+    spread = ceil_power_of_two(max(_entries(source, stack) // tuned.min_warps, 1))
     return min(full, max(spread, 32 * source.reduction))
 
 

@@ -25,6 +25,10 @@ class Tuning(NamedTuple):
     small_registers: int = 128
     # A thread takes several vectors until it has this many loads. More hide more latency.
     min_thread_loads: int = 4
+    # Where it gathers rows this narrow that are not whole vectors, each load needs an index and a
+    # weight of its own. So it takes what one load brings, or so many entries.
+    max_columns_for_one_load: int = 31
+    min_narrow_entries: int = 2
     # With fewer warps than this, it goes in one thread's instructions. So threads take less.
     min_warps: int = 2048
     # With fewer programs than this, smaller tiles fill the chip better.
@@ -35,6 +39,15 @@ class Tuning(NamedTuple):
     # Where rows are read again and again. A wider strip of x would not stay in the L2 cache.
     min_repeats_for_strips: int = 2
     strip_width: int = 256
+
+    # The backward pass of rows up to this long is CUDA's. Large problems pay for that with a
+    # second read of x, since the weights' gradient must come the same way at every size.
+    max_narrow_columns: int = 511
+    # It leaves the gradient of x to the sort if rows have more slots than this on average,
+    max_unsorted_slots_per_row: int = 4096
+    # or if there are this many terms past the first few columns. Those cost what sorting would.
+    max_unsorted_terms: int = 2**20
+    columns_for_a_sort: int = 24
 
     # A warp's tile of the backward pass. A wider one reads the slots less often, but takes more
     # registers.

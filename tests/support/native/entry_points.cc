@@ -6,6 +6,7 @@
 #include "ops/mask/mask.h"
 #include "ops/merge/merge.h"
 #include "ops/ranks/ranks.h"
+#include "ops/reduce/reduce.h"
 #include "ops/route/route.h"
 #include "ops/top_k/plan.cuh"
 #include "select/strata.h"
@@ -213,6 +214,12 @@ const char* emulate_route(const RouteSettings* settings, const DeviceLimits* dev
 const char* emulate_dispatch(const DispatchProblem* problem) {
   Stream stream(48 << 10, nullptr, nullptr);
   launch_dispatch(stream, *problem, {2, 48 << 10, 1});
+  return stream.error();
+}
+
+const char* emulate_reduce_gradients(const ReduceProblem* problem, const DeviceLimits* device) {
+  Stream stream(device->shared_bytes, nullptr, nullptr);
+  launch_reduce_gradients(stream, *problem, *device);
   return stream.error();
 }
 

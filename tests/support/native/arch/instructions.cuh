@@ -90,6 +90,7 @@ inline float __fmaf_ru(float a, float b, float c) {
   return is_low ? std::nextafter(nearest, INFINITY) : nearest;
 }
 inline uint64_t __float2ull_rn(float value) { return std::llrint(value); }
+inline int64_t __float2ll_rn(float value) { return std::llrint(value); }
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __ffs(uint32_t bits) { return __builtin_ffs(bits); }
 inline int __clz(uint32_t bits) { return bits ? __builtin_clz(bits) : 32; }
@@ -149,6 +150,12 @@ inline float float16_to_float(uint16_t bits) {
       exponent == 31 ? (mantissa ? NAN : INFINITY)
                      : std::ldexp(mantissa + (exponent ? 1024 : 0), std::max(exponent, 1) - 25);
   return bits >> 15 ? -magnitude : magnitude;
+}
+inline uint16_t float_to_float16(float value) {
+  const uint32_t sign = std::signbit(value) << 15;
+  if (!(std::abs(value) < 65520)) return sign | (value != value ? 0x7FFF : 0x7C00);
+  const int exponent = std::ilogb(std::max(std::abs(value), 0x1p-14f));
+  return sign | (((exponent + 14) << 10) + std::lrint(std::ldexp(std::abs(value), 10 - exponent)));
 }
 // The C library's neither passes over a signalling NaN nor prefers +0 to -0, as a GPU's does.
 inline float fmaxf(float a, float b) {
