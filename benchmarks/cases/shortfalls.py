@@ -3,9 +3,6 @@
 import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-
 import jax_topk
 from benchmarks import plain
 from benchmarks.case import Case, Run, beside_plain, normal
@@ -27,57 +24,35 @@ def _wide_by_index(rows: int, n: int, k: int) -> Case:
     )
 
 
-def _float32_product(rows: int, width: int, columns: int, groups: int) -> Case:
-    return beside_plain(
-        f"`grouped_matmul`, {rows} × {width} by {groups} of {width} × {columns}, float32",
-        jax_topk.grouped_matmul,
-        jax.lax.ragged_dot,
-        lambda: (
-            normal(rows, width),
-            normal(groups, width, columns),
-            jnp.full(groups, rows // groups),
-        ),
-    )
-
-
 def _one_token(count: int, width: int, hidden: int) -> Case:
     label = f"a layer with gradients, 1 token, {count} experts of {width} × {hidden}"
     return experts.training_step(experts.Shape(1, count, 1, width, hidden))._replace(label=label)
 
 
-def _search(count: int, n: int, width: int, k: int, heads: int = 0, precision: Any = None) -> Case:
+def _search(count: int, n: int, width: int, k: int) -> Case:
     def arguments() -> tuple[Any, ...]:
-        lead, dtype = (count, heads) if heads else (count,), "float32" if precision else "bfloat16"
-        queries, keys = normal(*lead, width, dtype=dtype), normal(n, width, dtype=dtype, seed=1)
-        return queries, keys, normal(*lead) if heads else None
-
-    def ours(queries: Any, keys: Any, weights: Any) -> Any:
-        return jax_topk.top_k_dot(queries, keys, k, head_weights=weights, precision=precision)
+        return normal(count, width, dtype="bfloat16"), normal(n, width, dtype="bfloat16", seed=1)
 
     def ending_in(top_k: Any) -> Run:
-        score = functools.partial(plain.dot_scores, precision=precision)
-        return Run(lambda *given: top_k(score(*given), k), arguments)
+        return Run(
+            lambda *both: top_k(plain.dot_scores(both[0], both[1], None, None), k), arguments
+        )
 
-    notes = f", {heads} heads" * bool(heads)
-    notes += f", float32 at the {precision} precision" * bool(precision)
     runs = {
         "plain": ending_in(plain.top_k),
         "unfused": ending_in(jax_topk.top_k),
-        "ours": Run(ours, arguments),
+        "ours": Run(functools.partial(jax_topk.top_k_dot, k=k), arguments),
     }
-    return Case(f"{count} × {n} × {width}, k = {k}{notes}", runs)
+    return Case(f"{count} × {n} × {width}, k = {k}", runs)
 
 
 CASES = {
-    "narrow-gradient": _narrow_gradient(65536, 8, 2, 524288),
-    "narrow-sums": reductions.combine(581_281, 8, 3, rows=16),
+    "many-narrow-slots": _narrow_gradient(2**19, 8, 2, 2**22),
+    "long-groups": reductions.combine(63, 164_774, 3, rows=9),
     "only-min-p": sampling.call("filter_logits", 500_000, 48, min_p=0.05),
     "wide-by-index": _wide_by_index(100, 1000, 300),
     "only-temperature": sampling.call("filter_logits", 2, 10**6, temperature=0.7),
-    "rows-of-two": sampling.call("filter_logits", 15_000_000, 2, top_p=0.99),
-    "flat-logits": sampling.call("sample", 4, 1572864, temperature=100),
-    "few-ranks": selections.ranks(3, 58, 31, dtype="bfloat16", axis=1),
-    "float32-product": _float32_product(384, 384, 3680, 2),
+    "one-long-row": sampling.call("filter_logits", 1, 2 * 10**6, top_k=666_666),
     "small-layer": _one_token(48, 4, 96),
 }
 
@@ -92,8 +67,6 @@ CPU_CASES = {
 
 SEARCHES = {
     "middling": _search(1500, 1000, 1000, 8),
-    "odd-count": _search(4197, 1499, 3072, 1210),
-    "short-keys": _search(1, 2**23, 8, 49, precision="highest"),
-    "few-keys": _search(58254, 3, 96, 2, heads=12),
-    "many-heads": _search(8192, 4, 96, 2, heads=24),
+    "uneven-waves": _search(2304, 2048, 1024, 8),
+    "short-keys": _search(1, 2**22, 16, 49),
 }

@@ -1,5 +1,6 @@
 """filter_logits and sample, as operations on logits, a Request and, to sample, a NoiseSource."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -130,6 +131,16 @@ def _sample_in_xla(
     )
 
 
+def _loads_a_gpu_unevenly(operands: Any) -> bool:
+    """With no filter, a draw from flat logits takes as long as the busiest multiprocessor does."""
+    *batch, n = full_type(*jax.tree.leaves(operands)).shape
+    rows, row_blocks = math.prod(batch), -(-n // tuning.DRAWN_ENTRIES_PER_BLOCK)
+    if not isinstance(rows, int) or rows * n > tuning.MAX_UNEVEN_ENTRIES_FOR_XLA:
+        return False
+    waves = rows * row_blocks / tuning.MULTIPROCESSORS
+    return row_blocks > tuning.MAX_EVEN_CLUSTER or waves < tuning.MIN_EVEN_LOAD * math.ceil(waves)
+
+
 def _sample_beats_xla(operands: Any, options: Options) -> bool:
     if options.max_k is not None:
         return options.max_k != 1
@@ -141,7 +152,8 @@ def _sample_beats_xla(operands: Any, options: Options) -> bool:
         are_few = has_rows_up_to(operands, tuning.MAX_FEW_ROWS)
         return is_long and not is_small and not (is_giant and are_few)
     few = max(tuning.MAX_FEW_ROWS, tuning.MAX_UNFILTERED_ENTRIES_FOR_XLA // n)
-    return n >= tuning.MIN_UNFILTERED_ROW_FOR_KERNEL and not has_rows_up_to(operands, few)
+    is_small = n < tuning.MIN_UNFILTERED_ROW_FOR_KERNEL or has_rows_up_to(operands, few)
+    return not (is_small or _loads_a_gpu_unevenly(operands))
 
 
 _call_filter = partitionable_call("jax_topk_filter")

@@ -30,6 +30,13 @@ MIN_GIANT_UNFILTERED_ROW = 2**20 + 1
 # fixed costs only with rows this long, and more entries than this.
 MIN_UNFILTERED_ROW_FOR_KERNEL = 2**14
 MAX_UNFILTERED_ENTRIES_FOR_XLA = 2**22
+# Up to this many, its blocks must also fill this part of their waves, in clusters that are small
+# enough to spread evenly. The last two numbers follow cuda/ops/logits/logits.h on an H100.
+MAX_UNEVEN_ENTRIES_FOR_XLA = 20 << 20
+MIN_EVEN_LOAD = 0.8
+MAX_EVEN_CLUSTER = 2
+DRAWN_ENTRIES_PER_BLOCK = 14 * 5461
+MULTIPROCESSORS = 132
 # With min_p alone, it skips nearly all of that.
 MAX_MIN_P_ENTRIES_FOR_XLA = 2**21
 

@@ -181,7 +181,7 @@ def test_a_weights_gradient_is_the_same_where_the_slots_are_sorted(monkeypatch):
     x, indices, weights, dy = operands = small_integers(50, 37, 300, 4)
     rough = x * F32.type(0.1), indices, weights, dy * F32.type(0.7)
     unsorted = through_jax(*rough)[1]
-    monkeypatch.setitem(tuning._TABLE, 90, tuning.Tuning(max_unsorted_terms=0))
+    monkeypatch.setitem(tuning._TABLE, 90, tuning.Tuning(max_unsorted_slots_per_row=0))
     assert_same_bits(through_jax(*rough)[1], unsorted)
     check(through_jax, operands)
 
@@ -206,3 +206,15 @@ def test_what_the_kernel_takes(lower_for, rows, columns, tokens, options, calls)
     operands = np.ones((rows, columns), F32), np.ones((tokens, 2), F32)
     text = lower_for(90, jax.grad(loss, (0, 1)), *operands).as_text()
     assert sorted(re.findall(r"custom_call @jax_topk_(\w+)", text)) == calls
+
+
+@pytest.mark.skipif(bool(MISSING), reason=str(MISSING))
+@pytest.mark.parametrize(("stack", "tokens"), [(1, 4), (2**14, 4), (1, 2**24)])
+def test_a_weights_gradient_takes_the_kernel_at_any_batch_size(lower_for, stack, tokens):
+    def loss(weights, indices, x):
+        return reduce_grouped(x, indices, weights).sum()
+
+    types = [jax.ShapeDtypeStruct((stack, tokens, 2), dtype) for dtype in ("f4", "i4")]
+    types.append(jax.ShapeDtypeStruct((2**16, 500), "f4"))
+    program = lower_for(90, jax.vmap(jax.grad(loss), (0, 0, None)), *types)
+    assert "custom_call @jax_topk_reduce_gradients" in program.as_text()

@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_topk
+from jax_topk._core.native import LIBRARIES
 from jax_topk._sampling import primitive
 from jax_topk._sampling.noise import _high_word_of_product, gumbel, noise_source
 from tests.support import emulated_operations, emulator
@@ -263,6 +264,16 @@ def test_what_a_gpu_leaves_to_xla(platform):
         logits, zero = np.array([[1, 1 + 1e-12], [1e300, 1e301]]), np.zeros(2)
         tokens = Implementation(None, platform).run("sample", KEY, logits, temperature=zero)
     assert tokens.tolist() == [1, 1]
+
+
+@pytest.mark.skipif(bool(LIBRARIES["cuda"].problem), reason=str(LIBRARIES["cuda"].problem))
+@pytest.mark.parametrize(
+    ("rows", "n", "is_used"),
+    [(64, 151936, True), (80, 151936, False), (64, 262144, False), (140, 262144, True)],
+)
+def test_the_kernel_takes_an_unfiltered_draw_that_fills_the_chip(lower_for, rows, n, is_used):
+    program = lower_for(90, jax_topk.sample, KEY, jax.ShapeDtypeStruct((rows, n), F32))
+    assert ("custom_call @jax_topk_draw" in program.as_text()) == is_used
 
 
 # A row has a lane, some lanes, a warp or a block, and a thread holds few entries or many.

@@ -16,10 +16,10 @@ from jax_topk._moe.reduce.problem import Gradients, Operands, Options
 from jax_topk._moe.reduce.tuning import tuning
 from jax_topk.mx._array import MXArray
 
-# As in cuda/ops/reduce/reduce.h.
+# As in cuda/ops/reduce.
 _MAX_SUMMED_SLOTS, _MAX_SUMMED_ROWS = 2**20, 2**26
-_TILE_SLOTS, _SLOT_BYTES = 1024, 20
-_MAX_BLOCKS = 2**31 - 1
+_TILE_SLOTS, _SLOT_BYTES, _BLOCK_COLUMNS = 1024, 20, 4
+_MAX_COUNT = 2**31 - 1
 
 _call = whole_call("jax_topk_reduce_gradients")
 
@@ -36,13 +36,9 @@ def why_unsuitable(operands: Operands, dy: jax.Array, options: Options) -> str |
         return "it takes no activation and no splits"
     if any(array.dtype not in WIDE_TYPES for array in (x, weights, dy) if array is not None):
         return "it takes float32, bfloat16 and float16"
-    blocks = (
-        stack_size((operands, dy))
-        * (math.prod(indices.shape[1:]) + x.shape[2])
-        * -(-x.shape[3] // 4)
-    )
-    if not isinstance(blocks, int) or 2 * blocks > _MAX_BLOCKS:
-        return "it takes fixed shapes, whose blocks a grid holds"
+    slots = stack_size((operands, dy)) * math.prod(indices.shape[1:])
+    if not isinstance(slots * x.size, int) or slots > _MAX_COUNT:
+        return f"it takes fixed shapes, and up to {_MAX_COUNT} slots in all"
     return None
 
 
@@ -51,14 +47,16 @@ def is_narrow(operands: Operands) -> bool:
     return operands.x.shape[-1] <= tuning().max_narrow_columns
 
 
-def sums_rows_sooner(operands: Operands) -> bool:
+def sums_rows_sooner(operands: Operands, dy: jax.Array) -> bool:
     """One block takes all the slots of a row, and the sort does not mind how they crowd."""
     (rows, columns), tuned = operands.x.shape[-2:], tuning()
     slots = operands.output_rows() * operands.slots_per_row()
+    most_blocks = stack_size((operands, dy)) * (slots + rows) * -(-columns // _BLOCK_COLUMNS)
     return (
         slots <= min(_MAX_SUMMED_SLOTS, tuned.max_unsorted_slots_per_row * rows)
         and slots * (columns - tuned.columns_for_a_sort) <= tuned.max_unsorted_terms
         and rows <= _MAX_SUMMED_ROWS
+        and 2 * most_blocks <= _MAX_COUNT
     )
 
 

@@ -91,7 +91,7 @@ def _backward_beats_xla(arrays: tuple[Operands, jax.Array], _: BackwardOptions) 
 
 def _narrow_backward(arrays: tuple[Operands, jax.Array], options: BackwardOptions) -> Gradients:
     wanted = options.wanted
-    if not wanted.x or narrow.sums_rows_sooner(arrays[0]):
+    if not wanted.x or narrow.sums_rows_sooner(*arrays):
         return narrow.backward(*arrays, wanted)
     for_x = options._replace(wanted=wanted._replace(weights=False))
     dx = over_stack(lambda one: backward_p(one, for_x).x, arrays)
@@ -99,7 +99,7 @@ def _narrow_backward(arrays: tuple[Operands, jax.Array], options: BackwardOption
 
 
 def _is_narrow(arrays: tuple[Operands, jax.Array], options: BackwardOptions) -> bool:
-    has_work = options.wanted.weights or narrow.sums_rows_sooner(arrays[0])
+    has_work = options.wanted.weights or narrow.sums_rows_sooner(*arrays)
     return has_work and narrow.is_narrow(arrays[0])
 
 
