@@ -1,6 +1,7 @@
 // merge_top_k: a thread sorts the best entries of both selections.
 #include "merge.h"
 
+#include "abreast.h"
 #include "select.h"
 #include "tuning.h"
 
@@ -29,6 +30,7 @@ void merge_row(const MergeProblem problem, int64_t row, KeyIndex* items) {
 
 void cpu_merge(const MergeProblem& problem, const Workers& workers) {
   const TopKProblem& shape = problem.result;
+  if (goes_abreast(shape)) return merge_abreast(problem, workers);
   workers.for_each_row(shape.rows, kSortingCost * shape.n, [&](int64_t first, int64_t end) {
     KeyIndex on_stack[kMaxMergedWithoutWorkspace];
     with_element_bits(shape.element_bytes, [&](auto bits) {

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "abreast.h"
 #include "select.h"
 #include "tuning.h"
 
@@ -74,6 +75,7 @@ void select_split_rows(const TopKProblem& problem, const Workers& workers, int64
 
 template <typename Bits>
 void select_rows(const TopKProblem& problem, const Workers& workers) {
+  if (goes_abreast(problem)) return select_abreast(problem, workers);
   const int64_t parts = std::min({workers.threads / problem.rows, problem.n / kPartEntries,
                                   workspace_items(problem) / problem.k});
   if (parts > 1 && problem.k <= kMaxKOnStack) {

@@ -43,7 +43,14 @@ def check(implementation, pairs, k, mode="largest"):
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @pytest.mark.parametrize(
     ("rows", "widths"),
-    [(99, (1, 2)), (5, (64, 64)), (5, (128, 1)), (3, (1024, 1025)), (2, (300, 20000))],
+    [
+        (99, (1, 2)),
+        (45, (24, 40)),
+        (5, (64, 64)),
+        (5, (128, 1)),
+        (3, (1024, 1025)),
+        (2, (300, 20000)),
+    ],
     ids=str,
 )
 def test_the_merging_kernels(implementation, dtype, rows, widths):

@@ -81,6 +81,17 @@ def test_lengths_around_k(implementation):
 
 
 @through_jax
+@pytest.mark.parametrize("dtype", [F32, BF16, NATIVE_TYPES[3]], ids=str)
+@pytest.mark.parametrize(("rows", "n", "k"), [(2001, 3, 2), (33, 13, 13), (301, 64, 32)])
+def test_many_short_rows(implementation, dtype, rows, n, k):
+    starts, lengths = np.random.default_rng(0).integers(-2, n + 2, (2, rows), np.int32)
+    for kind, mode in ("bits", "largest"), ("extremes", "smallest"):
+        x = make_rows(kind, (rows, n), dtype)
+        implementation.check(x, k, mode=mode)
+        implementation.check(x, k, mode=mode, starts=starts, lengths=lengths)
+
+
+@through_jax
 @pytest.mark.parametrize(
     ("shape", "k", "lengths"),
     [((3, 5), 0, None), ((0, 5), 2, None), ((3, 0), 0, None), ((3, 5), 9, 4), ((3, 0), 2, 1)],

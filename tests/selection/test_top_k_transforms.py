@@ -37,11 +37,12 @@ def test_vmap_over_any_operand(implementation, in_axes):
 
 
 @through_jax
-def test_nested_vmap(implementation):
-    x, starts = make_rows("bits", (4, 20)), np.array([0, 7, 18], np.int32)
+@pytest.mark.parametrize("rows", [4, 25])
+def test_nested_vmap(implementation, rows):
+    x, starts = make_rows("bits", (rows, 20)), np.array([0, 7, 18], np.int32)
     inner = jax.vmap(lambda x, start: bound(implementation)(x, starts=start), (None, 0))
     got = jax.vmap(inner, (0, None))(implementation.put(x), starts)
-    want = oracle.top_k(np.broadcast_to(x[:, None], (4, 3, 20)), 5, starts=starts)
+    want = oracle.top_k(np.broadcast_to(x[:, None], (rows, 3, 20)), 5, starts=starts)
     jax.tree.map(oracle.assert_same_bits, got, want)
 
 

@@ -1,0 +1,153 @@
+// Each row has a lane, and every entry is inserted among the best of its lane with no branch.
+#include "abreast.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "vectorised.h"
+
+namespace jax_topk {
+namespace {
+
+template <typename Value>
+using Lanes = Value[kLanes];
+
+// The best k items of each lane, in order.
+class BestItems {
+ public:
+  explicit BestItems(int k) : k_(k) {}
+
+  // It overwrites `items`.
+  void insert(Lanes<KeyIndex>& items) {
+    for (int place = 0; place < filled_; ++place) {
+#pragma omp simd
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const KeyIndex item = items[lane], other = best_[place][lane];
+        best_[place][lane] = min(item, other);
+        items[lane] = max(item, other);
+      }
+    }
+    if (filled_ < k_) std::copy_n(items, kLanes, best_[filled_++]);
+  }
+
+  void order_by_index() {
+    for (int place = 0, count = std::exchange(filled_, 0); place < count; ++place) {
+      Lanes<KeyIndex> items;
+      std::transform(best_[place], best_[place] + kLanes, items, swap_halves);
+      insert(items);
+    }
+    for (int place = 0; place < filled_; ++place) {
+      for (KeyIndex& item : best_[place]) item = swap_halves(item);
+    }
+  }
+
+  // Writes the first `count` lanes to the rows from `first` on.
+  template <typename Bits>
+  void write(const TopKProblem& result, int64_t first, int count) {
+    for (; filled_ < k_; ++filled_) std::fill_n(best_[filled_], kLanes, kWorstItem);
+    for (int place = 0; place < k_; ++place) {
+      Lanes<uint32_t> bits;
+#pragma omp simd
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const KeyIndex item = best_[place][lane];
+        const uint32_t own = result.codec.bits<Bits>(key_of(item));
+        bits[lane] = item == kWorstItem ? result.codec.padding : own;
+      }
+      for (int lane = 0; lane < count; ++lane) {
+        result.write<Bits>((first + lane) * k_ + place, bits[lane], index_of(best_[place][lane]));
+      }
+    }
+  }
+
+ private:
+  const int k_;
+  int filled_ = 0;
+  alignas(64) Lanes<KeyIndex> best_[kMaxKInALane];
+};
+
+// Lanes past `count` repeat the last row, and are not written. The problem is a copy, which no
+// store can alias.
+template <typename Bits>
+void select_lanes(const TopKProblem problem, int64_t first, int count) {
+  Lanes<const Bits*> rows;
+  Lanes<uint32_t> begins, lengths;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    const int64_t row = first + min(lane, count - 1);
+    const Window window = problem.window(row);
+    rows[lane] = problem.entries<Bits>(row, {0, problem.n});
+    begins[lane] = window.begin, lengths[lane] = window.length;
+  }
+  BestItems best(problem.k);
+  for (int32_t column = 0; column < problem.n; ++column) {
+    Lanes<uint32_t> bits;
+    for (int lane = 0; lane < kLanes; ++lane) bits[lane] = rows[lane][column];
+    Lanes<KeyIndex> items;
+#pragma omp simd
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const KeyIndex item = make_item(problem.codec.key<Bits>(bits[lane]), column);
+      items[lane] = column - begins[lane] < lengths[lane] ? item : kWorstItem;
+    }
+    best.insert(items);
+  }
+  if (!problem.sorted) best.order_by_index();
+  best.write<Bits>(problem, first, count);
+}
+
+template <typename Bits>
+void select_lanes(const MergeProblem problem, int64_t first, int count) {
+  BestItems best(problem.result.k);
+  for (const Selection& selection : {problem.a, problem.b}) {
+    Lanes<int64_t> rows;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      rows[lane] = (first + min(lane, count - 1)) * selection.width;
+    }
+    for (int32_t column = 0; column < selection.width; ++column) {
+      Lanes<uint32_t> bits;
+      Lanes<int32_t> indices;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        bits[lane] = static_cast<const Bits*>(selection.values)[rows[lane] + column];
+        indices[lane] = selection.indices[rows[lane] + column];
+      }
+      Lanes<KeyIndex> items;
+#pragma omp simd
+      for (int lane = 0; lane < kLanes; ++lane) {
+        const KeyIndex item = make_item(problem.result.codec.key<Bits>(bits[lane]), indices[lane]);
+        items[lane] = indices[lane] < 0 ? kWorstItem : item;
+      }
+      best.insert(items);
+    }
+  }
+  best.write<Bits>(problem.result, first, count);
+}
+
+template <typename Problem>
+JAX_TOPK_VECTORISED void select_stretch(const Problem& problem, int element_bytes, int64_t first,
+                                        int64_t end) {
+  with_element_bits(element_bytes, [&](auto bits) {
+    for (; first < end; first += kLanes) {
+      select_lanes<decltype(bits)>(problem, first, min<int64_t>(kLanes, end - first));
+    }
+  });
+}
+
+// No task but the last leaves a lane empty.
+template <typename Problem>
+void share_rows(const Problem& problem, const TopKShape& shape, const Workers& workers) {
+  const int64_t cost = kLanes * (shape.n + kSortingCost * shape.k);
+  workers.for_each_row(
+      ceil_div<int64_t>(shape.rows, kLanes), cost, [&](int64_t first, int64_t end) {
+        select_stretch(problem, shape.element_bytes, first * kLanes, min(end * kLanes, shape.rows));
+      });
+}
+
+}  // namespace
+
+void select_abreast(const TopKProblem& problem, const Workers& workers) {
+  share_rows(problem, problem, workers);
+}
+
+void merge_abreast(const MergeProblem& problem, const Workers& workers) {
+  share_rows(problem, problem.result, workers);
+}
+
+}  // namespace jax_topk
