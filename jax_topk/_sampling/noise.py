@@ -12,6 +12,7 @@ from jax import lax
 from jax_topk._core.bits import bit_width
 
 _MAX_CONSTANT_ROWS = 4096  # As a constant, their numbers need no launch.
+_ROWS_ABREAST = 128
 
 
 class NoiseSource(NamedTuple):
@@ -104,3 +105,19 @@ def gumbel(source: NoiseSource, n: int, tokens: jax.Array) -> jax.Array:
         return -jnp.log(-jnp.log(jnp.maximum(uniform, jnp.finfo(jnp.float32).tiny)))
     finer = uniform + 2.0**-23 * _uniform(source, n, tokens, source.rows) + 2.0**-47
     return -jnp.log(-jnp.log1p(-jnp.where(uniform < 0.5, finer, uniform)))
+
+
+def gumbel_abreast(source: NoiseSource, n: int) -> jax.Array:
+    """Every token's noise. On a CPU, XLA fills no vector from one short row, so rows are lanes."""
+    batch = lax.broadcast_shapes(*(x.shape for x in jax.tree.leaves(source)))
+    rows = math.prod(batch)
+
+    def in_lanes(x: jax.Array) -> jax.Array:
+        if x.size == 1:
+            return x.reshape(1, 1, 1)
+        padded = jnp.pad(jnp.broadcast_to(x, batch).ravel(), (0, -rows % _ROWS_ABREAST))
+        return padded.reshape(-1, 1, _ROWS_ABREAST)
+
+    tokens = lax.broadcasted_iota(jnp.int32, (1, n, 1, 1), 1)
+    noise = lax.optimization_barrier(gumbel(jax.tree.map(in_lanes, source), n, tokens))
+    return noise.swapaxes(1, 2).reshape(-1, n)[:rows].reshape(*batch, n)

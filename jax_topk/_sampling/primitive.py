@@ -12,6 +12,7 @@ from jax_topk._core.bits import to_bits
 from jax_topk._core.choice import Kernel, inner_implementation, native_kernel, why_too_wide
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.operation import Operation, Target
+from jax_topk._core.placement import spec_of
 from jax_topk._core.primitive import Rule
 from jax_topk._core.rows import rows_like
 from jax_topk._core.rowwise import full_type, has_rows_up_to, over_shared_axes, rowwise, unshared
@@ -21,6 +22,7 @@ from jax_topk._sampling.reference import (
     best_token,
     divide,
     draw,
+    draw_abreast,
     draw_from_ranking,
     draw_unfiltered,
     draw_with_min_p,
@@ -89,6 +91,12 @@ def _filter_in_xla(
     return in_lowest_tier(needed, ranking.tiers, filtered)
 
 
+def _goes_abreast(logits: jax.Array, target: Target) -> bool:
+    """That regroups the rows, so they must be on one device and of a known number."""
+    is_whole = not target.is_split and not any(spec_of(logits)) and isinstance(logits.size, int)
+    return is_whole and logits.shape[-1] <= tuning.MAX_CPU_ROW_DRAWN_ABREAST
+
+
 def _sample_in_xla(
     logits: jax.Array, settings: Sequence[jax.Array], ranking: _Ranking
 ) -> jax.Array:
@@ -98,6 +106,8 @@ def _sample_in_xla(
         filtered = _filter_in_xla(logits, request, ranking)
         is_shared = filtered.shape != full_type(filtered, *noise).shape
         stores = ranking.target.platform == "cpu" and not is_shared
+        if stores and _goes_abreast(filtered, ranking.target):
+            return draw_abreast(filtered, NoiseSource(*noise))
         return over_shared_axes(
             lambda x, *own: draw(x, NoiseSource(*own), stores), filtered, *noise
         )

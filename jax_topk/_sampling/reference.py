@@ -9,7 +9,7 @@ from jax import lax
 
 from jax_topk._core.bits import bit_width, from_bits, to_bits
 from jax_topk._core.rows import columns_of
-from jax_topk._sampling.noise import NoiseSource, gumbel
+from jax_topk._sampling.noise import NoiseSource, gumbel, gumbel_abreast
 from jax_topk._select.keys import to_keys
 from jax_topk._select.mask.reference import up_to_place
 from jax_topk._select.top_k.primitive import select_rows
@@ -119,6 +119,11 @@ def draw(filtered: jax.Array, noise: NoiseSource, stores_scores: bool) -> jax.Ar
     """On a CPU, XLA makes scores that are not stored inside the argmax's scalar loop."""
     noisy = filtered + _noise_for(filtered, noise)
     noisy = lax.optimization_barrier(noisy) if stores_scores else noisy
+    return lax.argmax(noisy, filtered.ndim - 1, jnp.int32)[..., None]
+
+
+def draw_abreast(filtered: jax.Array, noise: NoiseSource) -> jax.Array:
+    noisy = filtered + gumbel_abreast(noise, filtered.shape[-1])
     return lax.argmax(noisy, filtered.ndim - 1, jnp.int32)[..., None]
 
 

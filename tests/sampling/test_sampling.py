@@ -356,6 +356,28 @@ def test_settings_that_change_the_noise(implementation, setting):
 
 
 @pytest.mark.slow
+@cuda_through_jax
+@pytest.mark.parametrize("batch", [(), (0,), (261,)], ids=str)
+def test_draws_from_short_rows(implementation, batch):
+    logits = make_rows("normal", (*batch, 7))
+    check(implementation, logits, jax.random.split(KEY, batch), temperature=0.9)
+    check(implementation, logits, min_p=0.05)
+    with flipped("jax_high_dynamic_range_gumbel"):
+        check(implementation, logits)
+
+
+@pytest.mark.slow
+@cuda_through_jax
+@pytest.mark.parametrize("in_axes", [(0, 0), (None, 0), (0, None)], ids=str)
+def test_mapped_draws_from_short_rows(implementation, in_axes):
+    mapped = jax.random.split(KEY, 3), make_rows("normal", (3, 87, 7))
+    arguments = [x[0] if axis is None else x for x, axis in zip(mapped, in_axes, strict=True)]
+    draw = functools.partial(jax_topk.sample, implementation=implementation.name)
+    got = jax.vmap(draw, in_axes)(*implementation.put(arguments))
+    np.testing.assert_array_equal(got, jax.vmap(jax.random.categorical, in_axes)(*arguments))
+
+
+@pytest.mark.slow
 @cuda_everywhere
 @pytest.mark.parametrize("key", [KEY, jax.random.split(KEY, 6)], ids=["one key", "row keys"])
 def test_wide_noise(implementation, key):
