@@ -171,6 +171,22 @@ def top_k_dot(draws: Draws) -> Call:
     )
 
 
+def unfused_search(draws: Draws) -> Call:
+    """Beside a product and our own top_k. Vectors are longer here, and scores more."""
+    dtype, most = draws.one_of(*FLOATS), 4 * draws.most_entries
+    depth = draws.one_of(8, 8, 8, 1) * draws.size(min(512, math.isqrt(most) / 8))
+    count = draws.size(most, math.isqrt(most))
+    n = draws.size(min(count, most // depth), 2)
+    rows = max(min(count // n, most // depth), 1)
+    k = draws.size(min(n, 2048))
+    return Call(
+        f"{rows} x {n} x {depth} {dtype}, k={k}",
+        functools.partial(jax_topk.top_k_dot, k=k),
+        lambda queries, keys: jax_topk.top_k(plain.dot_scores(queries, keys, None, None), k),
+        (draws.scores((rows, depth), dtype), draws.scores((n, depth), dtype)),
+    )
+
+
 def route(draws: Draws) -> Call:
     (tokens, experts), dtype = draws.rows_and_length(most=4096), draws.one_of(*FLOATS)
     k = draws.size(min(experts, 256))
@@ -271,5 +287,6 @@ OPERATIONS: dict[str, Callable[[Draws], Call]] = {
     for draw in (
         *(top_k, merge_top_k, top_k_mask, max_over_ranks, filter_logits, sample, route, dispatch),
         *(reduce_grouped, quantize, dequantize, grouped_matmul, expert_mlp, log_probs, top_k_dot),
+        unfused_search,
     )
 }
