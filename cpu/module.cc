@@ -6,6 +6,7 @@
 #include "common/top_k_ffi.h"
 #include "dispatch.h"
 #include "merge.h"
+#include "products.h"
 #include "ranks.h"
 #include "summarise.h"
 #include "temper.h"
@@ -46,7 +47,8 @@ constexpr auto kDecodeRanks = decode_ranks<ffi::ThreadPool, run_max_over_ranks>;
 XLA_FFI_DEFINE_HANDLER(kMaxOverRanks, kDecodeRanks,
                        binding_of<ffi::ThreadPool>(kDecodeRanks, {"axis"}));
 
-std::optional<Logits> logits_of(const ffi::AnyBuffer& logits, const ffi::Buffer<ffi::F32>& result) {
+template <typename Buffer>
+std::optional<Logits> logits_of(const ffi::AnyBuffer& logits, const Buffer& result) {
   const auto type = element_type_of(logits.element_type());
   const auto rows = rows_of(logits, result, type, true);
   if (!rows || type == ElementType::kInt32 || type == ElementType::kUint32) return std::nullopt;
@@ -93,6 +95,26 @@ ffi::Error run_summarise(ffi::ThreadPool pool, ffi::AnyBuffer logits,
 
 XLA_FFI_DEFINE_HANDLER(kSummarise, run_summarise, binding_of<ffi::ThreadPool>(run_summarise, {}));
 
+ffi::Error run_products(ffi::ThreadPool pool, ffi::BufferR3<ffi::F32> few, ffi::AnyBuffer many,
+                        ffi::BufferR0<ffi::S32> first, ffi::ResultBufferR3<ffi::F32> products,
+                        bool many_go_down) {
+  const auto vectors = logits_of(many, many);
+  const auto own = few.dimensions(), all = many.dimensions(), made = products->dimensions();
+  const int64_t start = *first.typed_data(), count = made[many_go_down ? 1 : 2];
+  if (!vectors || all.size() != 3 || all[2] != own[2] || own[2] < kProductLanes ||
+      (all[0] != 1 && all[0] != own[0]) || made[0] != own[0] ||
+      made[many_go_down ? 2 : 1] != own[1] || start < 0 || start + count > all[1]) {
+    return mismatch("top_k_dot");
+  }
+  cpu_products({own[0], own[1], count, few.typed_data(), *vectors, start, all[0] == 1 ? 0 : all[1],
+                many_go_down, products->typed_data()},
+               workers_of(pool));
+  return ffi::Error::Success();
+}
+
+XLA_FFI_DEFINE_HANDLER(kProducts, run_products,
+                       binding_of<ffi::ThreadPool>(run_products, {"many_go_down"}));
+
 // The GPU's signature, whose workspace is larger than this needs.
 ffi::Error run_dispatch(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::BufferR3<ffi::S32> chosen,
                         ffi::Result<ffi::AnyBuffer> rows, ffi::ResultBufferR2<ffi::S32> group_sizes,
@@ -133,6 +155,7 @@ NB_MODULE(_cpu, module) {
                                           {"jax_topk_max_over_ranks", jax_topk::kMaxOverRanks},
                                           {"jax_topk_temper", jax_topk::kTemper},
                                           {"jax_topk_summarise", jax_topk::kSummarise},
+                                          {"jax_topk_products", jax_topk::kProducts},
                                           {"jax_topk_dispatch", jax_topk::kDispatch}}) {
       handlers[target] = nanobind::capsule(reinterpret_cast<void*>(handler));
     }

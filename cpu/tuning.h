@@ -27,5 +27,7 @@ constexpr int kMinAdjacentColumns = 16, kMaxGatheredRanks = 64;
 constexpr int kRowsAbreast = 64, kMaxRowAbreast = 96;
 // It notes which run of a longer row holds the best entry, and searches only that.
 constexpr int kRankedRun = 1024;
+// Of the many that a search multiplies by a few. They stay in the cache for all of those.
+constexpr int kVectorsInABlock = 32;
 
 }  // namespace jax_topk

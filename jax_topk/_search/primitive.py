@@ -15,7 +15,7 @@ from jax_topk._core.stacked import stack_size, stacked
 from jax_topk._core.triton import triton_kernel
 from jax_topk._moe.matmul.primitive import why_no_tensor_cores
 from jax_topk._moe.matmul.problem import uses_tensor_cores
-from jax_topk._search import hopper
+from jax_topk._search import cpu, hopper
 from jax_topk._search.problem import Options, Search, Selection
 from jax_topk._search.reference import search_in_xla
 from jax_topk._search.tuning import tuning
@@ -89,4 +89,5 @@ search_p = Operation(
     "jax_topk_search",
     _STACKED._replace(batch=_batch),
     triton_kernel(_in_triton, _why_not_triton, is_default=_beats_xla),
+    cpu.KERNEL,
 )

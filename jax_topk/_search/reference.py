@@ -22,17 +22,8 @@ from jax_topk._select.keys import to_keys
 _NAN_BITS = np.float32("nan").view(np.uint32)
 
 
-def scores_of(search: Search, precision: Any, counts: Any = True) -> jax.Array:
-    """`[Q, n]`, of unstacked operands. A head's NaN or infinity is 0 where `counts` is false."""
-    (queries, head_weights, *_), (keys, bias) = search
-    dtype = search.product_type()
-    products = jnp.einsum(
-        "qhd,nd->qhn",
-        queries.astype(dtype),
-        keys.astype(dtype),
-        precision=precision,
-        preferred_element_type=jnp.float32,
-    )
+def scores_from(products: jax.Array, head_weights: Any, bias: Any, counts: Any = True) -> jax.Array:
+    """`[Q, n]` from `[Q, H, n]`. A head's NaN or infinity is 0 where `counts` is false."""
     if head_weights is None:
         scores = products[:, 0]
     else:
@@ -42,7 +33,21 @@ def scores_of(search: Search, precision: Any, counts: Any = True) -> jax.Array:
     return scores if bias is None else scores + bias[None]
 
 
-def _with_one_zero_and_one_nan(scores: jax.Array) -> jax.Array:
+def scores_of(search: Search, precision: Any, counts: Any = True) -> jax.Array:
+    """Of unstacked operands."""
+    (queries, head_weights, *_), (keys, bias) = search
+    dtype = search.product_type()
+    products = jnp.einsum(
+        "qhd,nd->qhn",
+        queries.astype(dtype),
+        keys.astype(dtype),
+        precision=precision,
+        preferred_element_type=jnp.float32,
+    )
+    return scores_from(products, head_weights, bias, counts)
+
+
+def with_one_zero_and_one_nan(scores: jax.Array) -> jax.Array:
     bits = jnp.where(scores == 0, np.uint32(0), to_bits(scores))
     return from_bits(jnp.where(jnp.isnan(scores), _NAN_BITS, bits), jnp.float32)
 
@@ -53,7 +58,7 @@ def _select_by_groups(
     """It reads the scores once. To rank them all, XLA would first read and write them again."""
     n, last = scores.shape[-1], np.uint32(2**32 - 1)
     # As keys, since a maximum of floats can lose a NaN. The smaller is the better.
-    keys = to_keys(_with_one_zero_and_one_nan(scores), True)
+    keys = to_keys(with_one_zero_and_one_nan(scores), True)
     if queries.begin is not None and queries.end is not None:
         columns = columns_of(keys)
         is_inside = (columns >= queries.begin[..., None]) & (columns < queries.end[..., None])
@@ -63,7 +68,7 @@ def _select_by_groups(
     groups = best_groups(~best, queries, size, options)
     members = groups[..., None] * size + lax.broadcasted_iota(jnp.int32, (1, 1, 1, size), 3)
     members = members.reshape(*groups.shape[:2], options.k * size)
-    own = _with_one_zero_and_one_nan(take_or(scores, members, 0))
+    own = with_one_zero_and_one_nan(take_or(scores, members, 0))
     own = from_bits(jnp.where(members < n, to_bits(own), last), jnp.float32)
     return best_members(own, groups, queries, size, options)
 
@@ -88,7 +93,7 @@ def _select_on_a_cpu(search: Search, options: Options) -> Selection:
     if count * heads == 1 and search.product_type() == jnp.bfloat16:
         search = search._replace(queries=jax.tree.map(lambda x: jnp.repeat(x, 2, 0), queries))
     scores = scores_of(search, options.precision)[:count]
-    return select_best(_with_one_zero_and_one_nan(scores), options, **window_of(queries))
+    return select_best(with_one_zero_and_one_nan(scores), options, **window_of(queries))
 
 
 def _select_chunk(
@@ -100,7 +105,7 @@ def _select_chunk(
     scores = over_stack(lambda one: scores_of(one, options.precision), search)
     if size := _group_size(search, scores.shape[0], chunk, options.k, target):
         return _select_by_groups(scores, search.queries, size, options)
-    return select_best(_with_one_zero_and_one_nan(scores), options, **window_of(search.queries))
+    return select_best(with_one_zero_and_one_nan(scores), options, **window_of(search.queries))
 
 
 def _is_read_in_place(search: Search, options: Options, target: Target) -> bool:

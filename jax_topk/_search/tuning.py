@@ -18,6 +18,8 @@ READS_FOR_A_COPY = 2
 QUERIES_TO_HIDE_A_READ = 128
 # On a CPU, only if a key or a query is this many times as long as its products are many.
 CPU_DEPTH_PER_PRODUCT = 8
+# With more for each byte that it reads, the CPU's kernel is slower than XLA's product.
+CPU_PRODUCTS_PER_BYTE = 2
 # Shorter chunks of keys would spend their time in merging.
 MIN_KEYS_PER_WINNER = 16
 # What a symbolic number of queries is cut to, and a symbolic batch of keys is taken to be.

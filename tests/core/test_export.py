@@ -92,8 +92,8 @@ def test_a_program_that_was_saved_still_runs(name, platform):
 
 
 def test_every_ffi_target_is_called_by_a_saved_program():
-    # Two are never exported, and the last only with a Triton kernel, which is tied to one GPU.
-    called = {"jax_topk_temper", "jax_topk_summarise", "jax_topk_group_slots"}
+    # Three are never exported, and the last only with a Triton kernel, which is tied to one GPU.
+    called = {"jax_topk_temper", "jax_topk_summarise", "jax_topk_products", "jax_topk_group_slots"}
     for file in SAVED.glob("*.jaxexport"):
         text = jax.export.deserialize(bytearray(file.read_bytes())).mlir_module()
         called.update(re.findall(r"custom_call @(jax_topk_\w+)", text))

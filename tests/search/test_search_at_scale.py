@@ -40,8 +40,10 @@ def types_of(count, n, depth, heads, dtype=BF16):
 
 
 def cpu_program(types, **options):
+    """As it is saved, so that every product is XLA's."""
     search = jax.jit(functools.partial(top_k_dot, **options))
-    return search.trace(**types).lower(lowering_platforms=("cpu",)).as_text()
+    save = jax.export.export(search, platforms=["cpu"], disabled_checks=export_checks())
+    return save(**types).mlir_module()
 
 
 def chunk_in(program):
