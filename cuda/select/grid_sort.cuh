@@ -17,6 +17,7 @@ namespace jax_topk {
 struct GridSortPlan {
   SortLayout sort;  // Its capacity is a tile's length.
   int32_t threads, shared_bytes;
+  uint32_t kept;       // Of each tile. No later item can be wanted.
   uint32_t splitters;  // There is one slice more.
   // For each tile, the part that a block is about to take, and where that goes in the block's list.
   SharedArray<uint16_t> begins, ends, slots;
@@ -35,15 +36,17 @@ inline std::optional<GridSortPlan> plan_grid_sort(int64_t count, int64_t wanted,
   for (int tile = kMinSortTile; tile <= kMaxSortTile; tile *= 2) {
     GridSortPlan plan{SortLayout(min(tile, tuning.max_sort_bins), tile, tile)};
     plan.threads = min(tile / tuning.sorted_items_per_thread, kMaxBlockThreads);
+    plan.kept = min<int64_t>(wanted, tile);
     // Slices are half full on average, which leaves room for the sample's errors.
-    plan.splitters = min<int64_t>(ceil_div<int64_t>(wanted + wanted / 8, tile / 2), tile / 4);
+    if (plan.tiles(count) * plan.kept > tile)
+      plan.splitters = min<int64_t>(ceil_div<int64_t>(wanted + wanted / 8, tile / 2), tile / 4);
     plan.shared_bytes = plan.sort.bytes;
     for (auto* array : {&plan.begins, &plan.ends, &plan.slots}) {
       append(*array, plan.tiles(count), plan.shared_bytes);
     }
     if (plan.tiles(count) > tile || plan.shared_bytes > device.shared_bytes) continue;
     largest = plan;
-    if (int64_t{tile} * tile / 2 >= count * tuning.samples_per_slice) break;
+    if (!plan.splitters || int64_t{tile} * tile / 2 >= count * tuning.samples_per_slice) break;
   }
   return largest;
 }
@@ -60,25 +63,26 @@ class GridSort {
   JAX_TOPK_DEVICE void sort_tile(uint32_t block, uint32_t wanted, uint32_t seed, Load load) const {
     const bool samples = block == 0;
     const uint32_t tile = samples ? 0 : block - 1;
-    if (tile >= tile_count()) return;
+    if (tile >= tile_count() || (samples && !plan_.splitters)) return;
     const uint32_t length = length_of(tile), first = tile * plan_.sort.capacity;
     const Strata strata(count_, length, seed);
     const BucketSort sorter(plan_.sort, shared<SelectStorage>());
     KeyIndex* items = sorter.items();
     fill(items, length, [&](uint32_t i) { return load(samples ? strata.draw(i) : first + i); });
-    const uint32_t real = sort_repeats(sorter, length, length,
+    const float share = min(1.f, rough_quotient(wanted, count_));
+    const float reach = share * length + kDeviations * rough_sqrt(share * (1 - share) * length);
+    const uint32_t kept = samples ? static_cast<uint32_t>(reach) + 3 : kept_of(tile);
+    const uint32_t real = sort_repeats(sorter, length, kept,
                                        [&](uint32_t place, KeyIndex item) { items[place] = item; });
     __syncthreads();
     const auto sorted = [&](uint32_t i) { return i < real ? items[i] : kWorstItem; };
     if (samples) {
-      const float share = min(1.f, rough_quotient(wanted, count_));
-      const float reach = share * length + kDeviations * rough_sqrt(share * (1 - share) * length);
       const float step = rough_quotient(reach + 1, plan_.splitters);
       for (uint32_t i = threadIdx.x; i < plan_.splitters; i += blockDim.x) {
         splitters_[i] = sorted(static_cast<uint32_t>((i + 1) * step));
       }
     } else {
-      for (uint32_t i = threadIdx.x; i < length; i += blockDim.x) tiles_[first + i] = sorted(i);
+      for (uint32_t i = threadIdx.x; i < kept; i += blockDim.x) tiles_[first + i] = sorted(i);
     }
   }
 
@@ -118,6 +122,7 @@ class GridSort {
   JAX_TOPK_DEVICE uint32_t length_of(uint32_t tile) const {
     return min(plan_.sort.capacity, count_ - tile * plan_.sort.capacity);
   }
+  JAX_TOPK_DEVICE uint32_t kept_of(uint32_t tile) const { return min(length_of(tile), plan_.kept); }
   JAX_TOPK_DEVICE const KeyIndex* items_of(uint32_t tile) const {
     return tiles_ + tile * plan_.sort.capacity;
   }
@@ -152,7 +157,7 @@ class GridSort {
   // How many of a tile's items are under `a`, and under `b`. The two searches share their waits.
   JAX_TOPK_DEVICE uint2 count_under(uint32_t tile, KeyIndex a, KeyIndex b) const {
     const KeyIndex* items = items_of(tile);
-    const uint32_t length = length_of(tile);
+    const uint32_t length = kept_of(tile);
     const auto last_of = [&](uint32_t count) {
       return count <= length ? items[count - 1] : kWorstItem;
     };

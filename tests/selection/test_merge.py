@@ -67,6 +67,15 @@ def test_the_merging_kernels(implementation, dtype, rows, widths):
     check(implementation, [(x, -abs(i) - 1) for x, i in pairs_of("bits", 2, widths, dtype, 9)], n)
 
 
+@pytest.mark.parametrize("implementation", DEFAULTS)
+@pytest.mark.parametrize("k", [2, 186, 187])  # The tiles' best fit one slice, or just do not.
+@pytest.mark.parametrize("kind", ["normal", "ascending", "few values"])
+def test_a_few_of_many(implementation, k, kind):
+    pairs = pairs_of(kind, 2, (400, 21000), F32, 2**31)
+    pairs[0][1][1, 100:] = pairs[1][1][1] = -1
+    check(implementation, pairs, k)
+
+
 @pytest.mark.parametrize("implementation", DEFAULTS[:2])
 @pytest.mark.parametrize("width", [4300, 9000, 14000])
 def test_many_long_lists(implementation, width):
