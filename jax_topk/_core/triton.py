@@ -80,15 +80,15 @@ def launch(
     stages: int = 1,
     registers: int | None = None,
     zeroed: Sequence[int] = (),
-    in_place: bool = False,
+    in_place: int = 0,
     min_capability: int = capability.OLDEST,
 ) -> list[Any]:
     """Runs `kernel(*inputs, *outputs, spec)`. It must not touch the pointer given for a None.
 
     `stages` is how many steps of a loop round a product are loaded at once. `registers` is what a
     thread may use: left alone, ptxas saves them by starting each load late. `zeroed` lists outputs
-    to clear first. With `in_place`, the last input becomes the first output, and the kernel must
-    reach it as that.
+    to clear first. The last `in_place` inputs become the first outputs, and the kernel must reach
+    them as those.
     """
     stand_in = next(array for array in inputs if array is not None)
     operands = [stand_in if array is None else array for array in inputs]

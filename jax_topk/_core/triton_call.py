@@ -39,7 +39,7 @@ class Launch(NamedTuple):
     stages: int
     registers: int | None
     zeroed: tuple[int, ...]
-    in_place: bool
+    in_place: int
     capability: int
     ptx_version: int
 
@@ -102,7 +102,7 @@ def _backend_options(options: dict[str, Any]) -> Iterator[None]:
 
 
 def _lower_old(ctx: Any, operands: Sequence[Any], launch: Launch, options: dict[str, Any]) -> Any:
-    aliases = {len(operands) - 1: 0} if launch.in_place else {}
+    aliases = {len(operands) - launch.in_place + i: i for i in range(launch.in_place)}
     call = functools.partial(
         _call,
         launch,
@@ -125,19 +125,20 @@ def _lower_old(ctx: Any, operands: Sequence[Any], launch: Launch, options: dict[
 
 def _lower_new(ctx: Any, operands: Sequence[Any], launch: Launch, options: dict[str, Any]) -> Any:
     def call(*inputs: jax.Array) -> Any:
-        if not launch.in_place:
+        if not (count := launch.in_place):
             return _call(launch, *inputs, out_type=launch.outputs, backend_options=options)
         # The kernel is given the operands and then the results, and this release counts an aliased
-        # output among the first. So it must be the last operand, and the last result too. The
-        # input's own place is filled by another operand, or XLA would copy the buffer.
-        *others, reused = _call(
-            launch._replace(zeroed=tuple(place - 1 for place in launch.zeroed)),
-            *(*inputs[:-1], inputs[0], inputs[-1]),
-            out_type=(*launch.outputs[1:], launch.outputs[0]),
-            input_output_aliases={len(inputs): len(launch.outputs) - 1},
+        # output among the first. So those must be the last operands, and the last results too.
+        # An input's own place is filled by another operand, or XLA would copy the buffer.
+        others = launch.outputs[count:]
+        results = _call(
+            launch._replace(zeroed=tuple(place - count for place in launch.zeroed)),
+            *(*inputs[:-count], *inputs[:1] * count, *inputs[-count:]),
+            out_type=(*others, *launch.outputs[:count]),
+            input_output_aliases={len(inputs) + i: len(others) + i for i in range(count)},
             backend_options=options,
         )
-        return reused, *others
+        return *results[-count:], *results[:-count]
 
     with warnings.catch_warnings():
         # It would have mutable references instead, which a lowering cannot hold.

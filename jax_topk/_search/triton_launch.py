@@ -18,6 +18,7 @@ from jax_topk._search.groups import best_groups, best_members, best_places, memb
 from jax_topk._search.problem import Options, Queries, Search, Selection, window_of
 from jax_topk._search.triton_plan import choose_padding, choose_plan, head_lanes, spec_of_plan
 from jax_topk._search.triton_tiles import Spec
+from jax_topk._search.triton_unfused import search_unfused
 from jax_topk._search.tuning import tuning
 from jax_topk._select.gather import take_or
 
@@ -47,6 +48,8 @@ def _select_chunk(search: Search, chunk: chunks.Chunk, options: Options) -> Sele
     (queries, keys), k, count = search, options.k, chunk.keys
     rows = stack_size(search), chunk.queries
     plan = choose_plan(search, rows[0], chunk, options)
+    if plan.is_unfused:
+        return search_unfused(search, options)
     spec, tuned = spec_of_plan(search, chunk, plan, options), tuning()
     firsts = chunk.first_query, chunk.first_key
     inputs = [queries.vectors, *keys, queries.begin, queries.end, *firsts]

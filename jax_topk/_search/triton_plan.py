@@ -30,6 +30,7 @@ class Plan(NamedTuple):
     has_peaks: bool = False
     finds_best: bool = False  # For k = 1, the kernel itself selects.
     on_hopper: bool = False  # The CUDA kernel scores the keys.
+    is_unfused: bool = False  # Or XLA does.
 
     def words_per_query(self, n: int, k: int) -> int:
         """Of scratch."""
@@ -118,8 +119,14 @@ def _choose_shape(
     return Shape(height, width, depth, tile.warps, max(1, min(stages, tile.stages)))
 
 
+def _suits_cublas(search: Search, chunk: chunks.Chunk) -> bool:
+    """XLA would copy a chunk, pad an odd number of keys, and add a bias in a pass of its own."""
+    counts = search.queries.vectors.shape[1], search.keys.vectors.shape[1]
+    return chunk[:2] == counts and chunk.keys % _MIN_COLUMNS == 0 and search.keys.bias is None
+
+
 def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> Plan:
-    """Takes the way that moves the fewest bytes. Every way gives the same bits."""
+    """Takes the way that moves the fewest bytes. All but XLA's give the same bits."""
     tuned, shape = tuning(), _choose_shape(search, stack, chunk, options)
     keys, k, n = search.keys.vectors, options.k, chunk.keys
     plans = [Plan(_choose_shape(search, stack, chunk, options, True), 0, True)]
@@ -143,6 +150,8 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
     if options.implementation is None and hopper.beats_triton(search, stack, chunk):
         whole = Plan(shape._replace(width=hopper.TILE_KEYS), 0, True, on_hopper=True)
         plans = [whole, *by_groups(whole), *plans]
+        if _suits_cublas(search, chunk):
+            plans.append(Plan(shape, 0, True, is_unfused=True))
 
     def traffic(plan: Plan) -> int:
         if plan.finds_best:
@@ -158,8 +167,14 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
             choosing += tuned.peaks_bytes // (stack * chunk.queries)
         return scoring + 4 * (n // plan.group) + choosing + 8 * k * plan.group + steps
 
-    saved = n * search.keys.bytes_each() // tuned.key_bytes_per_byte_saved
-    return min(plans, key=lambda plan: traffic(plan) - plan.on_hopper * saved)
+    def saving(plan: Plan) -> int:
+        size = n * search.keys.bytes_each()
+        if plan.is_unfused:
+            mending = tuned.mending_bytes_per_query + k * tuned.mending_bytes_per_winner
+            return size // tuned.key_bytes_per_byte_saved_unfused - mending
+        return plan.on_hopper * size // tuned.key_bytes_per_byte_saved
+
+    return min(plans, key=lambda plan: traffic(plan) - saving(plan))
 
 
 def spec_of_plan(search: Search, chunk: chunks.Chunk, plan: Plan, options: Options) -> Spec:

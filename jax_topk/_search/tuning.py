@@ -87,6 +87,14 @@ class Tuning(NamedTuple):
     # For each score, it saves the time of moving one byte for every so many of a key's.
     key_bytes_per_byte_saved: int = 1000
 
+    # cuBLAS saves this much, but to mend a query's winners takes as long as moving so many bytes.
+    key_bytes_per_byte_saved_unfused: int = 670
+    mending_bytes_per_query: int = 128
+    mending_bytes_per_winner: int = 4
+    # A program's tile, and the most steps that it takes through a row, if it can be that wide.
+    mended_entries: int = 1024
+    mending_steps: int = 16
+
     # Groups take three more launches, which pay only for this many scores.
     min_scores_for_groups: int = 2**23
     # And only if the best groups hold at most this part of the keys.

@@ -19,7 +19,7 @@ from tests.moe import (
     test_route,
 )
 from tests.sampling import test_log_probs, test_sampling
-from tests.search import test_hopper_scores, test_top_k_dot
+from tests.search import test_hopper_scores, test_top_k_dot, test_unfused
 from tests.search.conftest import AS_IF_LARGE
 from tests.selection import test_mask, test_max_over_ranks, test_merge
 from tests.support import emulator
@@ -185,6 +185,12 @@ def test_a_search_of_few_keys():
     for count, heads in (131, None), (2**15 + 1, 3):
         operands = make_search(count, 3, 24, heads, dtype=BF16)
         test_top_k_dot.check(Implementation("triton", "gpu"), operands, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_mending_zeros(is_sorted):
+    test_unfused.check_mending(333, 70, is_sorted)
 
 
 @pytest.mark.gpu

@@ -35,7 +35,7 @@ WAYS = [(0, True), (8, True), (16, False), (32, True)]
         (90, types_of(*BUSY), {}, True),
         (90, types_of(*BUSY, "f4"), {}, True),
         (90, types_of(4096, 32768, 1001, None), {}, True),  # Once it is padded.
-        (90, types_of(1500, 1000, 1000, None), {}, True),
+        (90, types_of(1500, 1001, 1000, None), {}, True),
         (90, types_of(1500, 1000, 1008, None), {}, False),
         (89, types_of(*BUSY), {}, False),
         (90, types_of(*BUSY), {"implementation": "triton"}, False),

@@ -37,7 +37,7 @@ def wrapping_sum(self, block):
     return self.to_tensor(data.sum(self.axis, data.dtype, keepdims=self.keep_dims), block.dtype)
 
 
-def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=False, **_):
+def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=0, **_):
     """`runtime.launch`, in Triton's interpreter."""
     import triton.language as tl
     from triton.runtime import interpreter
@@ -47,8 +47,7 @@ def interpret(kernel, inputs, outputs, *, programs, spec, zeroed=(), in_place=Fa
         results = [np.zeros(1, "i4") if y is None else np.zeros(y.shape, y.dtype) for y in outputs]
         for number, result in enumerate(results):
             result.reshape(-1).view("u1")[:] = 0 if number in zeroed else 0xFF
-        if in_place:
-            results[0] = arrays[-1]
+        results[:in_place] = arrays[len(arrays) - in_place :]
         with contextlib.ExitStack() as undo, np.errstate(all="ignore"):
             # Triton expects to be imported for the interpreter alone; here it also compiles.
             patch = undo.enter_context(pytest.MonkeyPatch.context())

@@ -125,7 +125,7 @@ def _run_kernels(
         spec=spec,
         registers=tuning().backward_registers if spec.walk_steps > 1 else None,
         zeroed=[1] if spec.skips_rows and wanted.x else [],
-        in_place=dots is not None,  # The walk fills in the other dots.
+        in_place=int(dots is not None),  # The walk fills in the other dots.
     )
     return Gradients(
         from_buffers(dx, None, source.x) if wanted.x else None,

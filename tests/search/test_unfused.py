@@ -1,0 +1,89 @@
+"""A search by XLA's product and top_k, whose winners are mended."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from jax_topk import top_k_dot
+from tests.search.test_hopper_scores import MISSING
+from tests.search.test_search_at_scale import types_of
+from tests.support import oracle, search_oracle
+from tests.support.inputs import BF16
+from tests.support.lowered import triton_kernels
+from tests.support.oracle import assert_same_bits
+from tests.support.search_oracle import make_search
+from tests.support.triton_backends import BACKENDS, running_on, skip_unless_it_multiplies
+
+KERNEL = "jax_topk_mend_zeros"
+DEEP = 2304, 2048, 1024, None
+GPU_NAN = np.array(0x7FFFFFFF, "u4").view("f4")
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(MISSING), reason=str(MISSING))
+@pytest.mark.parametrize(
+    ("types", "options", "is_used"),
+    [
+        (types_of(*DEEP), {}, True),
+        (types_of(*DEEP, "f4"), {"sorted": False}, True),
+        (types_of(*DEEP), {"implementation": "triton"}, False),
+        (types_of(*DEEP), {"bias": np.zeros(2048, "f4")}, False),
+        (types_of(*DEEP), {"lengths": 100}, False),
+        (types_of(2304, 2047, 1024, None), {}, False),
+        (types_of(2**20, 1024, 1024, None), {}, False),  # In chunks.
+        (types_of(2304, 2**16, 1024, None), {}, False),  # By groups.
+    ],
+)
+def test_what_it_takes(lower_for, types, options, is_used):
+    program = lower_for(90, lambda own: top_k_dot(k=32, **own, **options), types)
+    assert (KERNEL in [kernel.name for kernel in triton_kernels(program)]) == is_used
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(bool(MISSING), reason=str(MISSING))
+def test_both_results_are_mended_in_place(lower_for):
+    program = lower_for(90, lambda own: top_k_dot(k=32, **own), types_of(*DEEP))
+    (kernel,) = triton_kernels(program)
+    assert kernel.pointer_types[3:] == kernel.buffer_types[3:5] == ["f32", "i32"]
+    assert program.as_text().count("output_operand_alias<") == 2
+
+
+def check_mending(n, k, is_sorted):
+    from jax_topk._search.triton_unfused import mended
+
+    rng = np.random.default_rng(0)
+    kinds = np.array([0.0, -0.0, 1e-45, 3, GPU_NAN, -1e-45, -np.inf], "f4")
+    chances = rng.dirichlet(np.full(len(kinds), 0.3), 37)
+    scores = np.stack([kinds[rng.choice(len(kinds), n, p=own)] for own in chances])[None]
+    scores[0, 0], scores[0, 0, -2:] = -1, (-0.0, 0.0)
+    found = oracle.top_k(scores, k, sorted=is_sorted)
+    got = jax.jit(functools.partial(mended, is_sorted=is_sorted))(scores, found)
+    bits = np.where(np.isnan(scores), 0x7FC00000, scores.view("u4"))
+    ranked = np.where(bits == 2**31, 0, bits).astype("u4").view("f4")
+    jax.tree.map(assert_same_bits, got, oracle.top_k(ranked, k, sorted=is_sorted))
+
+
+@pytest.mark.parametrize("where", [BACKENDS[1], BACKENDS[3]])
+@pytest.mark.parametrize(("n", "k"), [(8, 1), (200, 5), (333, 70), (40, 40), (2100, 1100)])
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_the_first_zeros_win_whatever_their_signs(where, n, k, is_sorted):
+    with running_on(*where):
+        check_mending(n, k, is_sorted)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, "f2", "f4"], ids=str)
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_zeros_infinities_and_nans(dtype, is_sorted):
+    skip_unless_it_multiplies("cuda")
+    operands = make_search(*DEEP, dtype=dtype, most=1)
+    operands["queries"][:3] = np.array([[0.0], [-0.0], [-np.nan]])
+    operands["queries"][3:9, 1:] = -0.0
+    operands["keys"][50:, 0] *= 0
+    operands["keys"][[5, 200, 2047], 0] = np.inf, -np.nan, -np.inf
+    search = jax.jit(functools.partial(top_k_dot, k=99, sorted=is_sorted)).lower(**operands)
+    assert [kernel.name for kernel in triton_kernels(search)] == [KERNEL]
+    want = search_oracle.top_k_dot(k=99, sorted=is_sorted, **operands)
+    jax.tree.map(assert_same_bits, search.compile()(**operands), want)
