@@ -195,7 +195,7 @@ def test_gradients_with_symbolic_sizes(platform, loss, shapes):
 def test_the_sum_without_atomics_takes_a_symbolic_count(slots):
     (count,) = jax.export.symbolic_shape("count")
     types = jax.ShapeDtypeStruct((count,), "i4"), jax.ShapeDtypeStruct((count, 3), "f4")
-    saved = serialised(lambda *both: _sum_by_row(*both, 3, scatter_is_ordered=False), *types)
+    saved = serialised(lambda *both: _sum_by_row(*both, 3, platform=None), *types)
     rows, terms = np.arange(slots, dtype="i4") ** 2 % 4, make_rows("few values", (slots, 3))
     want = (rows == np.arange(3)[:, None]) @ terms
     np.testing.assert_array_equal(jax.export.deserialize(saved).call(rows, terms), want)

@@ -123,7 +123,7 @@ def both_passes():
         y, pull_back = jax.vjp(lambda x, w: reduce_grouped(x, indices, w), x, weights)
         return y, pull_back(y)
 
-    operands = jnp.ones((9, 512), "bfloat16"), jnp.zeros((600, 2), int), jnp.ones((600, 2))
+    operands = jnp.ones((99, 512), "bfloat16"), jnp.zeros((600, 2), int), jnp.ones((600, 2))
     return jax.jit(both).trace(*operands).lower(lowering_platforms=("cuda",))
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from jax_topk import mx, reduce_grouped
-from jax_topk._moe.reduce import tuning
+from jax_topk._moe.reduce import reference, tuning
 from tests.support.float_oracle import wide
 from tests.support.inputs import F32, make_rows
 from tests.support.oracle import assert_same_bits
@@ -134,16 +134,48 @@ def test_long_groups_take_no_step_for_each_slot():
     assert "stablehlo.while" not in jax.jit(jax.grad(loss)).lower(*operands).as_text()
 
 
-def test_a_hot_row_among_very_many(backend):
+def check_exact_sums(implementation, indices, rows, width):
     rng = np.random.default_rng(0)
-    x, dy = (rng.integers(-3, 4, (rows, 3)).astype(F32) for rows in (20000, 130))
-    indices = rng.choice([-1, 7, 7, 7, 19999, 20000], (130, 8))
+    x, dy = (rng.integers(-3, 4, (count, width)).astype(F32) for count in (rows, len(indices)))
     weights = rng.integers(-3, 4, indices.shape).astype(F32)
-    run = functools.partial(reduce_grouped, implementation=backend.name)
+    run = functools.partial(reduce_grouped, implementation=implementation)
     dx, dweights = jax.vjp(lambda x, w: run(x, indices, w), x, weights)[1](dy)
-    names = indices[..., None] == np.arange(20000)
+    names = indices[..., None] == np.arange(rows)
     np.testing.assert_array_equal(dx, np.einsum("tkm,tk,tn->mn", names, weights, dy))
     np.testing.assert_array_equal(dweights, np.einsum("tkm,mn,tn->tk", names, x, dy))
+
+
+def test_a_hot_row_among_very_many(backend):
+    indices = np.random.default_rng(0).choice([-1, 7, 7, 7, 19999, 20000], (130, 8))
+    check_exact_sums(backend.name, indices, 20000, 3)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(12, 256), (12, 4), (400, 4)])
+def test_rows_that_end_anywhere_in_a_chunk(backend, rows, width):
+    ends = [64, 128 + 63, 256, 257, 384 + 1, 640, 704 - 1, 1024 + 7]
+    indices = np.repeat(np.arange(len(ends)), np.diff([0, *ends]))
+    check_exact_sums(
+        backend.name, np.random.default_rng(0).permutation(indices)[:, None], rows, width
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "tokens", "width"), [(3, 96, 512), (17, 99, 600), (2, 9999, 3)])
+def test_the_default_for_a_few_crowded_rows(rows, tokens, width):
+    indices = np.random.default_rng(0).integers(-1, rows + 1, (tokens, 8))
+    check_exact_sums(None, indices, rows, width)
+
+
+@pytest.mark.parametrize("platform", ["cpu", "cuda", None])
+@pytest.mark.parametrize(("m", "count"), [(3, 500), (40, 500), (9000, 2000), (3, 0)])
+def test_every_way_that_the_reference_sums_by_row(platform, m, count):
+    rng = np.random.default_rng(0)
+    rows, terms = rng.integers(0, m + 1, count, "i4"), rng.integers(-3, 4, (count, 2)).astype(F32)
+    terms[rows == m], terms[:1] = np.nan, np.inf
+    want = np.zeros((m + 1, 2), F32)
+    np.add.at(want, rows, terms)
+    got = jax.jit(reference._sum_by_row, static_argnums=(2, 3))(rows, terms, m, platform)
+    np.testing.assert_array_equal(got, want[:m])
 
 
 def test_gradients_repeat(backend):

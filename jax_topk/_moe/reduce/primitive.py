@@ -13,7 +13,7 @@ from jax_topk._moe.reduce import narrow, reference
 from jax_topk._moe.reduce.flexpoint import FlexFormat
 from jax_topk._moe.reduce.fused import why_no_kernel
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
-from jax_topk._moe.reduce.tuning import MAX_KERNEL_TERMS, MAX_ORDERED_TERMS, XLA_UNROLL
+from jax_topk._moe.reduce.tuning import MAX_KERNEL_TERMS, MAX_ORDERED_TERMS, XLA_UNROLL, tuning
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._format import Format
 from jax_topk.mx._storage import PLAIN_TYPES
@@ -68,14 +68,13 @@ class BackwardOptions(NamedTuple):
         return self.forward.implementation
 
 
-def _backward(arrays: Any, options: BackwardOptions, scatter_is_ordered: bool = False) -> Gradients:
+def _backward(arrays: Any, options: BackwardOptions, platform: str | None = None) -> Gradients:
     operands, dy = arrays
-    return reference.backward(operands, dy, *options, scatter_is_ordered)
+    return reference.backward(operands, dy, *options, platform)
 
 
 def _backward_in_xla(arrays: Any, options: BackwardOptions, target: Target) -> Gradients:
-    # Elsewhere than on a CPU, a scatter adds with atomics, in any order.
-    return over_stack(lambda one: _backward(one, options, target.platform == "cpu"), arrays)
+    return over_stack(lambda one: _backward(one, options, target.platform), arrays)
 
 
 def _backward_in_triton(arrays: tuple[Operands, jax.Array], options: BackwardOptions) -> Gradients:
@@ -85,8 +84,14 @@ def _backward_in_triton(arrays: tuple[Operands, jax.Array], options: BackwardOpt
 
 
 def _backward_beats_xla(arrays: tuple[Operands, jax.Array], _: BackwardOptions) -> bool:
-    """With no indices it is nearly a copy, and the kernel would write the splits one by one."""
-    return arrays[0].indices is not None or arrays[0].x.shape[1] <= XLA_UNROLL
+    """The kernel writes splits one by one, and visits a row's slots a few at a time."""
+    operands, dy = arrays
+    if operands.indices is None:
+        return operands.x.shape[1] <= XLA_UNROLL
+    rows, slots = operands.x.shape[2], operands.output_rows() * operands.slots_per_row()
+    is_crowded = slots >= rows * tuning().min_slots_per_row_to_compare
+    are_few = reference.are_few_to_compare(rows, stack_size(arrays) * slots, dy.shape[-1])
+    return not (is_crowded and are_few)
 
 
 def _narrow_backward(arrays: tuple[Operands, jax.Array], options: BackwardOptions) -> Gradients:

@@ -10,7 +10,13 @@ from jax import lax
 from jax_topk._core.bits import bit_width
 from jax_topk._moe.reduce import flexpoint, fused
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
-from jax_topk._moe.reduce.tuning import MAX_ORDERED_TERMS, XLA_ROWS_PER_SLOT_TO_SKIP, XLA_UNROLL
+from jax_topk._moe.reduce.tuning import (
+    MAX_ORDERED_TERMS,
+    XLA_MAX_COMPARED_ENTRIES,
+    XLA_MAX_COMPARED_PAIRS,
+    XLA_ROWS_PER_SLOT_TO_SKIP,
+    XLA_UNROLL,
+)
 from jax_topk._moe.slots import filled_or_last, first_slots
 from jax_topk.mx import _reference as mx_reference
 from jax_topk.mx._array import MXArray
@@ -128,11 +134,20 @@ def _running_sums(rows: jax.Array, terms: jax.Array) -> jax.Array:
     return lax.while_loop(has_more, double, (jnp.int32(1), terms))[1]
 
 
-def _sum_by_row(rows: jax.Array, terms: jax.Array, m: int, scatter_is_ordered: bool) -> jax.Array:
+def are_few_to_compare(m: Any, slots: Any, columns: Any) -> bool:
+    """Whether to compare each of `m` rows with every slot takes less than to sort the slots."""
+    is_known = isinstance(pairs := m * slots * columns, int)
+    return is_known and (m * columns <= XLA_MAX_COMPARED_ENTRIES or pairs <= XLA_MAX_COMPARED_PAIRS)
+
+
+def _sum_by_row(rows: jax.Array, terms: jax.Array, m: int, platform: str | None) -> jax.Array:
     """Sums the `terms` of each row below `m`, the same way in every run."""
     zeros = jnp.zeros_like(terms, shape=(m, terms.shape[1]))
-    if scatter_is_ordered or rows.shape[0] == 0:
+    if platform == "cpu" or rows.shape[0] == 0:  # Elsewhere, a scatter adds with atomics.
         return zeros.at[rows].add(terms, mode="drop")
+    if platform == "cuda" and are_few_to_compare(m, *terms.shape):
+        is_own = rows[None] == lax.broadcasted_iota(jnp.int32, (m, 1), 0)
+        return jnp.where(is_own[..., None], terms[None], 0).sum(1)
     rows, order = lax.sort((rows, lax.iota(jnp.int32, rows.shape[0])), num_keys=1)
     lasts = jnp.full_like(rows, -1, shape=(m,))
     lasts = lasts.at[rows].max(lax.iota(jnp.int32, rows.shape[0]), mode="drop")
@@ -140,12 +155,12 @@ def _sum_by_row(rows: jax.Array, terms: jax.Array, m: int, scatter_is_ordered: b
 
 
 def _sum_named_rows(
-    rows: jax.Array, terms: jax.Array, x: jax.Array, scatter_is_ordered: bool
+    rows: jax.Array, terms: jax.Array, x: jax.Array, platform: str | None
 ) -> jax.Array:
     """The gradient of `x`, with no float32 array of its size: a row's first slot holds its sum."""
     count, m = len(rows), x.shape[1]
     firsts = first_slots(rows, m)
-    sums = _sum_by_row(firsts, terms, count, scatter_is_ordered).astype(x.dtype)
+    sums = _sum_by_row(firsts, terms, count, platform).astype(x.dtype)
     targets = jnp.where(firsts == lax.iota(jnp.int32, count), rows, m)
     dx = jnp.zeros_like(sums, shape=x.shape[1:]).at[targets].set(sums, mode="drop")
     return jnp.broadcast_to(dx, x.shape)
@@ -186,10 +201,14 @@ def pull_back_rows(
     return dx, dscale
 
 
-def _pull_back_weights(operands: Operands, options: Options, dy: jax.Array) -> jax.Array:
+def _pull_back_weights(
+    operands: Operands, options: Options, dy: jax.Array, platform: str | None
+) -> jax.Array:
     assert operands.indices is not None
     assert operands.weights is not None
-    if _may_regroup(operands.slots_per_row()):  # A step for each slot would take far longer.
+    slots = operands.indices.size
+    is_small = platform == "cuda" and are_few_to_compare(operands.x.shape[1], slots, dy.shape[1])
+    if is_small or _may_regroup(operands.slots_per_row()):  # A step for each slot takes longer.
         rows, _, is_filled = _read_slots(operands, options, operands.indices, None)
         return jnp.where(is_filled, rows * dy[:, None], 0).sum(2).astype(operands.weights.dtype)
 
@@ -200,11 +219,11 @@ def _pull_back_weights(operands: Operands, options: Options, dy: jax.Array) -> j
 
 
 def backward(
-    operands: Operands, dy: jax.Array, options: Options, wanted: Gradients, scatter_is_ordered: bool
+    operands: Operands, dy: jax.Array, options: Options, wanted: Gradients, platform: str | None
 ) -> Gradients:
     """`dy` is the gradient of the sum over slots."""
     row_gradients = dy = dy.astype(jnp.float32)
-    dweights = _pull_back_weights(operands, options, dy) if wanted.weights else None
+    dweights = _pull_back_weights(operands, options, dy, platform) if wanted.weights else None
     if operands.indices is not None:
         m, shape = operands.x.shape[1], (*operands.indices.shape, dy.shape[1])
         terms = jnp.broadcast_to(dy[:, None], shape)
@@ -217,8 +236,8 @@ def backward(
             and _is_linear(operands, options)
             and _names_few_16_bit_rows(operands, rows.size)
         ):
-            named = _sum_named_rows(rows, terms, operands.x, scatter_is_ordered)
+            named = _sum_named_rows(rows, terms, operands.x, platform)
             return Gradients(named, dweights, None)
-        row_gradients = _sum_by_row(rows, terms, m, scatter_is_ordered)
+        row_gradients = _sum_by_row(rows, terms, m, platform)
     dx, dscale = pull_back_rows(operands, options, wanted, row_gradients)
     return Gradients(dx, dweights, dscale)

@@ -8,6 +8,9 @@ from jax_topk._core.capability import tuning_for
 XLA_UNROLL = 8
 # From this many rows for each slot, the reference sums a 16-bit gradient only where it is named.
 XLA_ROWS_PER_SLOT_TO_SKIP = 4
+# On a GPU it compares every slot with every entry of x, for so few entries or so few pairs.
+XLA_MAX_COMPARED_ENTRIES = 16
+XLA_MAX_COMPARED_PAIRS = 2**23
 # A sum of up to this many slots or splits is promised to be made in order.
 MAX_ORDERED_TERMS = 64
 # A kernel deals more slots out to lanes, and adds those in pairs. These numbers decide how it
@@ -48,6 +51,9 @@ class Tuning(NamedTuple):
     # or if there are this many terms past the first few columns. Those cost what sorting would.
     max_unsorted_terms: int = 2**20
     columns_for_a_sort: int = 24
+
+    # From so many slots for each row, a walk takes longer than the reference's comparing.
+    min_slots_per_row_to_compare: int = 16
 
     # A warp's tile of the backward pass. A wider one reads the slots less often, but takes more
     # registers.
