@@ -62,9 +62,18 @@ def log_ratios(logits: jax.Array, best: jax.Array, temperature: jax.Array) -> ja
     return divide(halves, temperature) * 2
 
 
+def least_logit(best: jax.Array, request: Request) -> jax.Array:
+    """The lowest finite one that meets min-p, so that an entry takes only a comparison."""
+    temperature, log_min_p = request.temperature[..., None], jnp.log(request.min_p)[..., None]
+    best, lowest = best.astype(jnp.float32), jnp.finfo(jnp.float32).min
+    nearest = (best / 2 + temperature * (log_min_p / 2)) * 2
+    is_short = log_ratios(nearest, best, temperature) < log_min_p
+    least = jnp.minimum(jnp.where(is_short, jnp.nextafter(nearest, jnp.inf), nearest), best)
+    return jnp.where(log_min_p > 0, jnp.inf, jnp.where(least > lowest, least, lowest))
+
+
 def meets_min_p(logits: jax.Array, best: jax.Array, request: Request) -> jax.Array:
-    ratios = log_ratios(logits, best, request.temperature[..., None])
-    return ~(ratios < jnp.log(request.min_p)[..., None])
+    return logits.astype(jnp.float32) >= least_logit(best, request)
 
 
 def _prefix_length(ranked: jax.Array, request: Request) -> jax.Array:
@@ -156,12 +165,19 @@ def filter_unranked_with_a_branch(
     return lax.cond(is_usual.all(), usual, lambda: filter_unranked(logits, request))
 
 
+def _first_highest(scores: jax.Array) -> jax.Array:
+    bits = lax.bitcast_convert_type(scores, jnp.int32)
+    rising = bits ^ (bits >> 31 & 0x7FFFFFFF)  # In fewer instructions than `to_keys`.
+    return lax.argmax(rising, scores.ndim - 1, jnp.int32)[..., None]
+
+
 def draw_with_min_p(logits: jax.Array, request: Request, noise: NoiseSource) -> jax.Array:
-    """As `draw_unfiltered`, after one more pass."""
-    logits = without_nans(logits)
-    best = logits.max(-1, keepdims=True)
-    kept = jnp.where((logits == best) | meets_min_p(logits, best, request), logits, -jnp.inf)
-    return draw_unfiltered(kept, jnp.where(request.min_p > 1, 0, request.temperature), noise)
+    """In two passes, for a device that keeps subnormal numbers."""
+    best = without_nans(logits).max(-1, keepdims=True).astype(jnp.float32)
+    is_alone, logits = keeps_only_best(best, request), logits.astype(jnp.float32)
+    noisy = divide(logits, request.temperature[..., None]) + _noise_for(logits, noise)
+    is_kept = logits >= jnp.where(is_alone, best, least_logit(best, request))
+    return _first_highest(jnp.where(is_kept, jnp.where(is_alone, logits, noisy), -jnp.inf))
 
 
 def draw_unfiltered(logits: jax.Array, temperature: jax.Array, noise: NoiseSource) -> jax.Array:
@@ -174,10 +190,9 @@ def draw_unfiltered(logits: jax.Array, temperature: jax.Array, noise: NoiseSourc
     shrink = from_bits(to_bits(jnp.minimum(temperature, 1)) & 0x7F800000, jnp.float32) / 2
     divided = divide(logits, temperature)
     is_soft = (temperature >= jnp.finfo(jnp.float32).tiny) & jnp.isfinite(divided)
-    scores = jnp.where(is_soft, (divided + _noise_for(logits, noise)) * shrink, logits)
-    bits = lax.bitcast_convert_type(scores, jnp.int32)
-    rising = bits ^ (bits >> 31 & 0x7FFFFFFF)  # In fewer instructions than `to_keys`.
-    return lax.argmax(rising, logits.ndim - 1, jnp.int32)[..., None]
+    return _first_highest(
+        jnp.where(is_soft, (divided + _noise_for(logits, noise)) * shrink, logits)
+    )
 
 
 def luckiest(noisy: jax.Array, tokens: jax.Array, n: int) -> jax.Array:

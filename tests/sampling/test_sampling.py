@@ -13,6 +13,7 @@ import jax_topk
 from jax_topk._core.native import LIBRARIES
 from jax_topk._sampling import primitive
 from jax_topk._sampling.noise import _high_word_of_product, gumbel, noise_source
+from jax_topk._sampling.reference import Request, least_logit
 from tests.support import emulated_operations, emulator
 from tests.support.implementations import (
     CUDA_KERNELS,
@@ -55,6 +56,23 @@ def check(implementation, logits, key=KEY, **options):
     assert tokens.dtype == np.int32
     np.testing.assert_array_equal(tokens, draw(key, filtered))
     return filtered
+
+
+@pytest.mark.parametrize(
+    ("best", "temperature", "min_p", "least"),
+    [
+        (1e8, 1, np.exp(-5), 1e8),  # The nearest float32 is 8 below.
+        (1e8, 1, np.exp(-11), 1e8 - 8),
+        (3e38, 2e38, np.exp(-2), pytest.approx(-1e38, rel=1e-6)),
+        (2, 3, 1, 2),
+        (2, 3, 1.1, INF),
+        *((2, 3, min_p, np.finfo(F32).min) for min_p in (0, -1, NAN)),
+        (2, INF, 1, np.finfo(F32).min),
+    ],
+)
+def test_the_least_logit_that_meets_min_p(best, temperature, min_p, least):
+    request = Request(*map(jnp.float32, (temperature, 0, 1, min_p)))
+    assert jax.jit(least_logit)(jnp.full(1, best), request).item() == least
 
 
 @pytest.mark.slow
