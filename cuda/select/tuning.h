@@ -98,7 +98,7 @@ struct CandidatesTuning : SelectTuning {
   // With threads to spare. Fewer shortens every pass, and lengthens every barrier.
   int min_entries_per_thread = 8;
   // Every block of a cluster reads every other's bins, so more blocks must each have much to read.
-  int usual_cluster_blocks = 8, large_share_bytes = 128 << 10;
+  int usual_cluster_blocks = 8, large_share_bytes = 64 << 10;
   // Fewer keeps fewer candidates, and delays the read.
   int entries_per_sample = 32;
 };

@@ -50,7 +50,7 @@ def test_small_arrays(implementation, dtype):
 def test_ordering_by_counting():
     x = rows_of_words("f8")[:, :200]
     with jax.enable_x64():
-        got = wide.ordered_by_counting(jax.device_put(x), jax.device_put(oracle.top_k(x, 9)[1]))
+        got = wide.ordered_by_counting(*jax.device_put(oracle.top_k(x, 9)))
     jax.tree.map(oracle.assert_same_bits, got, oracle.top_k(x, 9, sorted=False))
 
 

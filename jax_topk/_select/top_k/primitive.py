@@ -27,7 +27,7 @@ def _in_xla(operands: Operands, options: Options, target: Target) -> tuple[jax.A
     is_wide = bit_width(rows.dtype) == 64 and target == Target("cuda", is_split=False)
     if is_plain and is_wide and implementation is None and (is_sorted or wide.are_few(rows, k)):
         values, indices = lax.top_k(rows, k)  # It spares the passes to keys and back.
-        return (values, indices) if is_sorted else wide.ordered_by_counting(rows, indices)
+        return (values, indices) if is_sorted else wide.ordered_by_counting(values, indices)
     select = functools.partial(
         top_k_reference, k=k, largest=largest, is_sorted=is_sorted, on_gpu=target.platform == "cuda"
     )

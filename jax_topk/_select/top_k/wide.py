@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from jax_topk._core.bits import to_bits
+from jax_topk._core.bits import from_bits, to_bits
 from jax_topk._core.rows import columns_of
 from jax_topk._core.rowwise import has_rows_up_to
 from jax_topk._select.gather import take_exactly, take_or, values_of_keys
@@ -65,9 +65,11 @@ def are_few(rows: jax.Array, k: int) -> bool:
     return k < rows.shape[-1] and has_rows_up_to(rows, tuning().wide_max_pairs // k**2)
 
 
-def ordered_by_counting(rows: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The largest entries by index. A sort would take more launches."""
+def ordered_by_counting(values: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The winners by index. A sort or a gather would take more launches."""
     places = (indices[..., None, :] < indices[..., None]).sum(-1, jnp.int32)
     is_there = places[..., None, :] == columns_of(indices)[..., None]
-    indices = jnp.where(is_there, indices[..., None, :], 0).max(-1)
-    return take_exactly(rows, indices, True), indices
+    bits, indices = (
+        jnp.where(is_there, x[..., None, :], 0).max(-1) for x in (to_bits(values), indices)
+    )
+    return from_bits(bits, values.dtype), indices
