@@ -121,7 +121,10 @@ def _search_in_chunks(search: Search, options: Options) -> Selection:
     seen = jax.eval_shape(functools.partial(_padded, zeros=zeros), search)  # By the kernels.
 
     def size(stack: int, chunk: chunks.Chunk) -> int:
-        words = choose_plan(seen, stack, chunk, options).words_per_query(chunk.keys, options.k)
+        plan = choose_plan(seen, stack, chunk, options)
+        if plan.is_unfused and not zeros:
+            return 0  # The plan has found room for it.
+        words = plan.words_per_query(chunk.keys, options.k)
         words += math.prod(seen.queries.vectors.shape[2:]) if zeros else head_lanes(search)
         return stack * (4 * chunk.queries * words + (zeros and chunk.keys * seen.keys.bytes_each()))
 

@@ -14,7 +14,7 @@ from jax_topk._moe.matmul.triton_launch import MIN_SIDE, Shape, choose_shape, ma
 from jax_topk._search import chunks, hopper
 from jax_topk._search.problem import Options, Search
 from jax_topk._search.triton_tiles import Spec
-from jax_topk._search.tuning import Tile, tuning
+from jax_topk._search.tuning import UNFUSED_ROOM_BYTES, Tile, tuning
 
 _WORD_BYTES, _VECTOR_BYTES = 4, 16
 _VECTOR_WORDS = _VECTOR_BYTES // _WORD_BYTES
@@ -98,6 +98,18 @@ def _shape_for_long_vectors(
     return shape._replace(height=max(shape.height, head_lanes(search)))
 
 
+def _stretched(height: int, width: int, scores: int, search: Search) -> tuple[int, int]:
+    """A thin tile of very short vectors would have too few loads in flight."""
+    tuned = tuning()
+    if min(height, width) > MIN_SIDE or scores < tuned.min_scores_to_stretch:
+        return height, width
+    side = tuned.thin_tile_bytes // ceil_power_of_two(search.keys.bytes_each())
+    side = max(min(side, tuned.max_thin_side), height, width)
+    return (
+        (side, width) if height > width else (height, side) if width > height else (height, width)
+    )
+
+
 def _choose_shape(
     search: Search, stack: int, chunk: chunks.Chunk, options: Options, stores_all: bool = False
 ) -> Shape:
@@ -112,6 +124,8 @@ def _choose_shape(
     height = max(min(ceil_power_of_two(rows), tile.queries), lanes, MIN_SIDE)
     least = _MIN_COLUMNS if search.queries.head_weights is None else MIN_SIDE
     width = max(min(ceil_power_of_two(chunk.keys), tile.keys), least)
+    if stores_all and search.queries.head_weights is None:
+        height, width = _stretched(height, width, stack * chunk.queries * chunk.keys, search)
     if takes_pieces:
         stages = (shared_bytes() // ((height + width) * depth) - _PIECES_BYTES) // _WORD_BYTES
     else:
@@ -119,10 +133,21 @@ def _choose_shape(
     return Shape(height, width, depth, tile.warps, max(1, min(stages, tile.stages)))
 
 
-def _suits_cublas(search: Search, chunk: chunks.Chunk) -> bool:
-    """XLA would copy a chunk, pad an odd number of keys, and add a bias in a pass of its own."""
+def _suits_cublas(search: Search, stack: int, chunk: chunks.Chunk) -> bool:
+    """XLA would copy a chunk, pad odd sizes, and add a bias in a pass of its own."""
+    tuned, size = tuning(), search.keys.bytes_each()
     counts = search.queries.vectors.shape[1], search.keys.vectors.shape[1]
-    return chunk[:2] == counts and chunk.keys % _MIN_COLUMNS == 0 and search.keys.bias is None
+    scores = stack * math.prod(counts)
+    return (
+        chunk[:2] == counts
+        and search.keys.bias is None
+        and chunk.keys % _MIN_COLUMNS == size % _VECTOR_BYTES == 0
+        and size >= tuned.min_hopper_bytes
+        and min(counts) >= tuned.min_unfused_side
+        and chunk.keys <= tuned.max_unfused_keys
+        and scores * size >= tuned.min_unfused_work
+        and scores * _WORD_BYTES <= UNFUSED_ROOM_BYTES
+    )
 
 
 def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> Plan:
@@ -150,8 +175,8 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
     if options.implementation is None and hopper.beats_triton(search, stack, chunk):
         whole = Plan(shape._replace(width=hopper.TILE_KEYS), 0, True, on_hopper=True)
         plans = [whole, *by_groups(whole), *plans]
-        if _suits_cublas(search, chunk):
-            plans.append(Plan(shape, 0, True, is_unfused=True))
+    if options.implementation is None and _suits_cublas(search, stack, chunk):
+        plans.append(Plan(shape, 0, True, is_unfused=True))
 
     def traffic(plan: Plan) -> int:
         if plan.finds_best:

@@ -6,6 +6,8 @@ from jax_topk._core.capability import tuning_for
 
 # For one chunk. The rest of the promised GiB is for top_k's workspace and what XLA keeps beside it.
 ROOM_BYTES = 640 << 20
+# XLA's product cannot take a chunk in place, so the unfused way may fill nearly all of it.
+UNFUSED_ROOM_BYTES = 940 << 20
 # On a CPU, larger chunks take up to twice as long, and smaller ones gain little.
 CPU_ROOM_BYTES = 64 << 20
 # With this many queries in a chunk, reading the keys again for the next one costs little.
@@ -58,6 +60,10 @@ class Tuning(NamedTuple):
     # Where every score is stored, the limit is writing them. More of these fit at once.
     storing: Tile = Tile(queries=64, keys=128, warps=4, stages=1)
     min_keys_for_storing: int = 17  # With fewer, its programs are too small.
+    # With a few vectors on one side, a tile has this much of the other, if it can be so long.
+    thin_tile_bytes: int = 8192
+    max_thin_side: int = 512
+    min_scores_to_stretch: int = 2**20
     # Rows of this many scores are padded to whole vectors. Shorter ones would slow top_k.
     min_keys_to_pad: int = 9
     # For float32 at the highest precision, which goes in steps of `max_held_bytes`.
@@ -87,7 +93,12 @@ class Tuning(NamedTuple):
     # For each score, it saves the time of moving one byte for every so many of a key's.
     key_bytes_per_byte_saved: int = 1000
 
-    # cuBLAS saves this much, but to mend a query's winners takes as long as moving so many bytes.
+    # XLA's product takes such vectors too, with so many on each side, and so many bytes multiplied.
+    min_unfused_side: int = 128
+    min_unfused_work: int = 2**31
+    # One program may have to read a whole row of its scores.
+    max_unfused_keys: int = 2**16
+    # It saves this much, but to mend a query's winners takes as long as moving so many bytes.
     key_bytes_per_byte_saved_unfused: int = 670
     mending_bytes_per_query: int = 128
     mending_bytes_per_winner: int = 4

@@ -86,9 +86,9 @@ def test_top_k_with_a_misled_sample(n, k):
 @pytest.mark.parametrize(("rows", "width"), [(2, 20), (2, 700), (2, 9000), (33, 4100)])
 def test_merges(rows, width):
     for kind, indices in (("normal", 2**31), ("constant", 3)):
-        test_merge.check(
-            GPU, test_merge.pairs_of(kind, rows, (width, width + 1), F32, indices), width
-        )
+        pairs = test_merge.pairs_of(kind, rows, (width, width + 1), F32, indices)
+        for k in 3, width:
+            test_merge.check(GPU, pairs, k)
 
 
 @pytest.mark.gpu

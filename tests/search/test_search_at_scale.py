@@ -28,6 +28,7 @@ LARGE = [
     (8192, 131072, 128, 64, 2048),
     (1024, 2_000_000, 1024, None, 200),
     (4096, 500_000, 1001, None, 2),
+    (3750, 65536, 1024, None, 4000),  # The most that is left unfused.
 ]
 
 
@@ -193,7 +194,8 @@ def test_the_backward_pass_takes_all_the_keys_only_if_many_win_and_they_fit(coun
 needs_gpu_extra = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(runtime.why_missing()))
 
 
-SCORED_IN_CUDA = [LARGE[3], (200, 10**6, 301, None, 2)]  # By default, on Hopper.
+# By default, on Hopper.
+SCORED_ELSEWHERE = [LARGE[3], (200, 10**6, 301, None, 2), (1500, 1000, 1008, None, 8)]
 
 
 def kernels_for(lower_for, architecture, case, dtype, **options):
@@ -224,6 +226,8 @@ def kernels_for(lower_for, architecture, case, dtype, **options):
         # Groups pay neither for short rows nor for very many winners.
         ((10**5, 119, 32, None, 2), BF16, ["keys"]),
         ((10**5, 3, 32, None, 2), BF16, ["keys"]),
+        ((10**6, 3, 8, None, 2), BF16, ["keys"]),
+        ((1, 2**22, 4, None, 49), "f4", ["keys"]),
         ((10**5, 3, 96, 12, 2), BF16, ["heads"]),
         ((9000, 16, 128, 128, 2), BF16, ["heads"]),
         ((500, 65536, 32, None, 1200), BF16, ["keys"]),
@@ -231,7 +235,7 @@ def kernels_for(lower_for, architecture, case, dtype, **options):
     ids=str,
 )
 def test_tiles_fit(lower_for, architecture, case, dtype, kernels):
-    name = "triton" if architecture == 90 and case in SCORED_IN_CUDA else None
+    name = "triton" if architecture == 90 and case in SCORED_ELSEWHERE else None
     found = kernels_for(lower_for, architecture, case, dtype, implementation=name)
     assert [each.name for each in found] == [f"jax_topk_score_{name}" for name in kernels]
     assert max(each.shared_bytes for each in found) <= SHARED_KIB[architecture] << 10
@@ -298,6 +302,8 @@ def test_many_long_queries_are_not_copied(count, n, depth):
         (167, 4704, 648, None, 7),
         (90001, 1000, 24, None, 1),
         (9001, 1000, 264, None, 1),
+        (700001, 3, 8, None, 2),  # In long, thin tiles.
+        (3, 700001, 16, None, 40),
         (700001, 256, 40, None, 9),  # In chunks of queries.
     ],
 )
@@ -305,7 +311,7 @@ def test_many_long_queries_are_not_copied(count, n, depth):
 def test_many_tiles(count, n, depth, heads, k, dtype):
     skip_unless_it_multiplies(None)
     operands = make_search(count, n, depth, heads, has_bias=True, dtype=dtype, most=1)
-    some = np.arange(count)[:: -(count // 5)]
+    some = np.arange(count)[:: -max(count // 5, 1)]
     own = {name: x if name in ("keys", "bias") else x[some] for name, x in operands.items()}
     for lengths in None, np.linspace(0, n, count).astype(int):
         got = top_k_dot(k=k, lengths=lengths, precision="highest", **operands)

@@ -28,6 +28,9 @@ GPU_NAN = np.array(0x7FFFFFFF, "u4").view("f4")
     [
         (types_of(*DEEP), {}, True),
         (types_of(*DEEP, "f4"), {"sorted": False}, True),
+        (types_of(2817, 768, 912, None), {}, True),
+        (types_of(230_000, 1024, 1024, None), {}, True),
+        (types_of(256, 768, 912, None), {}, False),
         (types_of(*DEEP), {"implementation": "triton"}, False),
         (types_of(*DEEP), {"bias": np.zeros(2048, "f4")}, False),
         (types_of(*DEEP), {"lengths": 100}, False),

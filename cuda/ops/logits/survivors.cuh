@@ -27,6 +27,12 @@ inline CandidatesPlan plan_survivors(const TopKShape& shape, const DeviceLimits&
   return plan_candidates<LogitsStorage>(shape, device, tuning, for_nucleus);
 }
 
+// A dropped NaN or -inf would take the division's slow path, and so would a zero.
+JAX_TOPK_DEVICE float divided_if(bool is_kept, float logit, float divisor) {
+  const float divided = __fdiv_rn(is_kept && logit != 0 ? logit : 1, divisor);
+  return !is_kept ? -INFINITY : logit != 0 ? divided : logit;
+}
+
 template <typename Bits>
 struct Survivors {
   ItemRange range;
@@ -38,7 +44,7 @@ struct Survivors {
   JAX_TOPK_DEVICE bool meets_min_p(KeyIndex item) const { return !(by_mass.logit(item) < least); }
   JAX_TOPK_DEVICE bool holds(KeyIndex item) const { return range.holds(item) && meets_min_p(item); }
   JAX_TOPK_DEVICE float divided(KeyIndex item) const {
-    return __fdiv_rn(by_mass.logit(item), divisor);
+    return divided_if(true, by_mass.logit(item), divisor);
   }
 };
 
@@ -72,12 +78,6 @@ JAX_TOPK_DEVICE float divisor_for(const Request& request, float best) {
 }
 JAX_TOPK_DEVICE bool keeps_only_best(const Request& request, float best) {
   return max_survivors(request, 2) == 1 || stays_undivided(request, best);
-}
-
-// A dropped NaN or -inf would take the division's slow path, and so would a zero.
-JAX_TOPK_DEVICE float divided_if(bool is_kept, float logit, float divisor) {
-  const float divided = __fdiv_rn(is_kept && logit != 0 ? logit : 1, divisor);
-  return !is_kept ? -INFINITY : logit != 0 ? divided : logit;
 }
 
 JAX_TOPK_DEVICE bool is_unranked(const Request& request, uint32_t n) {
@@ -183,7 +183,8 @@ JAX_TOPK_DEVICE Survivors<Bits> find_survivors(const LogitsProblem& problem, con
   Survivors<Bits> kept =
       survivors_from<Bits>(problem, request, all.inside ? all.best : kWorstItem, most);
   if (all.inside == 0) return kept;
-  if (most <= all.inside) kept.range.last = candidates.last_winner(all, most);
+  const bool has_limit = most < row.length() || candidates.is_listed();
+  if (has_limit && most <= all.inside) kept.range.last = candidates.last_winner(all, most);
   if (most > 1 && request.top_p < 1)
     cut_to_nucleus<kGivesUpIfFlat>(row, cluster, candidates, all.worst, kept, request.top_p);
   if (kept.range.last > candidates.cutoff() && kept.meets_min_p(candidates.cutoff()))
