@@ -33,7 +33,12 @@ def saturate(x: jax.Array, dtype: Any) -> jax.Array:
 
 def quantize(x: jax.Array, format: Format) -> MXArray:
     blocks = _in_blocks(x.astype(jnp.float32))
-    largest = magnitude_bits(blocks).max(-1, keepdims=True)
+    if x.dtype == jnp.float32:
+        # A CPU reduces floats sooner than bits. A maximum may lose a NaN, but a sum cannot.
+        spoilt = (blocks - blocks).sum(-1, keepdims=True)
+        largest = magnitude_bits(abs(blocks).max(-1, keepdims=True) + spoilt)
+    else:
+        largest = magnitude_bits(blocks).max(-1, keepdims=True)
     is_finite = largest < 0x7F800000
     byte = jnp.maximum((largest + scale_byte_offset(format)) >> 23, 0)
     scaled = jnp.where(is_finite, blocks * _power_of_two(127 - byte), 0)
