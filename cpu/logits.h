@@ -1,6 +1,7 @@
 // Reads logits of any float type as float32 bits, in ways that the compiler vectorises.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <cstring>
 
@@ -36,6 +37,14 @@ inline uint32_t widen_float16(uint32_t bits) {
   const uint32_t normal = (magnitude << 13) + choose(magnitude >= 0x7C00, 224 << 23, 112 << 23);
   const uint32_t subnormal = bit_cast<uint32_t>(int32_t(magnitude) * 0x1p-24f);
   return (bits << 16 & kSign) | choose(magnitude < 0x400, subnormal, normal);
+}
+
+// The lowest logit that meets min-p and has a finite quotient, in a row that keeps more than one.
+inline float least_logit(float best, double temperature, float min_p) {
+  const double for_min_p = min_p > 0 ? best + temperature * std::log(double{min_p}) : -INFINITY;
+  const double exact = std::fmax(for_min_p, -FLT_MAX * std::fmin(temperature, 1));
+  const float nearest = std::fmin(exact, best);
+  return nearest < exact && nearest < best ? std::nextafter(nearest, INFINITY) : nearest;
 }
 
 // Whole rows of floats. It has no results.

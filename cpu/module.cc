@@ -55,16 +55,17 @@ std::optional<Logits> logits_of(const ffi::AnyBuffer& logits, const Buffer& resu
   return Logits{*rows, *type};
 }
 
-// `temperatures` is [*batch, 1], or one for all rows.
-ffi::Error run_temper(ffi::ThreadPool pool, ffi::AnyBuffer logits,
-                      ffi::Buffer<ffi::F32> temperatures, ffi::ResultBuffer<ffi::F32> divided) {
+// `settings` is [*batch, 1], or [*batch, 2] with min-p. All rows may share them.
+ffi::Error run_temper(ffi::ThreadPool pool, ffi::AnyBuffer logits, ffi::Buffer<ffi::F32> settings,
+                      ffi::ResultBuffer<ffi::F32> divided) {
   if (divided->element_count() == 0) return ffi::Error::Success();
   const auto input = logits_of(logits, *divided);
-  const int64_t count = temperatures.element_count();
-  if (!input || input->n != last_dimension(*divided) || (count != 1 && count != input->rows)) {
+  const int64_t each = last_dimension(settings), count = settings.element_count();
+  if (!input || input->n != last_dimension(*divided) || each < 1 || each > 2 ||
+      (count != each && count != each * input->rows)) {
     return mismatch("filter_logits");
   }
-  cpu_temper({*input, temperatures.typed_data(), count == 1, divided->typed_data()},
+  cpu_temper({*input, settings.typed_data(), each == 2, count == each, divided->typed_data()},
              workers_of(pool));
   return ffi::Error::Success();
 }
@@ -73,23 +74,25 @@ XLA_FFI_DEFINE_HANDLER(kTemper, run_temper, binding_of<ffi::ThreadPool>(run_temp
 
 // All but `logits` are [*batch, 1].
 ffi::Error run_summarise(ffi::ThreadPool pool, ffi::AnyBuffer logits,
-                         ffi::Buffer<ffi::F32> temperatures, ffi::Buffer<ffi::S32> tokens,
-                         ffi::ResultBuffer<ffi::F32> best, ffi::ResultBuffer<ffi::S32> best_tokens,
+                         ffi::Buffer<ffi::F32> temperatures, ffi::Buffer<ffi::F32> min_ps,
+                         ffi::Buffer<ffi::S32> tokens, ffi::ResultBuffer<ffi::F32> best,
+                         ffi::ResultBuffer<ffi::S32> best_tokens,
                          ffi::ResultBuffer<ffi::F32> totals, ffi::ResultBuffer<ffi::F32> chosen,
-                         ffi::ResultBuffer<ffi::S32> ranks) {
+                         ffi::ResultBuffer<ffi::S32> ranks, ffi::ResultBuffer<ffi::S32> kept) {
   if (best->element_count() == 0) return ffi::Error::Success();
   const auto input = logits_of(logits, *best);
   const auto have_every_row = [&](const auto&... buffers) {
     return ((static_cast<int64_t>(buffers.element_count()) == input->rows) && ...);
   };
   if (!input || input->n == 0 ||
-      !have_every_row(temperatures, tokens, *best_tokens, *totals, *chosen, *ranks)) {
+      !have_every_row(temperatures, min_ps, tokens, *best_tokens, *totals, *chosen, *ranks,
+                      *kept)) {
     return mismatch("log_probs");
   }
-  cpu_summarise(
-      {*input, temperatures.typed_data(), tokens.typed_data(), best->typed_data(),
-       best_tokens->typed_data(), totals->typed_data(), chosen->typed_data(), ranks->typed_data()},
-      workers_of(pool));
+  cpu_summarise({*input, temperatures.typed_data(), min_ps.typed_data(), tokens.typed_data(),
+                 best->typed_data(), best_tokens->typed_data(), totals->typed_data(),
+                 chosen->typed_data(), ranks->typed_data(), kept->typed_data()},
+                workers_of(pool));
   return ffi::Error::Success();
 }
 

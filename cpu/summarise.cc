@@ -53,16 +53,17 @@ int32_t token_to_read(const SummariseProblem& problem, int64_t row) {
 struct Summary {
   uint32_t own_key = ~0u, best_key = ~0u, ahead = 0, best_token = 0;
   double total = 0;
+  uint32_t kept = 0;
 
   void add(const Summary& later) {
     if (later.best_key < best_key) best_key = later.best_key, best_token = later.best_token;
-    own_key = later.own_key, ahead += later.ahead, total += later.total;
+    own_key = later.own_key, ahead += later.ahead, total += later.total, kept += later.kept;
   }
 
   void write(const SummariseProblem& problem, int64_t row) const {
     const bool has_token = problem.tokens[row] == token_to_read(problem, row);
     problem.best[row] = bit_cast<float>(bits_of(best_key));
-    problem.best_tokens[row] = best_token, problem.totals[row] = total;
+    problem.best_tokens[row] = best_token, problem.totals[row] = total, problem.kept[row] = kept;
     problem.chosen[row] = has_token ? bit_cast<float>(bits_of(own_key)) : 0;
     problem.ranks[row] = has_token ? static_cast<int32_t>(ahead) : -1;
   }
@@ -133,20 +134,27 @@ JAX_TOPK_VECTORISED Summary rank(const SummariseProblem& problem, int64_t row, i
 }
 
 // The second, once the whole row's best entry is known.
-JAX_TOPK_VECTORISED double weigh(const SummariseProblem& problem, int64_t row, int32_t first,
-                                 int32_t end, uint32_t best_key) {
-  const Scale scale = Scale::of(bits_of(best_key), problem.temperatures[row]);
-  return with_logits(problem.input, row, [&](auto bits_at) {
+JAX_TOPK_VECTORISED void weigh(const SummariseProblem& problem, int64_t row, int32_t first,
+                               int32_t end, uint32_t best_key, Summary& summary) {
+  const uint32_t best = bits_of(best_key);
+  const Scale scale = Scale::of(best, problem.temperatures[row]);
+  const float least =
+      least_logit(bit_cast<float>(best), problem.temperatures[row], problem.min_ps[row]);
+  with_logits(problem.input, row, [&](auto bits_at) {
     double total = 0;
-#pragma omp simd simdlen(32) reduction(+ : total)
-    for (int32_t i = first; i < end; ++i) total += scale.mass(bits_at(i));
-    return total;
+    uint32_t kept = 0;
+#pragma omp simd simdlen(32) reduction(+ : total, kept)
+    for (int32_t i = first; i < end; ++i) {
+      const bool is_kept = bit_cast<float>(bits_at(i)) >= least;
+      total += scale.mass(choose(is_kept, bits_at(i), kMasked)), kept += is_kept;
+    }
+    summary.total = total, summary.kept = kept;
   });
 }
 
 void summarise_row(const SummariseProblem& problem, int64_t row) {
   Summary summary = rank(problem, row, 0, problem.input.n);
-  summary.total = weigh(problem, row, 0, problem.input.n, summary.best_key);
+  weigh(problem, row, 0, problem.input.n, summary.best_key, summary);
   summary.write(problem, row);
 }
 
@@ -165,7 +173,7 @@ void summarise_in_parts(const SummariseProblem& problem, int64_t row, const Work
   const Summary ranked = over_parts(
       [&](int32_t first, int32_t end, Summary& part) { part = rank(problem, row, first, end); });
   const Summary weighed = over_parts([&](int32_t first, int32_t end, Summary& part) {
-    part.total = weigh(problem, row, first, end, ranked.best_key);
+    weigh(problem, row, first, end, ranked.best_key, part);
   });
   weighed.write(problem, row);
 }

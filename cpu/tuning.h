@@ -23,8 +23,8 @@ constexpr int64_t kSortingCost = 16;
 constexpr int kRanksTile = 512;
 // Fewer columns fill no vector. They are gathered if they are short, and else read one by one.
 constexpr int kMinAdjacentColumns = 16, kMaxGatheredRanks = 64;
-// log_probs takes this many rows side by side, if they are no longer than this.
-constexpr int kRowsAbreast = 64, kMaxRowAbreast = 96;
+// log_probs takes this many short rows side by side.
+constexpr int kRowsAbreast = 64;
 // It notes which run of a longer row holds the best entry, and searches only that.
 constexpr int kRankedRun = 1024;
 // Of the many that a search multiplies by a few. They stay in the cache for all of those.

@@ -175,14 +175,15 @@ _call_temper = partitionable_call("jax_topk_temper")
 def _temper(operands: tuple[jax.Array, Request], options: Options) -> list[jax.Array]:
     logits, request = operands
     types = [_filtered_type(full_type(logits, *request), options)]
-    temperature = request.temperature[..., None]
+    own = jnp.broadcast_arrays(request.temperature, *[request.min_p] * options.has_min_p)
     return _call_temper(
-        [as_native_floats(logits), temperature], types, logits.ndim - 1, in_words=True
+        [as_native_floats(logits), jnp.stack(own, -1)], types, logits.ndim - 1, in_words=True
     )
 
 
-def _has_only_a_temperature(_: Any, options: Options) -> bool:
-    return not options.has_filter()
+def suits_a_cpu_kernel(operands: Any, options: Options) -> bool:
+    is_long = operands[0].shape[-1] >= tuning.MIN_CPU_ROW_FOR_MIN_P
+    return options.max_k is None and (is_long or not options.has_min_p)
 
 
 def _choose_filter_call(logits: jax.Array, options: Options) -> tuple[Rule, list[jax.Array]]:
@@ -252,7 +253,7 @@ filter_logits_p = _define(
     lambda *_: True,
     _filter_jvp,
     native_kernel(
-        None, _temper, why_too_wide, _has_only_a_temperature, platform="cpu", is_exported=False
+        None, _temper, why_too_wide, suits_a_cpu_kernel, platform="cpu", is_exported=False
     ),
 )
 sample_p = _define(

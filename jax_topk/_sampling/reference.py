@@ -69,7 +69,8 @@ def least_logit(best: jax.Array, request: Request) -> jax.Array:
     nearest = (best / 2 + temperature * (log_min_p / 2)) * 2
     is_short = log_ratios(nearest, best, temperature) < log_min_p
     least = jnp.minimum(jnp.where(is_short, jnp.nextafter(nearest, jnp.inf), nearest), best)
-    return jnp.where(log_min_p > 0, jnp.inf, jnp.where(least > lowest, least, lowest))
+    least = jnp.where(log_min_p > 0, jnp.inf, jnp.where(least > lowest, least, lowest))
+    return lax.optimization_barrier(least)  # Or XLA may work it out again for each entry.
 
 
 def meets_min_p(logits: jax.Array, best: jax.Array, request: Request) -> jax.Array:

@@ -59,5 +59,7 @@ SERIAL_RANKS = range(33, 129)
 MAX_ENTRIES_FOR_SERIAL_RANKS = 2**23
 # On a CPU, from so many on, it pays to find the rank alone, and then to fetch its value.
 MIN_RANKS_FOR_CPU_ARGMAX = 10
+# The CPU's kernels apply min-p to rows this long. cpu/summarise.h does not to any shorter.
+MIN_CPU_ROW_FOR_MIN_P = 97
 # On a CPU, the noise of a longer row fills vectors by itself.
 MAX_CPU_ROW_DRAWN_ABREAST = 31

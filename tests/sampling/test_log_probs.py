@@ -93,6 +93,12 @@ def test_with_only_min_p(implementation, kind, n, dtype):
     check(implementation, logits, some_tokens(logits), 20, temperature=0.8, min_p=min_p)
 
 
+@pytest.mark.parametrize("n", [96, 97, 2**18 + 9])
+def test_min_p_on_either_side_of_a_cpus_limits(n):
+    logits, min_p = make_rows("normal", (3, n)), np.array([0.5, 0.05, 0], F32)
+    check(Implementation(None, "cpu"), logits, some_tokens(logits), 3, min_p=min_p)
+
+
 TEMPERATURES = np.array([1, 0.7, 3, 1e-30, 2e-38, 1e30, 3e38, INF, 0, -1, NAN], F32)
 
 

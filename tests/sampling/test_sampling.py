@@ -75,6 +75,14 @@ def test_the_least_logit_that_meets_min_p(best, temperature, min_p, least):
     assert jax.jit(least_logit)(jnp.full(1, best), request).item() == least
 
 
+@cuda_everywhere
+@pytest.mark.parametrize("n", [9, 600])
+def test_min_p_among_logits_that_float32_barely_tells_apart(implementation, n):
+    logits = np.tile(np.float32(1e8) - 8 * np.arange(n, dtype=F32), (2, 1))
+    filtered = implementation.run("filter_logits", logits, min_p=np.exp([-5, -11], dtype=F32))
+    assert np.isfinite(filtered).sum(1).tolist() == [1, 2]
+
+
 @pytest.mark.slow
 @cuda_everywhere
 @pytest.mark.parametrize(("n", "dtype"), [(20011, F32), (33001, BF16), (501, F32)], ids=str)
@@ -252,13 +260,15 @@ def test_a_cpu_divides_every_float16():
 
 @pytest.mark.parametrize("shape", [(1, 200001), (5, 50001), (3001, 47)], ids=str)
 @pytest.mark.parametrize("dtype", NATIVE_TYPES[:3], ids=str)
-def test_a_cpus_threads_divide_across_the_ends_of_rows(shape, dtype):
+@pytest.mark.parametrize("static", [{}, {"min_p": 0.05}], ids=str)
+def test_a_cpus_threads_divide_across_the_ends_of_rows(shape, dtype, static):
     logits, each = make_rows("normal", shape, dtype), np.linspace(0.5, 2, shape[0], dtype=F32)
-    for last in (1, INF):
+    for last in (1, 9, INF):
         logits[-1, -1] = last
         for temperature in (0.7, each):
-            got = Implementation(None, "cpu").run("filter_logits", logits, temperature=temperature)
-            check_filtered(got, logits, temperature=temperature)
+            options = {"temperature": temperature, **static}
+            got = Implementation(None, "cpu").run("filter_logits", logits, **options)
+            check_filtered(got, logits, **options)
 
 
 @pytest.fixture

@@ -24,6 +24,7 @@ from jax_topk._sampling.log_probs.reference import (
     results_of,
     survivors,
 )
+from jax_topk._sampling.primitive import suits_a_cpu_kernel
 from jax_topk._sampling.reference import keeps_only_best, log_ratios, widened, without_nans
 from jax_topk._select import tuning
 from jax_topk._select.keys import as_native_floats
@@ -64,16 +65,19 @@ def _on_a_cpu(operands: Operands, options: Options) -> Results:
     logits, request, tokens = operands
     rows = full_type(*jax.tree.leaves(operands))
     f32, i32 = (rows_like(rows, 1, dtype) for dtype in (jnp.float32, jnp.int32))
-    arrays = [as_native_floats(logits), request.temperature[..., None], tokens[..., None]]
-    summary = Summary(*_call_summarise(arrays, [f32, i32, f32, f32, i32], logits.ndim - 1))
+    own = (x[..., None] for x in (request.temperature, request.min_p, tokens))
+    types = [f32, i32, f32, f32, i32, i32]
+    summary = Summary(*_call_summarise([as_native_floats(logits), *own], types, logits.ndim - 1))
+    if not options.filters.has_min_p:
+        summary = summary._replace(kept=None)
     if options.num_top > 1:
         ranked, top_tokens = options.vocabulary.best(without_nans(logits), options.num_top, None)
         summary = summary._replace(ranked=ranked, top_tokens=top_tokens)
     return results_of(summary, request, options)
 
 
-def _has_no_filter(_: Operands, options: Options) -> bool:
-    return not options.filters.has_filter()
+def _suits_the_cpu(operands: Operands, options: Options) -> bool:
+    return suits_a_cpu_kernel(operands, options.filters)
 
 
 def _why_unsuitable(operands: Operands, options: Options) -> str | None:
@@ -102,7 +106,7 @@ _log_probs_p = Operation(
     "jax_topk_log_probs",
     rowwise(_in_xla, _result_types, keeps_scalars=True),
     native_kernel("cuda", _in_cuda, _why_unsuitable, _beats_xla),
-    native_kernel(None, _on_a_cpu, why_too_wide, _has_no_filter, platform="cpu", is_exported=False),
+    native_kernel(None, _on_a_cpu, why_too_wide, _suits_the_cpu, platform="cpu", is_exported=False),
 )
 
 

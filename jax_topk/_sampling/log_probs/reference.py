@@ -54,7 +54,7 @@ class Summary(NamedTuple):
     total: jax.Array  # Of the survivors' probabilities, as multiples of the best one.
     chosen: jax.Array  # The token's logit.
     rank: jax.Array
-    kept: jax.Array | None = None  # How many survive. It takes a pass, so only if they are ranked.
+    kept: jax.Array | None = None  # How many survive. XLA counts only if they are ranked.
 
 
 def rank_of(tokens: jax.Array, logits: jax.Array, vocabulary: Vocabulary) -> jax.Array:
