@@ -6,7 +6,7 @@ from typing import Any
 import jax_topk
 from benchmarks import plain
 from benchmarks.case import Case, Run, beside_plain, normal
-from benchmarks.cases import experts, reductions, sampling, searches, selections
+from benchmarks.cases import experts, reductions, sampling, selections
 
 
 def _narrow_gradient(tokens: int, k: int, n: int, rows: int) -> Case:
@@ -59,14 +59,13 @@ CASES = {
 CPU_CASES = {
     "three-ranks": selections.ranks(300_000, 3, axis=1),
     "narrow-sums": reductions.combine(250_000, 1, 6, rows=83),
-    "only-min-p": sampling.call("filter_logits", 1, 800_000, min_p=0.05),
+    "only-min-p": sampling.call("filter_logits", 100_000, 12, min_p=0.05),
     "one-short-row": sampling.call("log_probs", 1, 7000, num_top=0, top_k=8),
     "dequantize": reductions.dequantize(1024, 2048, "MXFP8"),
-    "few-queries": searches.neighbours(2, 2**21, 128, 10),
 }
 
 SEARCHES = {
     "middling": _search(1500, 1000, 1000, 8),
-    "uneven-waves": _search(2304, 2048, 1024, 8),
-    "short-keys": _search(1, 2**22, 16, 49),
+    "few-short-keys": _search(2**23, 3, 8, 2),
+    "past-the-bound": _search(300_000, 1024, 1024, 16),
 }

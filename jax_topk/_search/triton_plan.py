@@ -16,7 +16,7 @@ from jax_topk._search.problem import Options, Search
 from jax_topk._search.triton_tiles import Spec
 from jax_topk._search.tuning import UNFUSED_ROOM_BYTES, Tile, tuning
 
-_WORD_BYTES, _VECTOR_BYTES = 4, 16
+_WORD_BYTES, _VECTOR_BYTES, _LINE_BYTES = 4, 16, 128
 _VECTOR_WORDS = _VECTOR_BYTES // _WORD_BYTES
 _PIECES_BYTES = 6  # Of a float32 entry.
 _MIN_COLUMNS = 8  # Of a product on the tensor cores.
@@ -101,13 +101,11 @@ def _shape_for_long_vectors(
 def _stretched(height: int, width: int, scores: int, search: Search) -> tuple[int, int]:
     """A thin tile of very short vectors would have too few loads in flight."""
     tuned = tuning()
-    if min(height, width) > MIN_SIDE or scores < tuned.min_scores_to_stretch:
+    is_thin = min(height, width) <= MIN_SIDE < max(height, width)
+    is_short = search.keys.bytes_each() <= tuned.max_bytes_to_stretch
+    if not (is_thin and is_short and scores >= tuned.min_scores_to_stretch):
         return height, width
-    side = tuned.thin_tile_bytes // ceil_power_of_two(search.keys.bytes_each())
-    side = max(min(side, tuned.max_thin_side), height, width)
-    return (
-        (side, width) if height > width else (height, side) if width > height else (height, width)
-    )
+    return (tuned.stretched_side, width) if height > width else (height, tuned.stretched_side)
 
 
 def _choose_shape(
@@ -138,6 +136,7 @@ def _suits_cublas(search: Search, stack: int, chunk: chunks.Chunk) -> bool:
     tuned, size = tuning(), search.keys.bytes_each()
     counts = search.queries.vectors.shape[1], search.keys.vectors.shape[1]
     scores = stack * math.prod(counts)
+    least = tuned.min_skewed_unfused_work if size % _LINE_BYTES else tuned.min_unfused_work
     return (
         chunk[:2] == counts
         and search.keys.bias is None
@@ -145,7 +144,7 @@ def _suits_cublas(search: Search, stack: int, chunk: chunks.Chunk) -> bool:
         and size >= tuned.min_hopper_bytes
         and min(counts) >= tuned.min_unfused_side
         and chunk.keys <= tuned.max_unfused_keys
-        and scores * size >= tuned.min_unfused_work
+        and scores * size >= least
         and scores * _WORD_BYTES <= UNFUSED_ROOM_BYTES
     )
 

@@ -60,10 +60,10 @@ class Tuning(NamedTuple):
     # Where every score is stored, the limit is writing them. More of these fit at once.
     storing: Tile = Tile(queries=64, keys=128, warps=4, stages=1)
     min_keys_for_storing: int = 17  # With fewer, its programs are too small.
-    # With a few vectors on one side, a tile has this much of the other, if it can be so long.
-    thin_tile_bytes: int = 8192
-    max_thin_side: int = 512
-    min_scores_to_stretch: int = 2**20
+    # With a few very short vectors on one side, a tile has this many of the other.
+    stretched_side: int = 256
+    max_bytes_to_stretch: int = 64
+    min_scores_to_stretch: int = 2**19
     # Rows of this many scores are padded to whole vectors. Shorter ones would slow top_k.
     min_keys_to_pad: int = 9
     # For float32 at the highest precision, which goes in steps of `max_held_bytes`.
@@ -95,7 +95,8 @@ class Tuning(NamedTuple):
 
     # XLA's product takes such vectors too, with so many on each side, and so many bytes multiplied.
     min_unfused_side: int = 128
-    min_unfused_work: int = 2**31
+    min_unfused_work: int = 2**32
+    min_skewed_unfused_work: int = 2**30  # Triton is slower if a key is not whole cache lines.
     # One program may have to read a whole row of its scores.
     max_unfused_keys: int = 2**16
     # It saves this much, but to mend a query's winners takes as long as moving so many bytes.

@@ -182,7 +182,7 @@ def test_a_search_in_chunks(monkeypatch, heads):
 @pytest.mark.gpu
 def test_a_search_of_few_keys():
     skip_unless_it_multiplies("triton")
-    for count, heads in (131, None), (2**15 + 1, 3):
+    for count, heads in (131, None), (2**15 + 1, 3), (175001, None):
         operands = make_search(count, 3, 24, heads, dtype=BF16)
         test_top_k_dot.check(Implementation("triton", "gpu"), operands, 2)
 

@@ -195,7 +195,8 @@ needs_gpu_extra = pytest.mark.skipif(bool(runtime.why_missing()), reason=str(run
 
 
 # By default, on Hopper.
-SCORED_ELSEWHERE = [LARGE[3], (200, 10**6, 301, None, 2), (1500, 1000, 1008, None, 8)]
+SCORED_ELSEWHERE = [LARGE[3], (200, 10**6, 301, None, 2)]
+SCORED_ELSEWHERE += [(1500, 1000, 1008, None, 8), (167, 4704, 648, None, 8)]
 
 
 def kernels_for(lower_for, architecture, case, dtype, **options):

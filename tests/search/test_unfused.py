@@ -31,6 +31,7 @@ GPU_NAN = np.array(0x7FFFFFFF, "u4").view("f4")
         (types_of(2817, 768, 912, None), {}, True),
         (types_of(230_000, 1024, 1024, None), {}, True),
         (types_of(256, 768, 912, None), {}, False),
+        (types_of(1024, 1024, 1024, None), {}, False),
         (types_of(*DEEP), {"implementation": "triton"}, False),
         (types_of(*DEEP), {"bias": np.zeros(2048, "f4")}, False),
         (types_of(*DEEP), {"lengths": 100}, False),
