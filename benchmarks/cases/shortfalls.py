@@ -60,7 +60,6 @@ CPU_CASES = {
     "three-ranks": selections.ranks(300_000, 3, axis=1),
     "narrow-sums": reductions.combine(250_000, 1, 6, rows=83),
     "only-min-p": sampling.call("filter_logits", 100_000, 12, min_p=0.05),
-    "one-short-row": sampling.call("log_probs", 1, 7000, num_top=0, top_k=8),
     "dequantize": reductions.dequantize(1024, 2048, "MXFP8"),
 }
 

@@ -132,13 +132,14 @@ def _choose_shape(
 
 
 def _suits_cublas(search: Search, stack: int, chunk: chunks.Chunk) -> bool:
-    """XLA would copy a chunk, pad odd sizes, and add a bias in a pass of its own."""
+    """XLA would copy a chunk, pad odd sizes, and take a pass for a bias or for shared queries."""
     tuned, size = tuning(), search.keys.bytes_each()
     counts = search.queries.vectors.shape[1], search.keys.vectors.shape[1]
     scores = stack * math.prod(counts)
     least = tuned.min_skewed_unfused_work if size % _LINE_BYTES else tuned.min_unfused_work
     return (
         chunk[:2] == counts
+        and search.queries.vectors.shape[0] == stack
         and search.keys.bias is None
         and chunk.keys % _MIN_COLUMNS == size % _VECTOR_BYTES == 0
         and size >= tuned.min_hopper_bytes

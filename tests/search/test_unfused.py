@@ -54,6 +54,18 @@ def test_both_results_are_mended_in_place(lower_for):
     assert program.as_text().count("output_operand_alias<") == 2
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(bool(MISSING), reason=str(MISSING))
+@pytest.mark.parametrize(("axis", "is_used"), [(0, True), (None, False)])
+def test_it_leaves_shared_queries_whose_scores_xla_would_transpose(lower_for, axis, is_used):
+    queries, keys = (
+        jax.ShapeDtypeStruct(shape, BF16)
+        for shape in [(2, 2304, 1024)[axis is None :], (2, 2048, 1024)]
+    )
+    program = lower_for(90, jax.vmap(functools.partial(top_k_dot, k=32), (axis, 0)), queries, keys)
+    assert (KERNEL in [kernel.name for kernel in triton_kernels(program)]) == is_used
+
+
 def check_mending(n, k, is_sorted):
     from jax_topk._search.triton_unfused import mended
 
@@ -91,3 +103,14 @@ def test_zeros_infinities_and_nans(dtype, is_sorted):
     assert [kernel.name for kernel in triton_kernels(search)] == [KERNEL]
     want = search_oracle.top_k_dot(k=99, sorted=is_sorted, **operands)
     jax.tree.map(assert_same_bits, search.compile()(**operands), want)
+
+
+@pytest.mark.gpu
+def test_vmap():
+    skip_unless_it_multiplies("cuda")
+    examples = [make_search(700, 1200, 520, dtype=BF16, seed=i) for i in range(2)]
+    stacked = jax.tree.map(lambda *each: np.stack(each), *examples)
+    search = jax.jit(jax.vmap(lambda own: top_k_dot(k=40, **own))).lower(stacked)
+    assert [kernel.name for kernel in triton_kernels(search)] == [KERNEL]
+    for example, got in zip(examples, zip(*search.compile()(stacked), strict=True), strict=True):
+        jax.tree.map(assert_same_bits, got, search_oracle.top_k_dot(k=40, **example))
