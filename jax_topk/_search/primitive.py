@@ -59,8 +59,11 @@ def _beats_xla(search: Search, options: Options) -> bool:
     takes_pieces = not uses_tensor_cores(search.product_type(), options.precision)
     is_lone = math.prod(search.queries.vectors.shape[1:3]) == 1
     is_slight = is_lone and search.keys.bytes_each() <= tuning().max_lone_bytes_without_pieces
+    n, depth = search.keys.vectors.shape[1:]
+    is_tiny = depth <= tuning().max_lone_depth_for_xla and n <= tuning().max_lone_keys_for_xla
     return (
-        search.keys.vectors.shape[2] > 1
+        depth > 1
+        and not (is_lone and is_tiny)
         and (not takes_pieces or (capability.is_hopper() and not is_slight))
         and not _has_few_long_sums(search, takes_pieces)
     )

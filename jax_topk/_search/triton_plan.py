@@ -108,6 +108,26 @@ def _stretched(height: int, width: int, scores: int, search: Search) -> tuple[in
     return (tuned.stretched_side, width) if height > width else (height, tuned.stretched_side)
 
 
+def _thin_shape(search: Search, rows: int, keys: int) -> Shape | None:
+    """For a few vectors on one side, where the usual tiles are slow."""
+    tuned, size, itemsize = tuning(), search.keys.bytes_each(), search.product_type().itemsize
+    few = max(ceil_power_of_two(min(rows, keys)), MIN_SIDE)
+    if search.queries.head_weights is not None or size <= tuned.max_bytes_to_stretch:
+        return None
+    if size % _WORD_BYTES and few <= 2 * MIN_SIDE:
+        tile = tuned.thin_halves
+    elif keys <= MIN_SIDE and size > tuned.max_held_bytes:
+        tile = tuned.thin_long_keys
+    else:
+        return None
+    if max(rows, keys) < tile.side:
+        return None
+    depth = min(tile.step_bytes // itemsize, ceil_power_of_two(search.keys.vectors.shape[2]))
+    stages = min(shared_bytes() // ((few + tile.side) * depth * itemsize) - 1, tile.stages)
+    sides = (tile.side, few) if keys < rows else (few, tile.side)
+    return Shape(*sides, depth, tile.warps, max(stages, 1))
+
+
 def _choose_shape(
     search: Search, stack: int, chunk: chunks.Chunk, options: Options, stores_all: bool = False
 ) -> Shape:
@@ -115,6 +135,8 @@ def _choose_shape(
     depth = max(ceil_power_of_two(search.keys.vectors.shape[2]), MIN_SIDE)
     rows, most_depth = chunk.queries * lanes, tuned.max_held_bytes // dtype.itemsize
     takes_pieces = not uses_tensor_cores(dtype, options.precision)
+    if not takes_pieces and (thin := _thin_shape(search, rows, chunk.keys)):
+        return thin
     if depth > most_depth and not takes_pieces:
         return _shape_for_long_vectors(search, stack, rows, chunk.keys, options)
     tile = _choose_tile(search, stack, rows, chunk.keys, takes_pieces, stores_all)
@@ -185,6 +207,7 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
             return 8 * n
         scoring = 4 * n if plan.stores_scores else k * plan.group * search.keys.bytes_each()
         steps = tuned.group_bytes_per_query + k * tuned.group_bytes_per_winner
+        steps += tuned.group_bytes // (stack * chunk.queries)
         choosing = 4 * (n // plan.group)
         if plan.has_peaks:
             # Peaks are transposed, and the best tiles' maxima gathered, before top_k reads them.

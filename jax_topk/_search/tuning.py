@@ -43,6 +43,15 @@ class Tile(NamedTuple):
     stages: int
 
 
+class ThinTile(NamedTuple):
+    """For a few vectors on one side."""
+
+    side: int  # The other.
+    step_bytes: int
+    warps: int
+    stages: int
+
+
 class Tuning(NamedTuple):
     # With vectors this short, a program holds its queries while keys pass through.
     max_held_bytes: int = 256
@@ -64,6 +73,10 @@ class Tuning(NamedTuple):
     stretched_side: int = 256
     max_bytes_to_stretch: int = 64
     min_scores_to_stretch: int = 2**19
+    # Vectors that are not whole words load an entry at a time, which takes many registers.
+    thin_halves: ThinTile = ThinTile(side=64, step_bytes=256, warps=4, stages=3)
+    # A few long keys. The limit is reading the queries.
+    thin_long_keys: ThinTile = ThinTile(side=64, step_bytes=256, warps=4, stages=4)
     # Rows of this many scores are padded to whole vectors. Shorter ones would slow top_k.
     min_keys_to_pad: int = 9
     # For float32 at the highest precision, which goes in steps of `max_held_bytes`.
@@ -113,6 +126,7 @@ class Tuning(NamedTuple):
     min_keys_per_member: int = 4
     min_group: int = 8
     # Their two selections and the fetch between them take as long as moving this much.
+    group_bytes: int = 32 << 20
     group_bytes_per_query: int = 2048
     group_bytes_per_winner: int = 320
     # The same for the reference, where they also save a pass. XLA reduces short groups slowly.
@@ -140,6 +154,9 @@ class Tuning(NamedTuple):
     min_bytes_to_split_pieces: int = 1024
     max_products_per_byte_to_split: int = 128
     max_vectors_to_split: int = 8192
+    # XLA sums so few terms for a lone query sooner than a tile does, unless the keys are very many.
+    max_lone_depth_for_xla: int = 4
+    max_lone_keys_for_xla: int = 3 << 20
     # For a lone query this short, cutting the keys into pieces takes longer than reading them.
     max_lone_bytes_without_pieces: int = 64
 

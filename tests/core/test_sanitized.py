@@ -188,6 +188,13 @@ def test_a_search_of_few_keys():
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", [(3, 301, 127), (301, 3, 207), (301, 3, 600)], ids=str)
+def test_a_thin_search(shape):
+    skip_unless_it_multiplies("triton")
+    test_top_k_dot.check(Implementation("triton", "gpu"), make_search(*shape, dtype=BF16), 2)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("is_sorted", [True, False])
 def test_mending_zeros(is_sorted):
     test_unfused.check_mending(333, 70, is_sorted)

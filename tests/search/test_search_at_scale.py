@@ -228,7 +228,9 @@ def kernels_for(lower_for, architecture, case, dtype, **options):
         ((10**5, 119, 32, None, 2), BF16, ["keys"]),
         ((10**5, 3, 32, None, 2), BF16, ["keys"]),
         ((10**6, 3, 8, None, 2), BF16, ["keys"]),
-        ((1, 2**22, 4, None, 49), "f4", ["keys"]),
+        ((1, 2**22, 8, None, 49), "f4", ["keys"]),
+        ((4, 84731, 127, None, 32), BF16, ["keys"]),
+        ((55924, 6, 2400, None, 2), BF16, ["keys"]),
         ((10**5, 3, 96, 12, 2), BF16, ["heads"]),
         ((9000, 16, 128, 128, 2), BF16, ["heads"]),
         ((500, 65536, 32, None, 1200), BF16, ["keys"]),
@@ -270,6 +272,15 @@ def test_a_lone_short_query_takes_no_pieces(lower_for, depth, kernels):
     assert len(found) == kernels
 
 
+@needs_gpu_extra
+@pytest.mark.parametrize(
+    ("count", "n", "depth", "kernels"),
+    [(1, 999, 4, 0), (2, 999, 4, 1), (1, 999, 5, 1), (1, 2**22, 4, 1)],
+)
+def test_a_lone_query_of_a_few_entries_is_xlas(lower_for, count, n, depth, kernels):
+    assert len(kernels_for(lower_for, 90, (count, n, depth, None, 2), BF16)) == kernels
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(("count", "n", "depth"), [(2**22, 256, 768), (2**16, 8, 8192)])
 def test_many_long_queries_are_not_copied(count, n, depth):
@@ -305,6 +316,10 @@ def test_many_long_queries_are_not_copied(count, n, depth):
         (9001, 1000, 264, None, 1),
         (700001, 3, 8, None, 2),  # In long, thin tiles.
         (3, 700001, 16, None, 40),
+        (4, 84731, 127, None, 32),
+        (30, 400001, 301, None, 2),
+        (84731, 5, 207, None, 1),
+        (20001, 6, 2400, None, 2),
         (700001, 256, 40, None, 9),  # In chunks of queries.
     ],
 )
