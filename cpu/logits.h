@@ -39,6 +39,16 @@ inline uint32_t widen_float16(uint32_t bits) {
   return (bits << 16 & kSign) | choose(magnitude < 0x400, subnormal, normal);
 }
 
+struct Requests {
+  const float* settings;  // A temperature, and min-p after it if there is one.
+  bool has_min_p;
+  bool is_shared;  // Or else each row has its own.
+
+  const float* of(int64_t row) const { return settings + (is_shared ? 0 : row << has_min_p); }
+  float temperature(int64_t row) const { return of(row)[0]; }
+  float min_p(int64_t row) const { return has_min_p ? of(row)[1] : 0; }
+};
+
 // The lowest logit that meets min-p and has a finite quotient, in a row that keeps more than one.
 inline float least_logit(float best, double temperature, float min_p) {
   const double for_min_p = min_p > 0 ? best + temperature * std::log(double{min_p}) : -INFINITY;

@@ -65,33 +65,38 @@ ffi::Error run_temper(ffi::ThreadPool pool, ffi::AnyBuffer logits, ffi::Buffer<f
       (count != each && count != each * input->rows)) {
     return mismatch("filter_logits");
   }
-  cpu_temper({*input, settings.typed_data(), each == 2, count == each, divided->typed_data()},
+  cpu_temper({*input, {settings.typed_data(), each == 2, count == each}, divided->typed_data()},
              workers_of(pool));
   return ffi::Error::Success();
 }
 
 XLA_FFI_DEFINE_HANDLER(kTemper, run_temper, binding_of<ffi::ThreadPool>(run_temper, {}));
 
-// All but `logits` are [*batch, 1].
+// All but `logits` are [*batch, 1]. With min-p, `settings` and `counts` are [*batch, 2].
 ffi::Error run_summarise(ffi::ThreadPool pool, ffi::AnyBuffer logits,
-                         ffi::Buffer<ffi::F32> temperatures, ffi::Buffer<ffi::F32> min_ps,
-                         ffi::Buffer<ffi::S32> tokens, ffi::ResultBuffer<ffi::F32> best,
-                         ffi::ResultBuffer<ffi::S32> best_tokens,
+                         ffi::Buffer<ffi::F32> settings, ffi::Buffer<ffi::S32> tokens,
+                         ffi::ResultBuffer<ffi::F32> best, ffi::ResultBuffer<ffi::S32> best_tokens,
                          ffi::ResultBuffer<ffi::F32> totals, ffi::ResultBuffer<ffi::F32> chosen,
-                         ffi::ResultBuffer<ffi::S32> ranks, ffi::ResultBuffer<ffi::S32> kept) {
+                         ffi::ResultBuffer<ffi::S32> counts) {
   if (best->element_count() == 0) return ffi::Error::Success();
   const auto input = logits_of(logits, *best);
-  const auto have_every_row = [&](const auto&... buffers) {
-    return ((static_cast<int64_t>(buffers.element_count()) == input->rows) && ...);
+  const bool has_min_p = last_dimension(settings) == 2;
+  const auto have_for_each_row = [&](int64_t each, const auto&... buffers) {
+    return ((static_cast<int64_t>(buffers.element_count()) == each * input->rows) && ...);
   };
-  if (!input || input->n == 0 ||
-      !have_every_row(temperatures, min_ps, tokens, *best_tokens, *totals, *chosen, *ranks,
-                      *kept)) {
+  if (!input || input->n <= (has_min_p ? kMaxRowAbreast : 0) ||
+      !have_for_each_row(1, tokens, *best_tokens, *totals, *chosen) ||
+      !have_for_each_row(1 + has_min_p, settings, *counts)) {
     return mismatch("log_probs");
   }
-  cpu_summarise({*input, temperatures.typed_data(), min_ps.typed_data(), tokens.typed_data(),
-                 best->typed_data(), best_tokens->typed_data(), totals->typed_data(),
-                 chosen->typed_data(), ranks->typed_data(), kept->typed_data()},
+  cpu_summarise({*input,
+                 {settings.typed_data(), has_min_p, false},
+                 tokens.typed_data(),
+                 best->typed_data(),
+                 best_tokens->typed_data(),
+                 totals->typed_data(),
+                 chosen->typed_data(),
+                 counts->typed_data()},
                 workers_of(pool));
   return ffi::Error::Success();
 }

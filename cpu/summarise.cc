@@ -63,9 +63,11 @@ struct Summary {
   void write(const SummariseProblem& problem, int64_t row) const {
     const bool has_token = problem.tokens[row] == token_to_read(problem, row);
     problem.best[row] = bit_cast<float>(bits_of(best_key));
-    problem.best_tokens[row] = best_token, problem.totals[row] = total, problem.kept[row] = kept;
+    problem.best_tokens[row] = best_token, problem.totals[row] = total;
     problem.chosen[row] = has_token ? bit_cast<float>(bits_of(own_key)) : 0;
-    problem.ranks[row] = has_token ? static_cast<int32_t>(ahead) : -1;
+    int32_t* counts = problem.counts + (row << problem.requests.has_min_p);
+    counts[0] = has_token ? static_cast<int32_t>(ahead) : -1;
+    if (problem.requests.has_min_p) counts[1] = kept;
   }
 };
 
@@ -94,7 +96,8 @@ JAX_TOPK_VECTORISED void summarise_abreast(const SummariseProblem& problem, int6
   }
   float shrinks[kRowsAbreast], shrunk_bests[kRowsAbreast], gains[kRowsAbreast];
   for (int lane = 0; lane < count; ++lane) {
-    const Scale scale = Scale::of(bits_of(best_keys[lane]), problem.temperatures[first + lane]);
+    const Scale scale =
+        Scale::of(bits_of(best_keys[lane]), problem.requests.temperature(first + lane));
     shrinks[lane] = scale.shrink, shrunk_bests[lane] = scale.shrunk_best, gains[lane] = scale.gain;
   }
   double totals[kRowsAbreast] = {};
@@ -137,9 +140,9 @@ JAX_TOPK_VECTORISED Summary rank(const SummariseProblem& problem, int64_t row, i
 JAX_TOPK_VECTORISED void weigh(const SummariseProblem& problem, int64_t row, int32_t first,
                                int32_t end, uint32_t best_key, Summary& summary) {
   const uint32_t best = bits_of(best_key);
-  const Scale scale = Scale::of(best, problem.temperatures[row]);
-  const float least =
-      least_logit(bit_cast<float>(best), problem.temperatures[row], problem.min_ps[row]);
+  const Scale scale = Scale::of(best, problem.requests.temperature(row));
+  const float least = least_logit(bit_cast<float>(best), problem.requests.temperature(row),
+                                  problem.requests.min_p(row));
   with_logits(problem.input, row, [&](auto bits_at) {
     double total = 0;
     uint32_t kept = 0;

@@ -15,7 +15,7 @@ namespace {
 // The places may run on into later rows. False if a row may have to keep only its best entry.
 JAX_TOPK_VECTORISED bool divide(const TemperProblem& problem, int64_t row, int64_t first,
                                 int64_t end, float least = -FLT_MAX) {
-  const float temperature = problem.temperature(row);
+  const float temperature = problem.requests.temperature(row);
   if (!(temperature >= FLT_MIN)) return false;
   float* __restrict divided = problem.divided + row * problem.input.n;
   return with_logits(problem.input, row, [=](auto bits_at) {
@@ -42,9 +42,9 @@ JAX_TOPK_VECTORISED uint32_t best_key(const Logits& input, int64_t row, int64_t 
 // Writes the row if only its best entry stays, and tells whether it did.
 bool settle(const TemperProblem& problem, int64_t row, uint32_t key) {
   const int64_t n = problem.input.n;
-  const float temperature = problem.temperature(row), best = bit_cast<float>(bits_of(key));
+  const float temperature = problem.requests.temperature(row), best = bit_cast<float>(bits_of(key));
   const bool is_greedy = !(temperature >= FLT_MIN && std::isfinite(best / temperature));
-  if (!is_greedy && !(problem.min_p(row) > 1)) return false;
+  if (!is_greedy && !(problem.requests.min_p(row) > 1)) return false;
   int64_t place = 0;
   with_logits(problem.input, row, [&](auto bits_at) {
     while (key_of(bits_at(place)) != key) ++place;
@@ -65,8 +65,8 @@ void filter_by_min_p(const TemperProblem& problem, int64_t row, const Workers& w
     for (uint32_t seen = key; own < seen && !key.compare_exchange_weak(seen, own);) continue;
   });
   if (settle(problem, row, key)) return;
-  const float least =
-      least_logit(bit_cast<float>(bits_of(key)), problem.temperature(row), problem.min_p(row));
+  const float least = least_logit(bit_cast<float>(bits_of(key)), problem.requests.temperature(row),
+                                  problem.requests.min_p(row));
   over_parts([&](int64_t first, int64_t end) { divide(problem, row, first, end, least); });
 }
 
@@ -74,13 +74,13 @@ void filter_by_min_p(const TemperProblem& problem, int64_t row, const Workers& w
 
 void cpu_temper(const TemperProblem& problem, const Workers& workers) {
   const Logits& input = problem.input;
-  if (problem.has_min_p) {
+  if (problem.requests.has_min_p) {
     return workers.for_each_row(input.rows, input.n, [&](int64_t first, int64_t end) {
       for (int64_t row = first; row < end; ++row) filter_by_min_p(problem, row, workers);
     });
   }
   const int64_t entries = input.rows * input.n;
-  const bool is_one_run = problem.has_one_request && !input.shared_rows.rows;
+  const bool is_one_run = problem.requests.is_shared && !input.shared_rows.rows;
   const int64_t run = is_one_run ? entries : input.n;
   std::atomic<bool> is_settled{true};
   workers.for_each_row(entries, 1, [&](int64_t first, int64_t end) {

@@ -172,13 +172,16 @@ _call_draw = partitionable_call("jax_topk_draw")
 _call_temper = partitionable_call("jax_topk_temper")
 
 
+def settings_for_a_cpu(request: Request, options: Options) -> jax.Array:
+    used = (request.temperature, request.min_p)[: 1 + options.has_min_p]
+    return jnp.stack(jnp.broadcast_arrays(*used), -1)
+
+
 def _temper(operands: tuple[jax.Array, Request], options: Options) -> list[jax.Array]:
     logits, request = operands
     types = [_filtered_type(full_type(logits, *request), options)]
-    own = jnp.broadcast_arrays(request.temperature, *[request.min_p] * options.has_min_p)
-    return _call_temper(
-        [as_native_floats(logits), jnp.stack(own, -1)], types, logits.ndim - 1, in_words=True
-    )
+    arrays = [as_native_floats(logits), settings_for_a_cpu(request, options)]
+    return _call_temper(arrays, types, logits.ndim - 1, in_words=True)
 
 
 def suits_a_cpu_kernel(operands: Any, options: Options) -> bool:

@@ -24,7 +24,7 @@ from jax_topk._sampling.log_probs.reference import (
     results_of,
     survivors,
 )
-from jax_topk._sampling.primitive import suits_a_cpu_kernel
+from jax_topk._sampling.primitive import settings_for_a_cpu, suits_a_cpu_kernel
 from jax_topk._sampling.reference import keeps_only_best, log_ratios, widened, without_nans
 from jax_topk._select import tuning
 from jax_topk._select.keys import as_native_floats
@@ -65,11 +65,13 @@ def _on_a_cpu(operands: Operands, options: Options) -> Results:
     logits, request, tokens = operands
     rows = full_type(*jax.tree.leaves(operands))
     f32, i32 = (rows_like(rows, 1, dtype) for dtype in (jnp.float32, jnp.int32))
-    own = (x[..., None] for x in (request.temperature, request.min_p, tokens))
-    types = [f32, i32, f32, f32, i32, i32]
-    summary = Summary(*_call_summarise([as_native_floats(logits), *own], types, logits.ndim - 1))
-    if not options.filters.has_min_p:
-        summary = summary._replace(kept=None)
+    settings = settings_for_a_cpu(request, options.filters)
+    *parts, counts = _call_summarise(
+        [as_native_floats(logits), settings, tokens[..., None]],
+        [f32, i32, f32, f32, rows_like(rows, settings.shape[-1], jnp.int32)],
+        logits.ndim - 1,
+    )
+    summary = Summary(*parts, *jnp.split(counts, counts.shape[-1], -1))
     if options.num_top > 1:
         ranked, top_tokens = options.vocabulary.best(without_nans(logits), options.num_top, None)
         summary = summary._replace(ranked=ranked, top_tokens=top_tokens)
