@@ -191,7 +191,9 @@ def test_a_weights_gradient_is_the_same_where_the_slots_are_sorted(monkeypatch):
     ("rows", "columns", "tokens", "options", "calls"),
     [
         (99, 8, 99, {}, ["reduce_gradients"]),
-        (2, 8, 9999, {}, ["group_slots", "reduce_gradients"]),
+        (3, 64, 99999, {}, ["group_slots", "reduce_gradients"]),
+        (2, 8, 9999, {}, ["reduce_gradients"]),  # XLA compares the rows with every slot.
+        (3, 512, 99, {}, []),
         (9999, 200, 9999, {}, ["group_slots", "reduce_gradients"]),
         (999, 512, 999, {}, ["group_slots"]),
         (99, 8, 99, {"scale": 2.0}, ["group_slots"]),
