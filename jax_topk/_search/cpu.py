@@ -28,14 +28,14 @@ def _sides(search: Search) -> tuple[int, int]:
     return shared * math.prod(search.queries.vectors.shape[1:3]), search.keys.vectors.shape[1]
 
 
-def _products(whole: Search, own: Search, chunk: chunks.Chunk) -> jax.Array:
+def _products(many: jax.Array, keys_are_few: bool, own: Search, chunk: chunks.Chunk) -> jax.Array:
     """`[stack, Q, H, n]` for a chunk, whose `own` search has its own queries and keys."""
-    (stack, _, heads, depth), (rows, n) = own.queries.vectors.shape, _sides(whole)
-    if keys_are_few := n < rows:
-        few, many = own.keys.vectors, lax.collapse(whole.queries.vectors, 1, 3)
+    stack, _, heads, depth = own.queries.vectors.shape
+    if keys_are_few:
+        few = own.keys.vectors
         first = 0 if chunk.first_query is None else chunk.first_query * heads
     else:
-        few, many = lax.collapse(own.queries.vectors, 1, 3), whole.keys.vectors
+        few = lax.collapse(own.queries.vectors, 1, 3)
         first = 0 if chunk.first_key is None else chunk.first_key
     few = jnp.broadcast_to(few.astype(jnp.float32), (stack, few.shape[1], depth))
     shape = stack, chunk.queries * heads, chunk.keys
@@ -49,6 +49,9 @@ def _products(whole: Search, own: Search, chunk: chunks.Chunk) -> jax.Array:
 
 def _search_in_chunks(search: Search, options: Options) -> Selection:
     (heads, depth), has_windows = search.queries.vectors.shape[2:], search.queries.begin is not None
+    rows, n = _sides(search)
+    # Ahead of the loop, where an axis of one head could make XLA copy them to another layout.
+    many = lax.collapse(search.queries.vectors, 1, 3) if n < rows else search.keys.vectors
 
     def size(stack: int, chunk: chunks.Chunk) -> int:
         # With windows the keys count too, since only whole chunks of them are skipped.
@@ -57,7 +60,7 @@ def _search_in_chunks(search: Search, options: Options) -> Selection:
 
     def select(own: Search, chunk: chunks.Chunk, options: Options) -> Selection:
         own = chunks.with_own_keys(own, chunk)
-        parts = _products(search, own, chunk), own.queries.head_weights, own.keys.bias
+        parts = _products(many, n < rows, own, chunk), own.queries.head_weights, own.keys.bias
         scores = over_stack(lambda one: scores_from(*one), parts)
         if any(part is not None for part in parts[1:]):
             scores = with_one_zero_and_one_nan(scores)
