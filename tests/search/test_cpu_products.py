@@ -118,11 +118,7 @@ def test_chunks(monkeypatch, count, n, chunk, heads, has_windows):
 @pytest.mark.parametrize(("count", "n"), [(2, 50), (50, 2)])
 def test_vmap(mapped, count, n):
     examples = [make_search(count, n, 32, has_bias=True, seed=i) for i in range(3)]
-    stacked = {name: np.stack([each[name] for each in examples]) for name in mapped}
-    found = run(jax.vmap(lambda own: top_k_dot(k=2, **examples[0] | own)), stacked)
-    for example, got in zip(examples, zip(*found, strict=True), strict=True):
-        own = examples[0] | {name: example[name] for name in mapped}
-        jax.tree.map(assert_same_bits, got, search_oracle.top_k_dot(k=2, **own))
+    search_oracle.check_mapped(run, examples, mapped, 2)
 
 
 def test_a_querys_bits_do_not_depend_on_the_batch():

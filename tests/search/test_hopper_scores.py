@@ -129,11 +129,7 @@ def test_a_key_from_the_chunk_before_hides_no_winner(way, monkeypatch):
 @pytest.mark.parametrize("mapped", [["keys"], ["bias"], ["queries", "keys", "bias"]])
 def test_vmap(way, mapped):
     examples = [make_search(130, 500, 8, has_bias=True, seed=i) for i in range(3)]
-    stacked = {name: np.stack([each[name] for each in examples]) for name in mapped}
-    found = run(jax.vmap(lambda own: top_k_dot(k=3, **examples[0] | own)), stacked)
-    for example, got in zip(examples, zip(*found, strict=True), strict=True):
-        own = examples[0] | {name: example[name] for name in mapped}
-        jax.tree.map(assert_same_bits, got, search_oracle.top_k_dot(k=3, **own))
+    search_oracle.check_mapped(run, examples, mapped, 3)
 
 
 @pytest.mark.gpu

@@ -89,6 +89,12 @@ def test_the_first_zeros_win_whatever_their_signs(where, n, k, is_sorted):
         check_mending(n, k, is_sorted)
 
 
+def run(function, operands):
+    lowered = jax.jit(function).lower(operands)
+    assert [kernel.name for kernel in triton_kernels(lowered)] == [KERNEL]
+    return lowered.compile()(operands)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [BF16, "f2", "f4"], ids=str)
 @pytest.mark.parametrize("is_sorted", [True, False])
@@ -99,18 +105,13 @@ def test_zeros_infinities_and_nans(dtype, is_sorted):
     operands["queries"][3:9, 1:] = -0.0
     operands["keys"][50:, 0] *= 0
     operands["keys"][[5, 200, 2047], 0] = np.inf, -np.nan, -np.inf
-    search = jax.jit(functools.partial(top_k_dot, k=99, sorted=is_sorted)).lower(**operands)
-    assert [kernel.name for kernel in triton_kernels(search)] == [KERNEL]
+    got = run(lambda own: top_k_dot(k=99, sorted=is_sorted, **own), operands)
     want = search_oracle.top_k_dot(k=99, sorted=is_sorted, **operands)
-    jax.tree.map(assert_same_bits, search.compile()(**operands), want)
+    jax.tree.map(assert_same_bits, got, want)
 
 
 @pytest.mark.gpu
 def test_vmap():
     skip_unless_it_multiplies("cuda")
     examples = [make_search(700, 1200, 520, dtype=BF16, seed=i) for i in range(2)]
-    stacked = jax.tree.map(lambda *each: np.stack(each), *examples)
-    search = jax.jit(jax.vmap(lambda own: top_k_dot(k=40, **own))).lower(stacked)
-    assert [kernel.name for kernel in triton_kernels(search)] == [KERNEL]
-    for example, got in zip(examples, zip(*search.compile()(stacked), strict=True), strict=True):
-        jax.tree.map(assert_same_bits, got, search_oracle.top_k_dot(k=40, **example))
+    search_oracle.check_mapped(run, examples, ["queries", "keys"], 40)

@@ -1,7 +1,9 @@
 """The right answers for top_k_dot, from all the scores in float64."""
 
+import jax
 import numpy as np
 
+import jax_topk
 from tests.support import oracle
 
 
@@ -52,3 +54,12 @@ def make_search(count, n, depth, heads=None, has_bias=False, dtype="f4", seed=0,
     if heads is not None:
         operands["head_weights"] = whole(*lead)
     return operands | ({"bias": whole(n)} if has_bias else {})
+
+
+def check_mapped(run, examples, mapped, k):
+    """Under vmap, by `run(search, operands)`. Those not `mapped` are the first example's."""
+    stacked = {name: np.stack([each[name] for each in examples]) for name in mapped}
+    found = run(jax.vmap(lambda own: jax_topk.top_k_dot(k=k, **examples[0] | own)), stacked)
+    for example, got in zip(examples, zip(*found, strict=True), strict=True):
+        own = examples[0] | {name: example[name] for name in mapped}
+        jax.tree.map(oracle.assert_same_bits, got, top_k_dot(k=k, **own))
