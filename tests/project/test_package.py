@@ -18,14 +18,17 @@ from tests import ROOT
 
 def python(*arguments, **environment):
     command = [sys.executable, *arguments]
-    return subprocess.run(
+    ended = subprocess.run(
         command,
         cwd=ROOT,
         capture_output=True,
         text=True,
-        check=True,
+        check=False,
         env={**os.environ, **environment},
     )
+    print(ended.stdout, ended.stderr)  # pytest shows them if the test fails.
+    ended.check_returncode()
+    return ended
 
 
 def test_importing_starts_no_backend():

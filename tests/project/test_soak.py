@@ -1,3 +1,5 @@
+import re
+import subprocess
 import sys
 
 import jax.numpy as jnp
@@ -8,13 +10,30 @@ from tests.project.test_package import python
 from tests.soak import run
 from tests.soak.shapes import MAKERS
 
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads its memory from /proc")
+
+SOAK_THAT_LEAKS = """
+import runpy, jax
+kept, wait = [], jax.block_until_ready
+jax.block_until_ready = lambda result: kept.append(b"x" * 2**16) or wait(result)
+runpy.run_module("tests.soak")
+"""
+
 
 @pytest.mark.slow
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads its memory from /proc")
 def test_a_short_soak():
     arguments = "--shapes", str(len(MAKERS)), "--draws", "3", "--threads", "2", "--repeats", "2"
     report = python("-m", "tests.soak", *arguments, JAX_PLATFORMS="cpu").stdout
     assert f"{3 * len(MAKERS)} cases from 2 threads are right" in report
+
+
+@pytest.mark.slow
+def test_a_leak_fails_the_soak():
+    arguments = "--shapes", "1", "--draws", "1", "--repeats", "512"
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        python("-c", SOAK_THAT_LEAKS, *arguments, JAX_PLATFORMS="cpu")
+    growth = int(re.search(r"memory grew by (\d+) bytes on the host", failure.value.stdout)[1])
+    assert growth > run.MAX_GROWTH_BYTES
 
 
 @pytest.fixture

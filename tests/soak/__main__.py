@@ -3,6 +3,7 @@
 It fails on a wrong answer, on a hang, or if memory grows while compiled calls are repeated.
 """
 
+import ctypes
 import os
 import sys
 
@@ -10,4 +11,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 from tests.soak.run import main
 
+# Unless this is set, glibc comes to keep freed blocks of up to 32 MiB, which look like a leak.
+M_MMAP_THRESHOLD = -3
+ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 128 << 10)
 sys.exit(main())
