@@ -32,8 +32,8 @@ function(add_ffi_module name description)
 endfunction()
 
 add_ffi_module(_cpu "${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}"
-               cpu/abreast.cc cpu/dispatch.cc cpu/merge.cc cpu/module.cc cpu/products.cc
-               cpu/ranks.cc cpu/select.cc cpu/summarise.cc cpu/temper.cc cpu/top_k.cc)
+               cpu/abreast.cc cpu/dispatch.cc cpu/mask.cc cpu/merge.cc cpu/module.cc
+               cpu/products.cc cpu/ranks.cc cpu/select.cc cpu/summarise.cc cpu/temper.cc cpu/top_k.cc)
 # It lets a marked loop regroup its sum, and needs no OpenMP library.
 target_compile_options(_cpu PRIVATE $<$<CXX_COMPILER_ID:GNU,Clang,AppleClang>:-fopenmp-simd>)
 

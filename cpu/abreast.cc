@@ -41,6 +41,8 @@ class BestItems {
     }
   }
 
+  KeyIndex at(int place, int lane) const { return best_[place][lane]; }
+
   // Writes the first `count` lanes to the rows from `first` on.
   template <typename Bits>
   void write(const TopKProblem& result, int64_t first, int count) {
@@ -65,10 +67,9 @@ class BestItems {
   alignas(64) Lanes<KeyIndex> best_[kMaxKInALane];
 };
 
-// Lanes past `count` repeat the last row, and are not written. The problem is a copy, which no
-// store can alias.
+// Lanes past `count` repeat the last row.
 template <typename Bits>
-void select_lanes(const TopKProblem problem, int64_t first, int count) {
+void insert_rows(const TopKProblem& problem, int64_t first, int count, BestItems& best) {
   Lanes<const Bits*> rows;
   Lanes<uint32_t> begins, lengths;
   for (int lane = 0; lane < kLanes; ++lane) {
@@ -77,7 +78,6 @@ void select_lanes(const TopKProblem problem, int64_t first, int count) {
     rows[lane] = problem.entries<Bits>(row, {0, problem.n});
     begins[lane] = window.begin, lengths[lane] = window.length;
   }
-  BestItems best(problem.k);
   for (int32_t column = 0; column < problem.n; ++column) {
     Lanes<uint32_t> bits;
     for (int lane = 0; lane < kLanes; ++lane) bits[lane] = rows[lane][column];
@@ -89,8 +89,31 @@ void select_lanes(const TopKProblem problem, int64_t first, int count) {
     }
     best.insert(items);
   }
+}
+
+// The problem is a copy, which no store can alias.
+template <typename Bits>
+void select_lanes(const TopKProblem problem, int64_t first, int count) {
+  BestItems best(problem.k);
+  insert_rows<Bits>(problem, first, count, best);
   if (!problem.sorted) best.order_by_index();
   best.write<Bits>(problem, first, count);
+}
+
+template <typename Bits>
+void select_lanes(const MaskProblem problem, int64_t first, int count) {
+  const TopKProblem& input = problem.input;
+  BestItems best(input.k);
+  insert_rows<Bits>(input, first, count, best);
+  uint8_t* mask = problem.mask + first * input.n;
+  std::fill_n(mask, count * input.n, 0);
+  for (int lane = 0; lane < count; ++lane, mask += input.n) {
+    const int32_t k = min(problem.k(first + lane), input.window(first + lane).length);
+    // A loop that ended at the row's own k would be mispredicted. Places past it change nothing.
+    for (int place = 0; place < input.k; ++place) {
+      mask[min<uint32_t>(index_of(best.at(place, lane)), input.n - 1)] |= place < k;
+    }
+  }
 }
 
 template <typename Bits>
@@ -144,6 +167,10 @@ void share_rows(const Problem& problem, const TopKShape& shape, const Workers& w
 
 void select_abreast(const TopKProblem& problem, const Workers& workers) {
   share_rows(problem, problem, workers);
+}
+
+void mask_abreast(const MaskProblem& problem, const Workers& workers) {
+  share_rows(problem, problem.input, workers);
 }
 
 void merge_abreast(const MergeProblem& problem, const Workers& workers) {

@@ -1,10 +1,12 @@
 // The FFI handlers for the CPU, as a Python module.
 #include <nanobind/nanobind.h>
 
+#include "common/mask_ffi.h"
 #include "common/merge_ffi.h"
 #include "common/ranks_ffi.h"
 #include "common/top_k_ffi.h"
 #include "dispatch.h"
+#include "mask.h"
 #include "merge.h"
 #include "products.h"
 #include "ranks.h"
@@ -27,6 +29,15 @@ ffi::Error run_top_k(ffi::ThreadPool pool, const TopKProblem& problem, int32_t /
 constexpr auto kDecode = decode_top_k<ffi::ThreadPool, run_top_k>;
 XLA_FFI_DEFINE_HANDLER(kTopK, kDecode,
                        binding_of<ffi::ThreadPool>(kDecode, {JAX_TOPK_TOP_K_ATTRIBUTES}));
+
+ffi::Error run_top_k_mask(ffi::ThreadPool pool, const MaskProblem& problem) {
+  cpu_top_k_mask(problem, workers_of(pool));
+  return ffi::Error::Success();
+}
+
+constexpr auto kDecodeMask = decode_mask<ffi::ThreadPool, run_top_k_mask>;
+XLA_FFI_DEFINE_HANDLER(kTopKMask, kDecodeMask,
+                       binding_of<ffi::ThreadPool>(kDecodeMask, {JAX_TOPK_MASK_ATTRIBUTES}));
 
 ffi::Error run_merge(ffi::ThreadPool pool, const MergeProblem& problem) {
   cpu_merge(problem, workers_of(pool));
@@ -159,6 +170,7 @@ NB_MODULE(_cpu, module) {
   module.def("handlers", [] {
     nanobind::dict handlers;
     for (const auto& [target, handler] : {std::pair{"jax_topk_top_k", jax_topk::kTopK},
+                                          {"jax_topk_top_k_mask", jax_topk::kTopKMask},
                                           {"jax_topk_merge", jax_topk::kMerge},
                                           {"jax_topk_max_over_ranks", jax_topk::kMaxOverRanks},
                                           {"jax_topk_temper", jax_topk::kTemper},

@@ -11,8 +11,12 @@ constexpr int kMaxSampleDepth = 32;
 constexpr int kMaxCounted = 32;
 // Up to here, filling vectors for that takes longer than comparing without them.
 constexpr int kMaxInserted = 6;
-// top_k and merge_top_k take this many rows side by side. Longer rows gain only with AVX2.
+// Selections take this many rows side by side. Longer rows gain only with AVX2.
 constexpr int kLanes = 32, kMaxRowInALane = 64, kMaxKInALane = 32;
+// A mask selects as top_k does from rows so many times its k, and bisects the keys of the rest.
+constexpr int kMinRowOverMarkedFew = 16;
+// Past this n × k, that is also quicker than taking rows side by side.
+constexpr int kMaxMaskStepsInALane = 640;
 // Repeated items, or an order that defeats the choice of pivots, waste at most this many passes.
 constexpr int kMaxUnevenPartitions = 8;
 // Less work than this is not worth handing to another thread, or splitting a row for.

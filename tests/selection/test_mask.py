@@ -1,3 +1,5 @@
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -135,7 +137,29 @@ def test_a_k_of_any_size():
 
 
 @pytest.mark.parametrize("most", [128, 129, 562, 563])
-def test_a_traced_k_on_a_cpu_ranks_far_enough(most):
-    x, k = make_rows("few values", (2, 9000)), np.array([3, most])
-    got = jax_topk.top_k_mask(*jax.device_put((x, k), jax.devices("cpu")[0]))
+def test_a_program_exported_for_a_cpu_ranks_far_enough(most):
+    x, k = make_rows("few values", (2, 9000)), np.array([3, most], np.int32)
+    exported = jax.export.export(
+        jax.jit(jax_topk.top_k_mask), platforms=["cpu"], disabled_checks=jax_topk.export_checks()
+    )(x, k)
+    assert "custom_call @jax_topk_top_k_mask" not in exported.mlir_module()
+    got = exported.call(*jax.device_put((x, k), jax.devices("cpu")[0]))
     oracle.assert_same_bits(got, oracle.top_k_mask(x, k))
+
+
+@pytest.mark.parametrize("dtype", NATIVE_TYPES, ids=str)
+@pytest.mark.parametrize(("n", "most"), [(1, 2), (20, 21), (64, 10), (64, 65), (333, 40)])
+def test_many_short_windows_in_a_cpus_kernel(n, most, dtype):
+    """Side by side, with some lanes empty, and one by one on both sides of a sixteenth."""
+    rng = np.random.default_rng(n)
+    mask = jax.jit(jax_topk.top_k_mask, static_argnames="mode")
+    for kind, mode in itertools.product(KINDS, ["largest", "smallest"]):
+        x, k = make_rows(kind, (75, n), dtype), rng.integers(-1, most + 1, 75, np.int32)
+        window = {
+            "starts": rng.integers(-1, n // 3 + 1, 75, np.int32),
+            "lengths": rng.integers(0, 2 * n, 75, np.int32),
+        }
+        arguments = jax.device_put((x, k), jax.devices("cpu")[0])
+        got = mask(*arguments, mode=mode, **window)
+        oracle.assert_same_bits(got, oracle.top_k_mask(x, k, mode=mode, **window))
+    assert "custom_call @jax_topk_top_k_mask" in mask.lower(*arguments).as_text()

@@ -98,8 +98,8 @@ through_jax = pytest.mark.parametrize("implementation", THROUGH_JAX)
 everywhere = pytest.mark.parametrize("implementation", THROUGH_JAX + EMULATED)
 
 
-# For the operations whose implementations are "xla" and "cuda". On a CPU, the default is XLA on the
-# C++ top_k.
+# For the operations whose implementations are "xla" and "cuda". On a CPU, the default is a C++
+# kernel, or XLA on the C++ top_k.
 CUDA_THROUGH_JAX = [
     pytest.param(Implementation("xla", "cpu"), id="xla"),
     pytest.param(Implementation(None, "cpu"), id="cpu"),

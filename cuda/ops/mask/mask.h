@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/stream.h"
-#include "common/top_k_problem.h"
+#include "common/mask_problem.h"
 #include "select/tuning.h"
 
 namespace jax_topk {
@@ -14,16 +14,6 @@ struct MaskTuning : CandidatesTuning {
 };
 
 constexpr TuningRow<MaskTuning> kMaskTuning[] = {{90}};  // Measured on an H100.
-
-// `input` gives the rows and their windows. Its k is n, and it has no results.
-struct MaskProblem {
-  TopKProblem input;
-  const int32_t* ks;
-  uint8_t* mask;
-  bool shares_k = false;
-
-  JAX_TOPK_HOST_DEVICE int32_t k(int64_t row) const { return ks[shares_k ? 0 : row]; }
-};
 
 void launch_top_k_mask(Stream& stream, MaskProblem problem, const DeviceLimits& device);
 

@@ -41,7 +41,7 @@ def _in_xla(operands: Any, options: Options, target: Target) -> jax.Array:
     return in_lowest_tier(k, tiers_for(max_k, target.is_split) if is_unbounded else [max_k], mask)
 
 
-def _in_cuda(operands: Any, options: Options) -> list[jax.Array]:
+def _in_kernel(operands: Any, options: Options) -> list[jax.Array]:
     rows, *per_row = jax.tree.leaves(operands)
     is_native, has_only_k = rows.dtype in NATIVE_TYPES, len(per_row) == 1
     types = [_result_type(full_type(rows, *per_row), options)]
@@ -58,7 +58,7 @@ def _in_cuda(operands: Any, options: Options) -> list[jax.Array]:
 
 
 def _beats_top_k(operands: Any, options: Options) -> bool:
-    """The reference ranks with top_k, which spreads a row over the whole GPU."""
+    """The reference ranks with top_k, which spreads a row over the whole GPU, or over threads."""
     n = operands[0].shape[-1]
     is_giant = n >= max(tuning.MIN_GIANT_ROW, tuning.MIN_GIANT_ROW_OVER_K * options.max_k)
     return not (is_giant and has_rows_up_to(operands, tuning.MAX_FEW_ROWS))
@@ -67,5 +67,6 @@ def _beats_top_k(operands: Any, options: Options) -> bool:
 top_k_mask_p = Operation(
     "jax_topk_top_k_mask",
     rowwise(_in_xla, _result_type, keeps_scalars=True),
-    native_kernel("cuda", _in_cuda, why_too_wide, _beats_top_k),
+    native_kernel("cuda", _in_kernel, why_too_wide, _beats_top_k),
+    native_kernel(None, _in_kernel, why_too_wide, _beats_top_k, platform="cpu", is_exported=False),
 )
