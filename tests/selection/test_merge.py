@@ -67,6 +67,42 @@ def test_the_merging_kernels(implementation, dtype, rows, widths):
     check(implementation, [(x, -abs(i) - 1) for x, i in pairs_of("bits", 2, widths, dtype, 9)], n)
 
 
+def in_order(pairs, mode="largest"):
+    """Best first and padding last, as top_k leaves them."""
+    return [
+        oracle.merge_top_k(pair, [part[:, :0] for part in pair], pair[0].shape[1], mode)
+        for pair in pairs
+    ]
+
+
+@pytest.mark.parametrize("implementation", DEFAULTS)
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("widths", [(1, 4), (70, 33), (1024, 1024), (2049, 5)], ids=str)
+def test_lists_in_order(implementation, dtype, widths):
+    n = sum(widths)
+    for kind, index_end, k, mode in (
+        ("normal", 2**31, n // 2, "largest"),
+        ("bits", n, n + 9, "smallest"),
+        ("few values", 2**20, 3, "largest"),
+        ("constant", 2, n - 1, "smallest"),
+    ):
+        pairs = in_order(pairs_of(kind, 3, widths, dtype, index_end), mode)
+        check(implementation, pairs, k, mode)
+
+
+@pytest.mark.parametrize("implementation", DEFAULTS)
+@pytest.mark.parametrize("kind", ["normal", "constant"])
+@pytest.mark.parametrize("which", [0, 1])
+def test_one_entry_out_of_order(implementation, kind, which):
+    width = 70
+    pairs = pairs_of(kind, width - 1, (width, width), F32, 2**31)
+    pairs = in_order([(values, abs(indices)) for values, indices in pairs])
+    rows = np.arange(width - 1)
+    for part in pairs[which]:
+        part[rows, rows], part[rows, rows + 1] = part[rows, rows + 1], part[rows, rows]
+    check(implementation, pairs, 2 * width)
+
+
 @pytest.mark.parametrize("implementation", DEFAULTS)
 @pytest.mark.parametrize("k", [2, 186, 187])  # The tiles' best fit one slice, or just do not.
 @pytest.mark.parametrize("kind", ["normal", "ascending", "few values"])
