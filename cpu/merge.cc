@@ -20,7 +20,8 @@ struct List {
         width(selection.width),
         codec(codec) {}
 
-  // The sign of a negative index spreads over its item, which is then the worst.
+  // As MergeProblem::item, whose test for padding would keep GCC from vectorising count_better.
+  // Here the sign of a negative index spreads over its item, which is then the worst.
   KeyIndex operator[](int64_t place) const {
     const int64_t index = indices[place];
     return make_item(codec.key<Bits>(values[place]), index) | index >> 63;
