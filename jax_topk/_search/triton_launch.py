@@ -16,7 +16,7 @@ from jax_topk._search import chunks, hopper
 from jax_topk._search import triton_kernels as kernels
 from jax_topk._search.groups import best_groups, best_members, best_places, members_at, select_best
 from jax_topk._search.problem import Options, Queries, Search, Selection, window_of
-from jax_topk._search.triton_plan import choose_padding, choose_plan, head_lanes, spec_of_plan
+from jax_topk._search.triton_plan import Plan, choose_padding, choose_plan, head_lanes, spec_of_plan
 from jax_topk._search.triton_tiles import Spec
 from jax_topk._search.triton_unfused import search_unfused
 from jax_topk._search.tuning import tuning
@@ -43,11 +43,10 @@ def _best_of_spans(
     return take_or(scores, spans, -jnp.inf), take_or(indices, spans, -1)
 
 
-def _select_chunk(search: Search, chunk: chunks.Chunk, options: Options) -> Selection:
+def _select_chunk(search: Search, chunk: chunks.Chunk, plan: Plan, options: Options) -> Selection:
     """The kernels find the chunk's vectors in place. The queries' other arrays are its own."""
     (queries, keys), k, count = search, options.k, chunk.keys
     rows = stack_size(search), chunk.queries
-    plan = choose_plan(search, rows[0], chunk, options)
     if plan.is_unfused:
         return search_unfused(search, options)
     spec, tuned = spec_of_plan(search, chunk, plan, options), tuning()
@@ -130,13 +129,15 @@ def _search_in_chunks(search: Search, options: Options) -> Selection:
 
     def select_padded(own: Search, chunk: chunks.Chunk, options: Options) -> Selection:
         own = _padded(chunks.with_own_keys(own, chunk), zeros)
-        return _select_chunk(own, chunks.Chunk(chunk.queries, chunk.keys), options)
+        return _select_chunk(own, chunks.Chunk(chunk.queries, chunk.keys), plan, options)
 
     def select_in_place(own: Search, chunk: chunks.Chunk, options: Options) -> Selection:
         queries = own.queries._replace(vectors=search.queries.vectors)
-        return _select_chunk(own._replace(queries=queries), chunk, options)
+        return _select_chunk(own._replace(queries=queries), chunk, plan, options)
 
     chunk = chunks.choose_chunk(search, options.k, size, copies_keys=zeros > 0)
+    # Of the whole search, since a padded copy of a chunk would pass for one.
+    plan = choose_plan(seen, stack_size(search), chunk, options)
     select = select_padded if zeros else select_in_place
     return chunks.in_chunks(search, options, chunk, select)
 

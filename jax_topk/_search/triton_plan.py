@@ -108,14 +108,23 @@ def _stretched(height: int, width: int, scores: int, search: Search) -> tuple[in
     return (tuned.stretched_side, width) if height > width else (height, tuned.stretched_side)
 
 
-def _thin_shape(search: Search, rows: int, keys: int) -> Shape | None:
-    """For a few vectors on one side, where the usual tiles are slow."""
+def _is_in_long_words(search: Search) -> bool:
+    size = search.keys.bytes_each()
+    return size > tuning().max_held_bytes and size % _WORD_BYTES == 0 < size % _VECTOR_BYTES
+
+
+def _special_shape(search: Search, rows: int, keys: int) -> Shape | None:
+    """The usual tiles are slow for a few vectors on one side, and for ones that load in words."""
     tuned, size, itemsize = tuning(), search.keys.bytes_each(), search.product_type().itemsize
-    few = max(ceil_power_of_two(min(rows, keys)), MIN_SIDE)
+    few = min(max(ceil_power_of_two(min(rows, keys)), MIN_SIDE), tuned.wide_words.side)
     if search.queries.head_weights is not None or size <= tuned.max_bytes_to_stretch:
         return None
-    if size % _WORD_BYTES and few <= 2 * MIN_SIDE:
+    is_thin = few <= 2 * MIN_SIDE
+    fills_the_chip = rows * keys >= tuned.multiprocessors * tuned.wide_words.side * few
+    if size % _WORD_BYTES and is_thin:
         tile = tuned.thin_halves
+    elif _is_in_long_words(search) and (is_thin or fills_the_chip):
+        tile = tuned.thin_words if is_thin else tuned.wide_words
     elif keys <= MIN_SIDE and size > tuned.max_held_bytes:
         tile = tuned.thin_long_keys
     else:
@@ -135,8 +144,8 @@ def _choose_shape(
     depth = max(ceil_power_of_two(search.keys.vectors.shape[2]), MIN_SIDE)
     rows, most_depth = chunk.queries * lanes, tuned.max_held_bytes // dtype.itemsize
     takes_pieces = not uses_tensor_cores(dtype, options.precision)
-    if not takes_pieces and (thin := _thin_shape(search, rows, chunk.keys)):
-        return thin
+    if not takes_pieces and (special := _special_shape(search, rows, chunk.keys)):
+        return special
     if depth > most_depth and not takes_pieces:
         return _shape_for_long_vectors(search, stack, rows, chunk.keys, options)
     tile = _choose_tile(search, stack, rows, chunk.keys, takes_pieces, stores_all)
@@ -153,23 +162,37 @@ def _choose_shape(
     return Shape(height, width, depth, tile.warps, max(1, min(stages, tile.stages)))
 
 
-def _suits_cublas(search: Search, stack: int, chunk: chunks.Chunk) -> bool:
-    """XLA would copy a chunk, pad odd sizes, and take a pass for a bias or for shared queries."""
+def _bytes_saved_unfused(search: Search, stack: int, chunk: chunks.Chunk) -> int:
+    """By XLA's product, for each query. It is 0 where that cannot be used, or is no quicker."""
     tuned, size = tuning(), search.keys.bytes_each()
-    counts = search.queries.vectors.shape[1], search.keys.vectors.shape[1]
-    scores = stack * math.prod(counts)
+    count, n = counts = search.queries.vectors.shape[1], search.keys.vectors.shape[1]
+    scores = stack * count * n
+    # XLA would copy a chunk, and take a pass for a bias or for shared queries.
+    is_whole = chunk[:2] == counts and search.queries.vectors.shape[0] == stack
+    if not is_whole or search.keys.bias is not None:
+        return 0
+    if size % _VECTOR_BYTES:
+        # It may pad the vectors and the scores, which is a copy of them all.
+        padded_keys, padded_size = n + _MIN_COLUMNS, size + _VECTOR_BYTES
+        room = stack * ((count + padded_keys) * padded_size + 2 * _WORD_BYTES * count * padded_keys)
+        in_halves = size % _WORD_BYTES != 0 and n < tuned.min_vectors_to_pad
+        suits = (
+            (in_halves or (_is_in_long_words(search) and n <= MIN_SIDE))
+            and tuned.max_bytes_to_stretch < size <= tuned.max_unaligned_unfused_size
+            and stack * count * size >= tuned.min_unaligned_unfused_bytes
+            and room <= UNFUSED_ROOM_BYTES
+        )
+        return suits * size // tuned.unaligned_bytes_per_byte_saved
     least = tuned.min_skewed_unfused_work if size % _LINE_BYTES else tuned.min_unfused_work
-    return (
-        chunk[:2] == counts
-        and search.queries.vectors.shape[0] == stack
-        and search.keys.bias is None
-        and chunk.keys % _MIN_COLUMNS == size % _VECTOR_BYTES == 0
+    suits = (
+        n % _MIN_COLUMNS == 0
         and size >= tuned.min_hopper_bytes
         and min(counts) >= tuned.min_unfused_side
-        and chunk.keys <= tuned.max_unfused_keys
+        and n <= tuned.max_unfused_keys
         and scores * size >= least
         and scores * _WORD_BYTES <= UNFUSED_ROOM_BYTES
     )
+    return suits * n * size // tuned.key_bytes_per_byte_saved_unfused
 
 
 def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> Plan:
@@ -185,7 +208,7 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
             plan._replace(group=1 << i, stores_scores=stores)
             for i in range(most.bit_length())
             for stores in (False, True)
-            if 1 << i >= tuned.min_group and scores >= tuned.min_scores_for_groups and not has_heads
+            if 1 << i >= tuned.min_group and not has_heads
         ]
 
     plans += by_groups(Plan(shape, 0, True))
@@ -197,7 +220,8 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
     if options.implementation is None and hopper.beats_triton(search, stack, chunk):
         whole = Plan(shape._replace(width=hopper.TILE_KEYS), 0, True, on_hopper=True)
         plans = [whole, *by_groups(whole), *plans]
-    if options.implementation is None and _suits_cublas(search, stack, chunk):
+    saved_unfused = _bytes_saved_unfused(search, stack, chunk)
+    if options.implementation is None and saved_unfused:
         plans.append(Plan(shape, 0, True, is_unfused=True))
 
     def traffic(plan: Plan) -> int:
@@ -216,11 +240,10 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
         return scoring + 4 * (n // plan.group) + choosing + 8 * k * plan.group + steps
 
     def saving(plan: Plan) -> int:
-        size = n * search.keys.bytes_each()
         if plan.is_unfused:
-            mending = tuned.mending_bytes_per_query + k * tuned.mending_bytes_per_winner
-            return size // tuned.key_bytes_per_byte_saved_unfused - mending
-        return plan.on_hopper * size // tuned.key_bytes_per_byte_saved
+            mending = min(n, tuned.mending_bytes_per_query) + k * tuned.mending_bytes_per_winner
+            return saved_unfused - mending
+        return plan.on_hopper * n * search.keys.bytes_each() // tuned.key_bytes_per_byte_saved
 
     return min(plans, key=lambda plan: traffic(plan) - saving(plan))
 

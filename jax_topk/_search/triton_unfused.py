@@ -1,4 +1,4 @@
-"""A search by XLA's product and top_k, for where cuBLAS has better tiles. The operands are stacked.
+"""A search by XLA's product and top_k, for where XLA has better tiles. The operands are stacked.
 
 top_k puts -0 behind +0. To mend the scores first would take a pass, so a kernel mends the winners,
 and reads scores only for a query that has a zero among those. A GPU's arithmetic makes every NaN

@@ -75,6 +75,9 @@ class Tuning(NamedTuple):
     min_scores_to_stretch: int = 2**19
     # Vectors that are not whole words load an entry at a time, which takes many registers.
     thin_halves: ThinTile = ThinTile(side=64, step_bytes=256, warps=4, stages=3)
+    # Long ones that load a word at a time hold an address for each, so their steps are short.
+    thin_words: ThinTile = ThinTile(side=64, step_bytes=128, warps=4, stages=2)
+    wide_words: ThinTile = ThinTile(side=128, step_bytes=64, warps=4, stages=3)
     # A few long keys. The limit is reading the queries.
     thin_long_keys: ThinTile = ThinTile(side=64, step_bytes=256, warps=4, stages=4)
     # Rows of this many scores are padded to whole vectors. Shorter ones would slow top_k.
@@ -116,20 +119,23 @@ class Tuning(NamedTuple):
     key_bytes_per_byte_saved_unfused: int = 670
     mending_bytes_per_query: int = 128
     mending_bytes_per_winner: int = 4
+    # With a few keys, it also takes so many bytes of queries that are not multiples of 16 bytes.
+    # XLA tries many tiles for those, and saves the time of reading about this part of them.
+    min_unaligned_unfused_bytes: int = 32 << 20
+    unaligned_bytes_per_byte_saved: int = 3
+    max_unaligned_unfused_size: int = 4096  # Of a vector. XLA pads longer ones.
     # A program's tile, and the most steps that it takes through a row, if it can be that wide.
     mended_entries: int = 1024
     mending_steps: int = 16
 
-    # Groups take three more launches, which pay only for this many scores.
-    min_scores_for_groups: int = 2**23
-    # And only if the best groups hold at most this part of the keys.
+    # Groups pay only if the best ones hold at most this part of the keys.
     min_keys_per_member: int = 4
     min_group: int = 8
     # Their two selections and the fetch between them take as long as moving this much.
-    group_bytes: int = 32 << 20
+    group_bytes: int = 48 << 20
     group_bytes_per_query: int = 2048
     group_bytes_per_winner: int = 320
-    # The same for the reference, where they also save a pass. XLA reduces short groups slowly.
+    # In the reference they also save a pass, from so many scores on. XLA reduces short ones slowly.
     min_scores_for_xla_groups: int = 2**22
     min_xla_group: int = 32
     max_xla_group: int = 256

@@ -11,7 +11,6 @@ from tests.support.triton_backends import (
 )
 
 AS_IF_LARGE = tuning.Tuning(
-    min_scores_for_groups=0,
     min_scores_for_best=0,
     group_bytes=0,
     group_bytes_per_query=0,

@@ -13,6 +13,7 @@ from jax_topk._core import triton as runtime
 from jax_topk._search import chunks, tuning
 from jax_topk._search.problem import Keys, Queries, Search
 from tests.support import search_oracle
+from tests.support.implementations import needs_cuda_kernels
 from tests.support.inputs import BF16
 from tests.support.lowered import SHARED_KIB, triton_kernels
 from tests.support.oracle import assert_same_bits
@@ -85,7 +86,7 @@ def test_scratch_has_a_bound_in_float32(case, platform):
     assert memory.temp_size_in_bytes < 2**30
 
 
-@pytest.mark.parametrize("platform", ["cpu", "cuda"])
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("cuda", marks=needs_cuda_kernels)])
 def test_a_few_queries_copy_no_float32_keys(platform):
     search = jax.jit(functools.partial(top_k_dot, k=2, precision="highest"))
     program = search.trace(**types_of(16, 10**6, 1536, None, "f4"))

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from jax_topk import top_k_dot
+from jax_topk._search import chunks
 from tests.search.test_hopper_scores import MISSING
 from tests.search.test_search_at_scale import types_of
 from tests.support import oracle, search_oracle
@@ -18,6 +19,7 @@ from tests.support.triton_backends import BACKENDS, running_on, skip_unless_it_m
 
 KERNEL = "jax_topk_mend_zeros"
 DEEP = 2304, 2048, 1024, None
+THIN = 90_001, 7, 207, None
 GPU_NAN = np.array(0x7FFFFFFF, "u4").view("f4")
 
 
@@ -30,6 +32,10 @@ GPU_NAN = np.array(0x7FFFFFFF, "u4").view("f4")
         (types_of(*DEEP, "f4"), {"sorted": False}, True),
         (types_of(2817, 768, 912, None), {}, True),
         (types_of(230_000, 1024, 1024, None), {}, True),
+        (types_of(*THIN), {"k": 2}, True),
+        (types_of(100_000, 8, 200, None), {"k": 2}, False),  # Multiples of 16 bytes.
+        (types_of(1000, 7, 207, None), {"k": 2}, False),
+        (types_of(4_000_000, 7, 207, None), {"k": 2}, False),  # A padded copy would not fit.
         (types_of(256, 768, 912, None), {}, False),
         (types_of(1024, 1024, 1024, None), {}, False),
         (types_of(*DEEP), {"implementation": "triton"}, False),
@@ -37,11 +43,13 @@ GPU_NAN = np.array(0x7FFFFFFF, "u4").view("f4")
         (types_of(*DEEP), {"lengths": 100}, False),
         (types_of(2304, 2047, 1024, None), {}, False),
         (types_of(2**20, 1024, 1024, None), {}, False),  # In chunks.
+        (types_of(1024, 131071, 4097, None), {}, False),  # In padded chunks, which overlap.
+        (types_of(4096, 98304, 4097, None), {"k": 2}, False),
         (types_of(2304, 2**16, 1024, None), {}, False),  # By groups.
     ],
 )
 def test_what_it_takes(lower_for, types, options, is_used):
-    program = lower_for(90, lambda own: top_k_dot(k=32, **own, **options), types)
+    program = lower_for(90, lambda own: top_k_dot(**own, **{"k": 32} | options), types)
     assert (KERNEL in [kernel.name for kernel in triton_kernels(program)]) == is_used
 
 
@@ -66,6 +74,14 @@ def test_it_leaves_shared_queries_whose_scores_xla_would_transpose(lower_for, ax
     assert (KERNEL in [kernel.name for kernel in triton_kernels(program)]) == is_used
 
 
+@pytest.mark.slow
+@pytest.mark.skipif(bool(MISSING), reason=str(MISSING))
+def test_it_leaves_a_stack_of_keys_whose_padded_copy_would_not_fit(lower_for):
+    operands = (jax.ShapeDtypeStruct((16384, count, 513), BF16) for count in (8, 128))
+    program = lower_for(90, jax.vmap(functools.partial(top_k_dot, k=2)), *operands)
+    assert KERNEL not in [kernel.name for kernel in triton_kernels(program)]
+
+
 def check_mending(n, k, is_sorted):
     from jax_topk._search.triton_unfused import mended
 
@@ -82,7 +98,7 @@ def check_mending(n, k, is_sorted):
 
 
 @pytest.mark.parametrize("where", [BACKENDS[1], BACKENDS[3]])
-@pytest.mark.parametrize(("n", "k"), [(8, 1), (200, 5), (333, 70), (40, 40), (2100, 1100)])
+@pytest.mark.parametrize(("n", "k"), [(3, 2), (8, 1), (200, 5), (333, 70), (40, 40), (2100, 1100)])
 @pytest.mark.parametrize("is_sorted", [True, False])
 def test_the_first_zeros_win_whatever_their_signs(where, n, k, is_sorted):
     with running_on(*where):
@@ -108,6 +124,25 @@ def test_zeros_infinities_and_nans(dtype, is_sorted):
     got = run(lambda own: top_k_dot(k=99, sorted=is_sorted, **own), operands)
     want = search_oracle.top_k_dot(k=99, sorted=is_sorted, **operands)
     jax.tree.map(assert_same_bits, got, want)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("k", "is_sorted"), [(1, True), (3, False), (7, True)])
+def test_a_few_keys_of_an_odd_length(k, is_sorted):
+    skip_unless_it_multiplies("cuda")
+    operands = make_search(*THIN, dtype=BF16, most=1)
+    operands["queries"][:3] = np.array([[0.0], [-0.0], [-np.nan]])
+    got = run(lambda own: top_k_dot(k=k, sorted=is_sorted, **own), operands)
+    jax.tree.map(assert_same_bits, got, search_oracle.top_k_dot(k=k, sorted=is_sorted, **operands))
+
+
+@pytest.mark.gpu
+def test_padded_chunks_that_overlap_give_no_key_twice(monkeypatch):
+    skip_unless_it_multiplies("cuda")
+    monkeypatch.setattr(chunks, "choose_chunk", lambda *_, **__: chunks.Chunk(1024, 2048))
+    operands = make_search(1024, 4095, 1025, dtype=BF16)
+    got = jax.jit(lambda own: top_k_dot(k=32, **own))(operands)
+    jax.tree.map(assert_same_bits, got, search_oracle.top_k_dot(k=32, **operands))
 
 
 @pytest.mark.gpu

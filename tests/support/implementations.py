@@ -9,6 +9,7 @@ import pytest
 
 import jax_topk
 from jax_topk._core.capability import compute_capability
+from jax_topk._core.native import LIBRARIES
 from jax_topk._select.top_k.kernels import BITONIC_KERNELS, BITONIC_MAX_K, BITONIC_MAX_N
 from tests.support import emulated_operations, emulator, oracle
 
@@ -72,6 +73,9 @@ def emulated(name, device, id):
     return pytest.param(Emulated(name, "cpu", device), id=f"emulated-{id}", marks=pytest.mark.slow)
 
 
+needs_cuda_kernels = pytest.mark.skipif(
+    bool(LIBRARIES["cuda"].problem), reason=str(LIBRARIES["cuda"].problem)
+)
 needs_cute = pytest.mark.skipif(
     importlib.util.find_spec("cutlass") is None or compute_capability(80) < 80,
     reason="needs nvidia-cutlass-dsl, and no GPU older than sm_80",
