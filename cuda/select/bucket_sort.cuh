@@ -36,29 +36,49 @@ struct ZeroGap {
   }
 };
 
-// The same order, for keys that lie far apart. It also closes the gap before the worst key, which
-// is that of a mask's -inf, or of padding.
+// It also closes the gap before the worst key, which is that of a mask's -inf, or of padding.
+class ClosedKeys {
+ public:
+  // What `include` gathers: the least distance from zero, and the next worst key.
+  using Others = MinMax;
+
+  JAX_TOPK_DEVICE explicit ClosedKeys(MinMax keys) : gap_(keys), worst_(keys.max) {}
+
+  JAX_TOPK_DEVICE bool is_worst(KeyIndex item) const { return key_of(item) == worst_; }
+  JAX_TOPK_DEVICE void include(KeyIndex item, Others& others) const {
+    if (is_worst(item)) return;
+    const uint32_t key = key_of(item);
+    others = {min(others.min, gap_.distance(key) - 1), max(others.max, key)};  // Zeros wrap round.
+  }
+  JAX_TOPK_DEVICE void close(Others others) {
+    gap_.half_width = min(others.min, gap_.middle - 1);
+    worst_closed_ = gap_.closed(others.max) + 1;
+  }
+
+  JAX_TOPK_DEVICE KeyIndex item(uint32_t key, uint32_t index) const {
+    return make_item(key == worst_ ? worst_closed_ : gap_.closed(key), index);
+  }
+
+ private:
+  ZeroGap gap_;
+  uint32_t worst_, worst_closed_ = 0;
+};
+
+// The same order, for keys that lie far apart.
 struct BestFirstOverGaps {
   using Part = KeyIndex;
   static constexpr bool kHasRepeats = false;
-  ZeroGap gap;
-  uint32_t worst_key, worst_closed;
+  ClosedKeys closed;
   Binning binning;
 
-  JAX_TOPK_DEVICE BestFirstOverGaps(KeyRange all, ZeroGap gap, uint32_t next_worst_key,
-                                    uint32_t bins)
-      : gap(gap),
-        worst_key(key_of(all.worst)),
-        worst_closed(gap.closed(next_worst_key) + 1),
-        binning(make_item(gap.closed(key_of(all.best)), 0), closed(all.worst), bins) {}
+  JAX_TOPK_DEVICE BestFirstOverGaps(KeyRange all, ClosedKeys closed, uint32_t bins)
+      : closed(closed),
+        binning(closed.item(key_of(all.best), 0),
+                closed.item(key_of(all.worst), index_of(all.worst)), bins) {}
 
   JAX_TOPK_DEVICE bool includes(KeyIndex) const { return true; }
-  JAX_TOPK_DEVICE uint32_t bin(KeyIndex item) const { return binning.bin(closed(item)); }
-
- private:
-  JAX_TOPK_DEVICE KeyIndex closed(KeyIndex item) const {
-    const uint32_t key = key_of(item);
-    return make_item(key == worst_key ? worst_closed : gap.closed(key), index_of(item));
+  JAX_TOPK_DEVICE uint32_t bin(KeyIndex item) const {
+    return binning.bin(closed.item(key_of(item), index_of(item)));
   }
 };
 
@@ -66,21 +86,25 @@ struct BestFirstOverGaps {
 struct BestFirstWithRepeats {
   using Part = KeyIndex;
   static constexpr bool kHasRepeats = true;
-  ZeroGap gap;
+  ClosedKeys closed;
   uint32_t first;  // Indices are stretched over their half, so that bins can split ties.
   int spread;
+  uint32_t first_tie;  // Those of the worst key have a range of their own, often a far shorter one.
   Binning binning;
 
-  JAX_TOPK_DEVICE BestFirstWithRepeats(MinMax keys, ZeroGap gap, MinMax indices, uint32_t bins)
-      : gap(gap),
+  JAX_TOPK_DEVICE BestFirstWithRepeats(MinMax keys, ClosedKeys closed, MinMax indices, MinMax ties,
+                                       uint32_t bins)
+      : closed(closed),
         first(indices.min),
         spread(32 - shift_to_fit((indices.max - indices.min) | 1, 1)),
-        binning(make_item(gap.closed(keys.min), 0),
-                make_item(gap.closed(keys.max), (indices.max - first) << spread), bins) {}
+        first_tie(ties.min),
+        binning(closed.item(keys.min, 0), closed.item(keys.max, ties.max - ties.min), bins) {}
 
   JAX_TOPK_DEVICE bool includes(KeyIndex item) const { return item != kWorstItem; }
   JAX_TOPK_DEVICE uint32_t bin(KeyIndex item) const {
-    return binning.bin(make_item(gap.closed(key_of(item)), (index_of(item) - first) << spread));
+    const uint32_t index = index_of(item);
+    return binning.bin(closed.item(
+        key_of(item), closed.is_worst(item) ? index - first_tie : (index - first) << spread));
   }
 };
 
@@ -273,15 +297,17 @@ JAX_TOPK_DEVICE uint32_t sort_repeats(const BucketSort& sorter, uint32_t count, 
   wanted = min(wanted, block_prefix_sum(real, storage.scan).total);
   if (wanted == 0) return 0;
 
-  ZeroGap gap(halves[0]);
-  if (gap.may_lie_within(halves[0])) {
-    MinMax nearest[1];  // The zeros themselves wrap round.
-    list.for_each([&](KeyIndex item) { nearest[0].include(gap.distance(key_of(item)) - 1); });
-    block_min_max(nearest, storage.min_max);
-    gap.half_width = nearest[0].min;
-  }
-  sorter.run(BestFirstWithRepeats(halves[0], gap, halves[1], sorter.bins()), count, {0, wanted},
-             emit);
+  ClosedKeys closed(halves[0]);
+  MinMax found[2];  // For closing the gaps, and of the worst key's indices.
+  list.for_each([&](KeyIndex item) {
+    if (item == kWorstItem) return;
+    closed.include(item, found[0]);
+    if (closed.is_worst(item)) found[1].include(index_of(item));
+  });
+  block_min_max(found, storage.min_max);
+  closed.close(found[0]);
+  sorter.run(BestFirstWithRepeats(halves[0], closed, halves[1], found[1], sorter.bins()), count,
+             {0, wanted}, emit);
   return wanted;
 }
 

@@ -4,6 +4,9 @@
 // splitters. In the second, a block takes one slice, between two splitters, from every tile. What
 // it finds ahead of the slice tells it where its own items go.
 //
+// The tiles take turns at the list, a short run each. A stretch of it may be a few tight clumps,
+// which would crowd into a few buckets.
+//
 // Items may repeat here, and kWorstItem stands for a gap.
 #pragma once
 
@@ -56,19 +59,25 @@ class GridSort {
   // `tiles` has room for `count` items. The kernel's shared memory starts with a SelectStorage.
   JAX_TOPK_DEVICE GridSort(const GridSortPlan& plan, KeyIndex* tiles, uint32_t count,
                            KeyIndex* splitters)
-      : plan_(plan), tiles_(tiles), splitters_(splitters), count_(count) {}
+      : plan_(plan),
+        tiles_(tiles),
+        splitters_(splitters),
+        count_(count),
+        tile_count_(ceil_div(count, plan.sort.capacity)),
+        turns_(count / kRun / max(tile_count_, 1u)) {}
 
   // The first launch. `load(i)` may read the tiles themselves: any item will do for the sample.
   template <typename Load>
   JAX_TOPK_DEVICE void sort_tile(uint32_t block, uint32_t wanted, uint32_t seed, Load load) const {
     const bool samples = block == 0;
     const uint32_t tile = samples ? 0 : block - 1;
-    if (tile >= tile_count() || (samples && !plan_.splitters)) return;
-    const uint32_t length = length_of(tile), first = tile * plan_.sort.capacity;
+    if (tile >= tile_count_ || (samples && !plan_.splitters)) return;
+    const uint32_t length = samples ? min(count_, plan_.sort.capacity) : length_of(tile);
     const Strata strata(count_, length, seed);
     const BucketSort sorter(plan_.sort, shared<SelectStorage>());
     KeyIndex* items = sorter.items();
-    fill(items, length, [&](uint32_t i) { return load(samples ? strata.draw(i) : first + i); });
+    fill(items, length,
+         [&](uint32_t i) { return load(samples ? strata.draw(i) : place_of(tile, i)); });
     const float share = min(1.f, rough_quotient(wanted, count_));
     const float reach = share * length + kDeviations * rough_sqrt(share * (1 - share) * length);
     const uint32_t kept = samples ? static_cast<uint32_t>(reach) + 3 : kept_of(tile);
@@ -82,7 +91,8 @@ class GridSort {
         splitters_[i] = sorted(static_cast<uint32_t>((i + 1) * step));
       }
     } else {
-      for (uint32_t i = threadIdx.x; i < kept; i += blockDim.x) tiles_[first + i] = sorted(i);
+      for (uint32_t i = threadIdx.x; i < kept; i += blockDim.x)
+        tiles_[place_of(tile, i)] = sorted(i);
     }
   }
 
@@ -118,20 +128,25 @@ class GridSort {
   }
 
  private:
-  JAX_TOPK_DEVICE uint32_t tile_count() const { return ceil_div(count_, plan_.sort.capacity); }
+  static constexpr uint32_t kRun = 8;
+
+  JAX_TOPK_DEVICE uint32_t place_of(uint32_t tile, uint32_t i) const {
+    return (i / kRun * tile_count_ + tile) * kRun + i % kRun;
+  }
   JAX_TOPK_DEVICE uint32_t length_of(uint32_t tile) const {
-    return min(plan_.sort.capacity, count_ - tile * plan_.sort.capacity);
+    const uint32_t last_run = min(place_of(tile, turns_ * kRun), count_);
+    return turns_ * kRun + min(count_ - last_run, kRun);
   }
   JAX_TOPK_DEVICE uint32_t kept_of(uint32_t tile) const { return min(length_of(tile), plan_.kept); }
-  JAX_TOPK_DEVICE const KeyIndex* items_of(uint32_t tile) const {
-    return tiles_ + tile * plan_.sort.capacity;
+  JAX_TOPK_DEVICE KeyIndex item_of(uint32_t tile, uint32_t i) const {
+    return tiles_[place_of(tile, i)];
   }
 
   template <typename Visit>
   JAX_TOPK_DEVICE void for_own_tiles(Visit visit) const {
-    const uint32_t each = ceil_div(tile_count(), blockDim.x), first = threadIdx.x * each;
+    const uint32_t each = ceil_div(tile_count_, blockDim.x), first = threadIdx.x * each;
 #pragma unroll 1
-    for (uint32_t tile = first; tile < min(first + each, tile_count()); ++tile) visit(tile);
+    for (uint32_t tile = first; tile < min(first + each, tile_count_); ++tile) visit(tile);
   }
 
   JAX_TOPK_DEVICE static PrefixSum block_sum(uint32_t value) {
@@ -156,10 +171,9 @@ class GridSort {
 
   // How many of a tile's items are under `a`, and under `b`. The two searches share their waits.
   JAX_TOPK_DEVICE uint2 count_under(uint32_t tile, KeyIndex a, KeyIndex b) const {
-    const KeyIndex* items = items_of(tile);
     const uint32_t length = kept_of(tile);
     const auto last_of = [&](uint32_t count) {
-      return count <= length ? items[count - 1] : kWorstItem;
+      return count <= length ? item_of(tile, count - 1) : kWorstItem;
     };
     uint2 under{0, 0};
 #pragma unroll 1
@@ -188,7 +202,7 @@ class GridSort {
     block_min_max(parts, shared<SelectStorage>().min_max);
     const uint32_t longest = parts[0].max & 0xFFFF;
     const uint32_t middle = plan_.begins.data()[longest] + (parts[0].max >> 17);
-    const KeyIndex pivot = items_of(longest)[middle];
+    const KeyIndex pivot = item_of(longest, middle);
     for_own_tiles([&](uint32_t tile) {
       const uint2 cuts = count_under(tile, pivot, pivot + 1);
       const uint32_t cut = tile == longest ? middle : tile < longest ? cuts.y : cuts.x;
@@ -201,19 +215,19 @@ class GridSort {
     for_own_tiles(
         [&](uint32_t tile) { slots[tile] = taken.before, taken.before += taken_from(tile); });
     __syncthreads();
-    const uint32_t tiles = tile_count();
     fill(items, taken.total, [&](uint32_t slot) {
       uint32_t tile = 0;
-      for (uint32_t step = 1u << (31 - __clz(tiles)); step; step /= 2) {
-        if (tile + step < tiles && slots[tile + step] <= slot) tile += step;
+      for (uint32_t step = 1u << (31 - __clz(tile_count_)); step; step /= 2) {
+        if (tile + step < tile_count_ && slots[tile + step] <= slot) tile += step;
       }
-      return items_of(tile)[plan_.begins.data()[tile] + slot - slots[tile]];
+      return item_of(tile, plan_.begins.data()[tile] + slot - slots[tile]);
     });
   }
 
   const GridSortPlan& plan_;
   KeyIndex *tiles_, *splitters_;
-  uint32_t count_;
+  uint32_t count_, tile_count_;
+  uint32_t turns_;  // That every tile has.
 };
 
 }  // namespace jax_topk

@@ -42,18 +42,16 @@ JAX_TOPK_DEVICE ListRanges make_items(const BucketSort& sorter, uint32_t count, 
   return {all, halves[1]};
 }
 
-// Their keys must not all be alike.
 JAX_TOPK_DEVICE BestFirstOverGaps order_over_gaps(const BucketSort& sorter, uint32_t count,
-                                                  KeyRange all, ZeroGap gap) {
-  MinMax found[2];  // Of the distances from zero, where the zeros wrap round, and of the keys.
+                                                  KeyRange all) {
+  ClosedKeys closed({key_of(all.best), key_of(all.worst)});
+  ClosedKeys::Others others[1];
   __syncthreads();
-  SharedList{sorter.items(), count}.for_each([&](KeyIndex item) {
-    if (key_of(item) == key_of(all.worst)) return;
-    found[0].include(gap.distance(key_of(item)) - 1), found[1].include(key_of(item));
-  });
-  block_min_max(found, sorter.storage().min_max);
-  gap.half_width = min(found[0].min, gap.middle - 1);
-  return {all, gap, found[1].max, sorter.bins()};
+  SharedList{sorter.items(), count}.for_each(
+      [&](KeyIndex item) { closed.include(item, others[0]); });
+  block_min_max(others, sorter.storage().min_max);
+  closed.close(others[0]);
+  return {all, closed, sorter.bins()};
 }
 
 // Writes the best of those candidates. A sorted result can be shared among `writers` that all
@@ -74,10 +72,9 @@ JAX_TOPK_DEVICE void write_winners(const Row<Bits>& row, const BucketSort& sorte
     };
     const Places own{edge(writers.block), edge(writers.block + 1)};
     const MinMax keys{key_of(all.best), key_of(all.worst)};
-    const ZeroGap gap(keys);
     if (row.problem.codec.is_of_floats() && count >= kMinItemsOverGaps &&
-        gap.may_lie_within(keys)) {
-      sorter.run(order_over_gaps(sorter, count, all, gap), count, own, emit);
+        ZeroGap(keys).may_lie_within(keys)) {
+      sorter.run(order_over_gaps(sorter, count, all), count, own, emit);
     } else {
       sorter.run(BestFirst{Binning(all.best, all.worst, sorter.bins())}, count, own, emit);
     }
