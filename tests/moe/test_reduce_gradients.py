@@ -12,7 +12,7 @@ import pytest
 from jax_topk import mx, reduce_grouped
 from jax_topk._moe.reduce import reference, tuning
 from tests.support.float_oracle import wide
-from tests.support.inputs import F32, make_rows
+from tests.support.inputs import BF16, F32, make_rows
 from tests.support.oracle import assert_same_bits
 from tests.support.reductions import GRADIENT_CASES, TYPES, Reduction, differentiable
 
@@ -126,6 +126,19 @@ def test_searching_the_slots_and_inverting_them_agree(backend, case, monkeypatch
     jax.tree.map(assert_same_bits, gradients(case, backend.name, wrt, dy), searched)
 
 
+FEWER_SLOTS_THAN_ROWS = [
+    Reduction("bf16", rows=12, width=1024, tokens=6, slots=2),
+    Reduction("f16", splits=2, rows=30, width=1999, tokens=7, slots=4, scale=0.5),
+]
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", FEWER_SLOTS_THAN_ROWS, ids=str)
+def test_a_program_for_each_slot(backend, case, monkeypatch):
+    monkeypatch.setitem(tuning._TABLE, 90, tuning.Tuning(max_searched=0))
+    check(case, backend.name)
+
+
 def test_long_groups_take_no_step_for_each_slot():
     def loss(weights, x, indices):
         return reduce_grouped(x, indices, weights, implementation="xla").sum()
@@ -134,15 +147,19 @@ def test_long_groups_take_no_step_for_each_slot():
     assert "stablehlo.while" not in jax.jit(jax.grad(loss)).lower(*operands).as_text()
 
 
-def check_exact_sums(implementation, indices, rows, width):
+def check_exact_sums(implementation, indices, rows, width, dtype=F32):
     rng = np.random.default_rng(0)
-    x, dy = (rng.integers(-3, 4, (count, width)).astype(F32) for count in (rows, len(indices)))
+    x, dy = (rng.integers(-3, 4, (count, width)).astype(dtype) for count in (rows, len(indices)))
     weights = rng.integers(-3, 4, indices.shape).astype(F32)
     run = functools.partial(reduce_grouped, implementation=implementation)
     dx, dweights = jax.vjp(lambda x, w: run(x, indices, w), x, weights)[1](dy)
     names = indices[..., None] == np.arange(rows)
-    np.testing.assert_array_equal(dx, np.einsum("tkm,tk,tn->mn", names, weights, dy))
-    np.testing.assert_array_equal(dweights, np.einsum("tkm,mn,tn->tk", names, x, dy))
+    np.testing.assert_array_equal(
+        dx, np.einsum("tkm,tk,tn->mn", names, weights, wide(dy), optimize=True).astype(dtype)
+    )
+    np.testing.assert_array_equal(
+        dweights, np.einsum("tkm,mn,tn->tk", names, wide(x), wide(dy), optimize=True)
+    )
 
 
 def test_a_hot_row_among_very_many(backend):
@@ -157,6 +174,12 @@ def test_rows_that_end_anywhere_in_a_chunk(backend, rows, width):
     check_exact_sums(
         backend.name, np.random.default_rng(0).permutation(indices)[:, None], rows, width
     )
+
+
+@pytest.mark.slow
+def test_a_hot_row_among_wide_ones_that_outnumber_the_slots(backend):
+    indices = np.random.default_rng(0).choice([-1, 7, 7, 7, 0, 1029, 1030], (128, 8))
+    check_exact_sums(backend.name, indices, 1030, 1024, BF16)
 
 
 @pytest.mark.gpu

@@ -14,6 +14,7 @@ from tests.support.implementations import (
     cuda_anywhere,
     cuda_everywhere,
     cuda_through_jax,
+    needs_cuda_kernels,
 )
 from tests.support.inputs import F32, NATIVE_TYPES, make_rows
 from tests.support.moe_oracle import check_route, scores_of
@@ -300,6 +301,7 @@ def test_other_shapes_types_and_a_traced_scale(implementation):
     assert implementation.run("route", np.ones((3, 8), F32), 0)[0].shape == (3, 0)
 
 
+@needs_cuda_kernels
 def test_more_experts_than_the_kernel_takes():
     def lowered(**options):
         route = jax.jit(lambda x: jax_topk.route(x, 8, **options))

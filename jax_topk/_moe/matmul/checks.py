@@ -79,7 +79,8 @@ def _precision_of_dot(precision: Any, default: Any) -> Any:
 
 def checked_precision(precision: Any) -> Any:
     """What `jnp.dot` would use here: a `lax.Precision`, or an algorithm."""
+    config: Any = jax.config
     try:
-        return _precision_of_dot(precision, jax.config.jax_default_matmul_precision)
+        return _precision_of_dot(precision, config.jax_default_matmul_precision)
     except (TypeError, ValueError) as error:
         raise ValueError(f"precision must be one that jnp.dot takes, got {precision!r}") from error

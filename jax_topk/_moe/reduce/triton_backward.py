@@ -24,12 +24,13 @@ from jax_topk.mx._storage import buffer_shapes, from_buffers, storage, storage_o
 
 def choose_tile(source: Source) -> runtime.Tile:
     """By the row's length alone, since the tile decides the order of a weight's sum."""
-    widest = tuning().backward_width
+    usual, is_light = tuning().backward_width, source.x.bits == 16 and source.activation is None
+    widest = tuning().widest_backward_width if is_light else usual
     widths = [width for width in runtime.widths_up_to(widest) if width >= source.reduction]
     if not source.x.has_scales:
         widths[0] = min(widths[0], ceil_power_of_two(source.x.columns))
     width = runtime.fit_tile(1, source.x.columns, entries=widest, warps=1, widths=widths).columns
-    return runtime.Tile(min(max(widest // 2 // width, 1), 32), width, 1)
+    return runtime.Tile(min(max(usual // 2 // width, 1), 32), width, 1)
 
 
 def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.Tile) -> Spec:
@@ -50,6 +51,9 @@ def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.T
         and tile.rows == 1  # Triton 3.6 fails to compile some searches for several.
         and searched * tile.programs(groups, source.x.columns) <= tuned.max_searched
     )
+    has_inverse = source.has_indices and not (searches or skips_rows)
+    is_widest = tile.columns == tuned.widest_backward_width
+    follows_slots = has_inverse and is_widest and slots <= source.rows
     return Spec(
         source=source,
         dy=storage_of(dy),
@@ -57,6 +61,7 @@ def _make_spec(source: Source, dy: jax.Array, wanted: Gradients, tile: runtime.T
         sums=storage(dy.shape[-1], jnp.float32),
         groups=groups,
         skips_rows=skips_rows,
+        follows_slots=follows_slots,
         searched_slots=searched if searches else 0,
         walk_steps=walk_steps,
         chunk_steps=tuned.walk_steps if tile.rows > 1 else walk_steps,

@@ -7,6 +7,9 @@ aligned chunk of the inverse that lies within one row, and the walk takes such a
 The inverse lists each **group**'s slots. A group is a row of x, unless few rows are named: then it
 is numbered by its first slot, and the other rows' gradients are cleared beforehand. Where slots
 are very few there is no inverse, and a program that has one row finds its own among them all.
+
+Where wide rows outnumber the slots, a program **follows** a slot: it takes that slot's row, if no
+earlier slot names it. It also clears the gradient of the row with its own number, if none does.
 """
 
 import dataclasses
@@ -35,6 +38,7 @@ class Spec:
     sums: Storage
     groups: int
     skips_rows: bool
+    follows_slots: bool
     searched_slots: int  # A power of two that holds them all, or 0 if there is an inverse.
     chunk: int
     chunk_step: int
@@ -80,7 +84,8 @@ def _load_slots(
     source: tl.constexpr = spec.source
     width: tl.constexpr = spec.width // source.reduction
     tokens = stack * (spec.dy_stride * source.output_rows) + slots // source.slots
-    upstream = load_elements(dy, tokens, live, column_tile * width, width, spec.dy, "evict_last")
+    eviction: tl.constexpr = "" if spec.follows_slots else "evict_last"
+    upstream = load_elements(dy, tokens, live, column_tile * width, width, spec.dy, eviction)
     return slots, live, load_weights(weights, stack, slots, live, source), upstream
 
 
@@ -191,6 +196,9 @@ def jax_topk_reduce_grouped_backward(
     row_tiles: tl.constexpr = (spec.groups + spec.height - 1) // spec.height
     row, outer = tl.program_id(0) % row_tiles, tl.program_id(0) // row_tiles
     tile, stack = outer % spec.column_tiles, (outer // spec.column_tiles).to(tl.int64)
+    if spec.follows_slots:  # A token's slots then run together, and whole rows are read in order.
+        tile, outer = tl.program_id(0) % spec.column_tiles, tl.program_id(0) // spec.column_tiles
+        row, stack = outer % row_tiles, (outer // row_tiles).to(tl.int64)
     is_written = row >= 0
     if spec.height > 1:
         row = row * spec.height + tl.arange(0, spec.height)[:, None]
@@ -206,6 +214,10 @@ def jax_topk_reduce_grouped_backward(
     elif source.has_indices:
         starts += stack * (source.indices_stride * (spec.groups + 1))
         order += list_start
+        if spec.follows_slots:
+            spare_row, is_spare = row, tl.load(starts + row) == tl.load(starts + row + 1)
+            row = tl.load(indices + list_start + slot, slot < source.output_rows * source.slots, -1)
+            is_written = (row >= 0) & (row < source.rows)
         place = tl.load(starts + row, is_written, other=0)
         end = tl.load(starts + row + 1, is_written, other=0)
         if spec.skips_rows:
@@ -213,11 +225,12 @@ def jax_topk_reduce_grouped_backward(
             row = tl.load(indices + list_start + row, is_written, other=0)
         elif spec.height > 1:
             slot = tl.load(order + place, place < end)
-        else:  # After a dispatch, row m has place m. Guessing so saves waiting for one load.
+        elif not spec.follows_slots:
+            # After a dispatch, row m has place m. Guessing so saves waiting for one load.
             slot = tl.load(order + row, row < source.output_rows * source.slots)
             if place != row:
                 slot = tl.load(order + place, place < end)
-    is_named = place < end
+    is_named = is_written if spec.follows_slots else place < end
     factor = load_scale(scale, stack, source)
     total, activated = _read_row(x, x_scales, factor, stack, row, is_named, tile, spec)
 
@@ -228,6 +241,10 @@ def jax_topk_reduce_grouped_backward(
         slot, is_first = slot + 0 * lanes, is_named & (lanes == 0)
     stride: tl.constexpr = spec.abreast
     loaded = _load_slots(weights, dy, stack, tile, slot, is_first, spec)
+    if spec.follows_slots:  # Only now, so that the loads need not wait for it.
+        is_written &= tl.load(order + place, end - place > 1, other=slot) == slot
+        is_named, end = is_written, tl.where(is_written, end, 0)
+        loaded = loaded[0], is_written, loaded[2], loaded[3]
     gradient = _visit_slots(loaded, dots, stack, tile, activated, spec)
     if source.has_indices:
         place += is_named.to(tl.int32)
@@ -272,7 +289,8 @@ def jax_topk_reduce_grouped_backward(
             gradient = tl.where(is_named, factor * gradient, 0.0)
         codes = encode(gradient, source.x)
         for split in range(source.splits):
-            split_row = (stack * source.splits + split) * source.rows + row
-            store_codes(
-                dx, split_row, is_written, tile * spec.width, codes, source.x, "evict_first"
-            )
+            top, left = (stack * source.splits + split) * source.rows, tile * spec.width
+            store_codes(dx, top + row, is_written, left, codes, source.x, "evict_first")
+            if spec.follows_slots:
+                zeros = tl.zeros_like(codes)
+                store_codes(dx, top + spare_row, is_spare, left, zeros, source.x, "evict_first")

@@ -58,6 +58,8 @@ class Tuning(NamedTuple):
     # A warp's tile of the backward pass. A wider one reads the slots less often, but takes more
     # registers.
     backward_width: int = 512
+    # For 16 bits with no activation. Only such a tile gains from following the slots.
+    widest_backward_width: int = 1024
     # With this many rows for each slot, clearing the gradient beats visiting every row, if there
     # are enough to pay for four more launches.
     min_rows_per_slot_to_skip: int = 4
