@@ -32,6 +32,7 @@ NB_MODULE(_cuda, module) {
                                           {"jax_topk_scores", jax_topk::kScores},
 #endif
                                           {"jax_topk_filter", jax_topk::kFilter},
+                                          {"jax_topk_grid_filter", jax_topk::kGridFilter},
                                           {"jax_topk_draw", jax_topk::kDraw},
                                           {"jax_topk_divide", jax_topk::kDivide},
                                           {"jax_topk_log_probs", jax_topk::kLogProbs},

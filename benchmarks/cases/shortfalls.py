@@ -52,7 +52,6 @@ CASES = {
     "only-min-p": sampling.call("filter_logits", 500_000, 48, min_p=0.05),
     "wide-by-index": _wide_by_index(100, 1000, 300),
     "only-temperature": sampling.call("filter_logits", 2, 10**6, temperature=0.7),
-    "one-long-row": sampling.call("filter_logits", 1, 2 * 10**6, top_k=666_666),
     "small-layer": _one_token(48, 4, 96),
 }
 

@@ -13,7 +13,8 @@ from jax.typing import ArrayLike
 
 from jax_topk._sampling.checks import checked_request
 from jax_topk._sampling.noise import is_reproducible, noise_source
-from jax_topk._sampling.primitive import Options, filter_logits_p, sample_p
+from jax_topk._sampling.primitive import filter_logits_p, sample_p
+from jax_topk._sampling.problem import Options
 from jax_topk._sampling.reference import Request
 from jax_topk._sampling.split import needs_whole_rows, sample_split
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jax_topk._core import arguments
 from jax_topk._core.choice import CUDA_IMPLEMENTATIONS
-from jax_topk._sampling.primitive import Options
+from jax_topk._sampling.problem import Options
 from jax_topk._sampling.reference import Request
 from jax_topk._sampling.vocabulary import Vocabulary
 from jax_topk._select.tiers import static_bound
@@ -56,7 +56,10 @@ def checked_request(
         floats("min_p", 0.0 if min_p is None else min_p),
     )
     options = Options(
-        _max_k(logits, n, temperature, counts, top_p), min_p is not None, implementation
+        _max_k(logits, n, temperature, counts, top_p),
+        has_min_p=min_p is not None,
+        has_both_cuts=top_k is not None and top_p is not None,
+        implementation=implementation,
     )
     return logits, request, options, Vocabulary(n, axis_name)
 

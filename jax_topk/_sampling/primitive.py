@@ -1,6 +1,5 @@
 """filter_logits and sample, as operations on logits, a Request and, to sample, a NoiseSource."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,15 +7,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_topk._core.bits import to_bits
 from jax_topk._core.choice import Kernel, inner_implementation, native_kernel, why_too_wide
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.operation import Operation, Target
 from jax_topk._core.placement import spec_of
 from jax_topk._core.primitive import Rule
-from jax_topk._core.rows import rows_like
-from jax_topk._core.rowwise import full_type, has_rows_up_to, over_shared_axes, rowwise, unshared
+from jax_topk._core.rowwise import full_type, over_shared_axes, rowwise, unshared
+from jax_topk._sampling import gpu
 from jax_topk._sampling.noise import NoiseSource
+from jax_topk._sampling.problem import Options, filtered_type, token_type
 from jax_topk._sampling.reference import (
     Request,
     best_token,
@@ -36,23 +35,6 @@ from jax_topk._sampling.reference import (
 from jax_topk._select import tuning
 from jax_topk._select.keys import as_native_floats
 from jax_topk._select.tiers import in_lowest_tier, tiers_for
-
-
-class Options(NamedTuple):
-    max_k: int | None  # The most entries that a row can keep. None if no row needs ranking.
-    has_min_p: bool
-    implementation: str | None
-
-    def has_filter(self) -> bool:
-        return self.max_k is not None or self.has_min_p
-
-
-def _filtered_type(logits: Any, _: Options) -> Any:
-    return rows_like(logits, logits.shape[-1], jnp.float32)
-
-
-def _token_type(logits: Any, _: Options) -> Any:
-    return rows_like(logits, 1, jnp.int32)
 
 
 class _Ranking(NamedTuple):
@@ -141,34 +123,6 @@ def _sample_in_xla(
     )
 
 
-def _loads_a_gpu_unevenly(operands: Any) -> bool:
-    """With no filter, a draw from flat logits takes as long as the busiest multiprocessor does."""
-    *batch, n = full_type(*jax.tree.leaves(operands)).shape
-    rows, row_blocks = math.prod(batch), -(-n // tuning.DRAWN_ENTRIES_PER_BLOCK)
-    if not isinstance(rows, int) or rows * n > tuning.MAX_UNEVEN_ENTRIES_FOR_XLA:
-        return False
-    waves = rows * row_blocks / tuning.MULTIPROCESSORS
-    return row_blocks > tuning.MAX_EVEN_CLUSTER or waves < tuning.MIN_EVEN_LOAD * math.ceil(waves)
-
-
-def _sample_beats_xla(operands: Any, options: Options) -> bool:
-    if options.max_k is not None:
-        return options.max_k != 1
-    n = operands[0].shape[-1]
-    if options.has_min_p:
-        is_small = has_rows_up_to(operands, tuning.MAX_MIN_P_ENTRIES_FOR_XLA // n)
-        is_long = n >= tuning.MIN_UNFILTERED_ROW_FOR_KERNEL
-        is_giant = n >= tuning.MIN_GIANT_UNRANKED_ROW
-        are_few = has_rows_up_to(operands, tuning.MAX_FEW_ROWS)
-        return is_long and not is_small and not (is_giant and are_few)
-    few = max(tuning.MAX_FEW_ROWS, tuning.MAX_UNFILTERED_ENTRIES_FOR_XLA // n)
-    is_small = n < tuning.MIN_UNFILTERED_ROW_FOR_KERNEL or has_rows_up_to(operands, few)
-    return not (is_small or _loads_a_gpu_unevenly(operands))
-
-
-_call_filter = partitionable_call("jax_topk_filter")
-_call_divide = partitionable_call("jax_topk_divide")
-_call_draw = partitionable_call("jax_topk_draw")
 _call_temper = partitionable_call("jax_topk_temper")
 
 
@@ -179,7 +133,7 @@ def settings_for_a_cpu(request: Request, options: Options) -> jax.Array:
 
 def _temper(operands: tuple[jax.Array, Request], options: Options) -> list[jax.Array]:
     logits, request = operands
-    types = [_filtered_type(full_type(logits, *request), options)]
+    types = [filtered_type(full_type(logits, *request), options)]
     arrays = [as_native_floats(logits), settings_for_a_cpu(request, options)]
     return _call_temper(arrays, types, logits.ndim - 1, in_words=True)
 
@@ -189,20 +143,9 @@ def suits_a_cpu_kernel(operands: Any, options: Options) -> bool:
     return options.max_k is None and (is_long or not options.has_min_p)
 
 
-def _choose_filter_call(logits: jax.Array, options: Options) -> tuple[Rule, list[jax.Array]]:
-    """The call, and the settings that it takes after the request's."""
-    if options.max_k is not None:
-        return _call_filter, []
-    if not options.has_min_p:
-        return _call_divide, []
-    if logits.shape[-1] > tuning.MAX_WHOLE_ROW_TO_DIVIDE:
-        return _call_divide, [without_nans(logits).max(-1).astype(jnp.float32)]
-    return _call_divide, [jnp.full((1,) * (logits.ndim - 1), jnp.nan, jnp.float32)]
-
-
 def _define(
     name: str,
-    choose_call: Rule,
+    in_cuda: Rule,
     result_type: Rule,
     in_xla: Rule,
     beats_xla: Rule,
@@ -212,21 +155,12 @@ def _define(
     partitionable_call(name)  # The target of release 0.1.0, which saved programs call.
 
     def reference(operands: Any, options: Options, target: Target) -> jax.Array:
-        (logits, *settings), (max_k, has_min_p, implementation) = jax.tree.leaves(operands), options
+        logits, *settings = jax.tree.leaves(operands)
+        max_k, has_min_p, _, implementation = options
         is_unbounded = max_k == logits.shape[-1] and implementation is None
         tiers = tiers_for(logits.shape[-1], target.is_split) if is_unbounded else [max_k or 1]
         inner = inner_implementation(implementation)
         return in_xla(logits, settings, _Ranking(max_k, has_min_p, tiers, inner, target))
-
-    def in_cuda(operands: Any, options: Options) -> list[jax.Array]:
-        logits, *settings = jax.tree.leaves(operands)
-        words = [to_bits(setting).astype(jnp.uint32)[..., None] for setting in settings]
-        if key := words[4:6]:  # XLA sees that this is the key as it came.
-            words[4:6] = [jnp.concatenate(key, -1)]
-        call, more = choose_call(logits, options)
-        words += [to_bits(setting)[..., None] for setting in more]
-        types = [result_type(full_type(logits, *settings), options)]
-        return call([as_native_floats(logits), *words], types, logits.ndim - 1, in_words=True)
 
     kernel = native_kernel("cuda", in_cuda, why_too_wide, beats_xla)
     rules = rowwise(reference, result_type, jvp, keeps_scalars=True)
@@ -250,8 +184,8 @@ def _filter_jvp(bind: Rule, operands: Any, tangents: Any, options: Options) -> A
 
 filter_logits_p = _define(
     "jax_topk_filter_logits",
-    _choose_filter_call,
-    _filtered_type,
+    gpu.filter_in_cuda,
+    filtered_type,
     _filter_in_xla,
     lambda *_: True,
     _filter_jvp,
@@ -260,5 +194,5 @@ filter_logits_p = _define(
     ),
 )
 sample_p = _define(
-    "jax_topk_sample", lambda *_: (_call_draw, []), _token_type, _sample_in_xla, _sample_beats_xla
+    "jax_topk_sample", gpu.draw_in_cuda, token_type, _sample_in_xla, gpu.draw_beats_xla
 )

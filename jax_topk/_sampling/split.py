@@ -10,7 +10,8 @@ from jax import lax
 
 from jax_topk._core.mesh_axis import side_by_side
 from jax_topk._sampling.noise import gumbel, noise_source
-from jax_topk._sampling.primitive import Options, filter_logits_p
+from jax_topk._sampling.primitive import filter_logits_p
+from jax_topk._sampling.problem import Options
 from jax_topk._sampling.reference import Request, divide, is_greedy, luckiest, without_nans
 from jax_topk._sampling.vocabulary import Vocabulary
 from jax_topk._select.gather import take_or

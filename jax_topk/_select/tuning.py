@@ -21,7 +21,12 @@ MAX_FEW_ROWS = 8
 # From this length on, a mask of so few rows is quicker through top_k, if k is a small part of it.
 MIN_GIANT_ROW = 2**21
 MIN_GIANT_ROW_OVER_K = 16
-# From this one on, a draw or log_probs with min_p alone is quicker in XLA.
+# With this length for every one of them, the samplers filter on the grid. It is past the largest
+# vocabularies, where a traced top_k is most often small and far quicker on a cluster.
+MIN_GRID_FILTER_ROW = 3 << 17
+# So is a top_k that is known to be up to this.
+MAX_LISTED_SURVIVORS = 2**15
+# From this length on, a draw or log_probs with min_p alone is quicker in XLA.
 MIN_GIANT_UNRANKED_ROW = 2**19
 # And from this one, log_probs with no filter.
 MIN_GIANT_UNFILTERED_ROW = 2**20 + 1

@@ -21,6 +21,7 @@ from tests.support.programs import (
     check_chances,
     check_cuts,
     check_divisions,
+    check_giant_cuts,
     check_merges,
     check_products,
     check_scores,
@@ -228,6 +229,12 @@ def test_saved_grouped_products_still_run(platform):
 def test_saved_gradients_of_narrow_rows_still_run(platform):
     saved = bytearray((SAVED / "slopes-0.2.1.jaxexport").read_bytes())
     check_slopes(jax.export.deserialize(saved).call, platform)
+
+
+@platforms
+def test_a_saved_filter_of_a_giant_row_still_runs(platform):
+    saved = bytearray((SAVED / "giant-cuts-0.2.3.jaxexport").read_bytes())
+    check_giant_cuts(jax.export.deserialize(saved).call, platform)
 
 
 @platforms

@@ -17,10 +17,10 @@ from jax.sharding import PartitionSpec as P
 
 import jax_topk
 from jax_topk._core import capability
-from jax_topk._core.native import LIBRARIES
 from jax_topk._select.top_k.primitive import select_rows
 from tests import ROOT
 from tests.support import oracle, programs
+from tests.support.implementations import needs_cuda_kernels
 from tests.support.inputs import make_rows
 from tests.support.triton_backends import skip_unless_it_multiplies
 
@@ -163,7 +163,7 @@ def test_a_batch_sharded_over_gpus_needs_no_collective():
     assert result.stdout.split() == ["4"] * 26  # Each of 13 calls has an eighth of the rows.
 
 
-@pytest.mark.skipif(bool(LIBRARIES["cuda"].problem), reason="the CUDA kernels are not built")
+@needs_cuda_kernels
 @pytest.mark.parametrize(
     ("devices", "is_manual", "bias_type"), [(1, False, "64"), (8, True, "64"), (8, False, "32x64")]
 )

@@ -18,7 +18,7 @@ from tests.moe import (
     test_reduce_grouped,
     test_route,
 )
-from tests.sampling import test_log_probs, test_sampling
+from tests.sampling import test_grid_filter, test_log_probs, test_sampling
 from tests.search import test_hopper_scores, test_top_k_dot, test_unfused
 from tests.search.conftest import AS_IF_LARGE
 from tests.selection import test_mask, test_max_over_ranks, test_merge
@@ -34,6 +34,7 @@ GPU = Implementation(None, "gpu")
 # The kernels for sorted=True and for sorted=False, and the shape that reaches them.
 PATHS = [
     ("tournament tournament", F32, 37, 255, 8),
+    ("lane lane", BF16, 1101, 32, 3),
     ("network network", F32, 1101, 31, 3),
     ("network network", BF16, 37, 500, 10),
     ("network network", BF16, 1101, 2048, 50),
@@ -117,6 +118,13 @@ def test_masks_and_samplers(rows, n, dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_filters_on_the_grid(dtype):
+    requests = test_sampling.as_settings(test_sampling.REQUESTS[4:7])
+    test_grid_filter.check_grid("gpu", make_rows("few values", (3, 20011), dtype), **requests)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("n", "dtype"),
     [(301, F32), (4100, BF16), (2049, BF16), (3073, BF16), (20011, F32), (40008, BF16)],
@@ -188,7 +196,9 @@ def test_a_search_of_few_keys():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(3, 301, 127), (301, 3, 207), (301, 3, 600)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(3, 301, 127), (301, 3, 207), (301, 3, 600), (3, 301, 198)], ids=str
+)
 def test_a_thin_search(shape):
     skip_unless_it_multiplies("triton")
     test_top_k_dot.check(Implementation("triton", "gpu"), make_search(*shape, dtype=BF16), 2)
@@ -225,6 +235,12 @@ def test_slots_that_crowd():
 def test_gradients_of_narrow_rows(shape):
     operands = test_narrow_gradients.small_integers(*shape, types=(BF16, F32, BF16))
     test_narrow_gradients.check(test_narrow_gradients.through_jax, operands)
+
+
+@pytest.mark.gpu
+def test_gradients_that_follow_the_slots():
+    indices = np.random.default_rng(0).integers(-9, 1040, (128, 8))
+    test_reduce_gradients.check_exact_sums("triton", indices, 1030, 1001, BF16)
 
 
 @pytest.mark.gpu

@@ -10,7 +10,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jax_topk
-from jax_topk._core.native import LIBRARIES
 from jax_topk._sampling import primitive
 from jax_topk._sampling.noise import _high_word_of_product, gumbel, noise_source
 from jax_topk._sampling.reference import Request, least_logit
@@ -21,6 +20,7 @@ from tests.support.implementations import (
     cuda_everywhere,
     cuda_kernels,
     cuda_through_jax,
+    needs_cuda_kernels,
     on_gpu,
 )
 from tests.support.inputs import BF16, F32, KINDS, NATIVE_TYPES, make_rows
@@ -294,7 +294,7 @@ def test_what_a_gpu_leaves_to_xla(platform):
     assert tokens.tolist() == [1, 1]
 
 
-@pytest.mark.skipif(bool(LIBRARIES["cuda"].problem), reason=str(LIBRARIES["cuda"].problem))
+@needs_cuda_kernels
 @pytest.mark.parametrize(
     ("rows", "n", "is_used"),
     [(64, 151936, True), (80, 151936, False), (64, 262144, False), (140, 262144, True)],

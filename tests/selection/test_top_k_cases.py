@@ -185,3 +185,13 @@ def test_the_best_of_a_few(implementation, dtype):
     for n, k, mode in ((1, 1, "largest"), (2, 2, "largest"), (3, 1, "smallest"), (4, 1, "largest")):
         for kind in ("bits", "few values"):
             implementation.check(make_rows(kind, (99, n), dtype), k, mode=mode)
+
+
+@everywhere
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize(("vectors", "k"), [(1, 4), (2, 1), (4, 3), (8, 4)])
+def test_a_few_winners_of_tiny_rows(implementation, dtype, vectors, k):
+    shape = 1100, 16 * vectors // dtype.itemsize
+    x = np.concatenate([make_rows(kind, shape, dtype) for kind in ("bits", "few values")])
+    for mode in ("largest", "smallest"):
+        implementation.check(x, k, mode=mode)

@@ -10,6 +10,7 @@ from jax_topk._moe.dispatch.expert_capacity import spread_out
 from jax_topk._moe.dispatch.primitive import max_chunks
 from jax_topk._moe.reduce.narrow import workspace_bytes
 from jax_topk._moe.route.reference import SCORES
+from jax_topk._sampling.gpu import GRID_WORKSPACE_BYTES
 from tests.support.emulator import Guarded, finished, library, per_row, pointer, shape_of
 from tests.support.inputs import NATIVE_TYPES
 
@@ -70,13 +71,14 @@ def log_probs(x, tokens, *, device, num_top, **request):
     return LogProbs(*finished(error, results))
 
 
-def _filter_or_draw(x, noise, device, **request):
+def _filter_or_draw(x, noise, device, on_grid=False, **request):
     is_unranked = not noise and not request.keys() & {"top_k", "top_p"}
     has_best = is_unranked and "min_p" in request
     best = [np.fmax.reduce(x.astype("f4"), 1, initial=-np.inf).view("u4")] if has_best else []
     settings, _ = _settings(x, [*noise, *best], **request)
     result = Guarded(len(x), np.int32) if noise else Guarded(x.shape, np.float32)
     results = (None, result.array) if noise else (result.array, None)
+    workspace = Guarded((len(x), on_grid * GRID_WORKSPACE_BYTES), np.uint8)
     x = np.ascontiguousarray(x)
     error = library().emulate_logits(
         *_rows(x, device),
@@ -84,10 +86,12 @@ def _filter_or_draw(x, noise, device, **request):
         pointer(settings),
         settings.shape[1],
         is_unranked,
+        request.keys() >= {"top_k", "top_p"},
         *map(pointer, results),
+        pointer(workspace.array if on_grid else None),
         ctypes.byref(bytes_read),
     )
-    return finished(error, [result])[0]
+    return finished(error, [result, workspace])[0]
 
 
 def filter_logits(x, *, device, **settings):

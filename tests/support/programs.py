@@ -128,6 +128,17 @@ def check_cuts(function, rows, platform, seed=0):
         check_filtered(np.asarray(filtered), logits, min_p=0.1)
 
 
+def giant_cuts(x, top_k):
+    return jax_topk.filter_logits(x, top_p=0.9), jax_topk.filter_logits(x, top_k=top_k, top_p=0.9)
+
+
+def check_giant_cuts(function, platform):
+    x, top_k = make_rows("few values", (1, 400_000)), np.array([150_000], "i4")
+    got = jax.device_get(function(*jax.device_put((x, top_k), jax.devices(platform)[0])))
+    check_filtered(got[0], x, top_p=0.9)
+    check_filtered(got[1], x, top_k=top_k, top_p=0.9)
+
+
 def chances(x, counts, _):
     return [
         vars(jax_topk.log_probs(x, counts, temperature=0.5, top_k=top_k, num_top=3))

@@ -51,9 +51,8 @@ class LogitsTile {
     results = problem.filtered + start;
   }
 
-  JAX_TOPK_DEVICE float logit(uint32_t i) const {
-    return to_float<Bits>(__ldg(entries_ + i), type_);
-  }
+  JAX_TOPK_DEVICE uint32_t bits(uint32_t i) const { return __ldg(entries_ + i); }
+  JAX_TOPK_DEVICE float logit(uint32_t i) const { return to_float<Bits>(bits(i), type_); }
   JAX_TOPK_DEVICE uint32_t row_of(uint32_t i) const {
     return uint64_t{2 * i} * plan_.rows_per_entry >> 32;
   }
@@ -148,8 +147,31 @@ class LogitsTile {
 };
 
 // A product with the reciprocal, corrected by its remainder, rounds as a division does, unless that
-// remainder is subnormal. False if it cannot be trusted here: a quotient overflows, or the request
-// is extreme.
+// remainder is subnormal.
+class QuickDivision {
+ public:
+  QuickDivision() = default;
+  JAX_TOPK_DEVICE explicit QuickDivision(const Request& request) : divisor_(request.temperature) {
+    reciprocal_ = __fdiv_rn(1, divisor_);
+    fails_ = !(divisor_ > 0x1p-60f && divisor_ < 0x1p60f) || request.min_p > 1;
+  }
+
+  JAX_TOPK_DEVICE float operator()(float logit, float least) {
+    const float rough = logit * reciprocal_;
+    const float divided = fmaf(-fmaf(rough, divisor_, -logit), reciprocal_, rough);
+    fails_ |= (logit > -INFINITY) & !(fabsf(divided) < INFINITY);
+    return logit < least ? -INFINITY : fmaxf(divided, -INFINITY);
+  }
+
+  // Whether it cannot be trusted: a quotient has overflowed, or the request is extreme.
+  JAX_TOPK_DEVICE bool fails() const { return fails_; }
+
+ private:
+  float divisor_, reciprocal_;
+  bool fails_;
+};
+
+// False if the tile has to be done again.
 template <Bests kBests, typename Bits>
 JAX_TOPK_DEVICE bool divide_quickly(const LogitsProblem& problem, const DividePlan& plan) {
   const LogitsTile<Bits> tile(problem, plan);
@@ -157,27 +179,23 @@ JAX_TOPK_DEVICE bool divide_quickly(const LogitsProblem& problem, const DividePl
   constexpr bool kHasMinP = kBests != Bests::kNone;
   float best = kHasMinP ? __uint_as_float(problem.word(Word::kBest, tile.first_row)) : 0;
   const float divisor = request.temperature;
-  bool overflows = false;
+  QuickDivision divide;
   tile.map([&] {
     if (kHasMinP && plan.pieces == 1) tile.find_bests(), best = tile.best(0);
-    const float reciprocal = __fdiv_rn(1, divisor), log_min_p = log_of_min_p(request);
+    divide = QuickDivision(request);
+    const float log_min_p = log_of_min_p(request);
     float* leasts = plan.leasts.data();
     if constexpr (kBests == Bests::kMany) {
       for (uint32_t row = threadIdx.x; row < tile.rows; row += blockDim.x)
         leasts[row] = least_logit(log_min_p, tile.best(row), divisor);
       __syncthreads();
     }
-    return [&, reciprocal, leasts, least = least_logit(log_min_p, best, divisor)](float logit,
-                                                                                  uint32_t i) {
-      const float rough = logit * reciprocal;
-      const float divided = fmaf(-fmaf(rough, divisor, -logit), reciprocal, rough);
-      overflows |= (logit > -INFINITY) & !(fabsf(divided) < INFINITY);
-      const float own = kBests == Bests::kMany ? leasts[tile.row_of(i)] : least;
-      return kHasMinP && logit < own ? -INFINITY : fmaxf(divided, -INFINITY);
+    const float least = kHasMinP ? least_logit(log_min_p, best, divisor) : -INFINITY;
+    return [&, leasts, least](float logit, uint32_t i) {
+      return divide(logit, kBests == Bests::kMany ? leasts[tile.row_of(i)] : least);
     };
   });
-  const bool is_usual = divisor > 0x1p-60f && divisor < 0x1p60f && !(request.min_p > 1);
-  return !__syncthreads_or(overflows || !is_usual || best != best);
+  return !__syncthreads_or(divide.fails() || best != best);
 }
 
 template <typename Bits>
@@ -220,6 +238,34 @@ __global__ void __launch_bounds__(kMaxBlockThreads, JAX_TOPK_RESIDENT_FULL_BLOCK
                  const __grid_constant__ DividePlan plan) {
   if (!plan.has_one_request || !divide_quickly<kBests, Bits>(problem, plan))
     divide_with_care<Bits>(problem, plan);
+}
+
+// For min-p on an idle chip: a block holds its row in registers while it finds the best entry.
+template <typename Bits, uint32_t kEntries>
+__global__ void __launch_bounds__(kMaxBlockThreads)
+    divide_held_row(const __grid_constant__ LogitsProblem problem,
+                    const __grid_constant__ DividePlan plan) {
+  const LogitsTile<Bits> tile(problem, plan);
+  uint32_t loaded[kEntries];  // A conversion among the loads would make each wait for the last.
+#pragma unroll
+  for (uint32_t i = 0, at = threadIdx.x; i < kEntries; ++i, at += blockDim.x)
+    loaded[i] = at < tile.length ? tile.bits(at) : problem.input.codec.padding;
+  const Request request = request_of(problem, tile.first_row);
+  QuickDivision divide(request);
+  const float log_min_p = log_of_min_p(request);
+  float logits[kEntries], best = -INFINITY;
+#pragma unroll
+  for (uint32_t i = 0; i < kEntries; ++i)
+    best = fmaxf(best, logits[i] = to_float<Bits>(loaded[i], problem.type));
+  MinMax keys[1] = {{key_of_float(best)}};
+  block_min_max(keys, shared<MinMaxStorage>());
+  const float least = least_logit(log_min_p, float_of_key(keys[0].min), request.temperature);
+#pragma unroll
+  for (uint32_t i = 0, at = threadIdx.x; i < kEntries; ++i, at += blockDim.x) {
+    const float divided = divide(logits[i], least);
+    if (at < tile.length) tile.results[at] = divided;
+  }
+  if (__syncthreads_or(divide.fails())) divide_with_care<Bits>(problem, plan);
 }
 
 // Does a row again if any of its pieces has a mark.
@@ -272,6 +318,26 @@ void launch_settling(Stream& stream, const LogitsProblem& problem, uint32_t piec
   });
 }
 
+void launch_held_rows(Stream& stream, const LogitsProblem& problem, const DeviceLimits& device) {
+  constexpr int kFew = 4, kMany = kMaxWholeRowToDivide / kMaxBlockThreads;
+  const TopKProblem& input = problem.input;
+  const int64_t spare = tuning_for(device, kLogitsTuning).idle_lanes_per_row(input.rows, device);
+  const int threads =
+      power_of_two_within(clamp<int64_t>(spare, ceil_div(input.n, kMany), ceil_div(input.n, kFew)),
+                          32, kMaxBlockThreads);
+  DividePlan plan{1, uint32_t(input.n), 1};
+  plan.row_threads = threads;
+  LaunchShape shape{static_cast<unsigned>(input.rows), threads, sizeof(MinMaxStorage)};
+  append(plan.best_keys, 1, shape.shared_bytes);
+  append(plan.verdicts, 1, shape.shared_bytes);
+  with_element_bits(input.element_bytes, [&](auto bits) {
+    using Bits = decltype(bits);
+    stream.launch(
+        input.n <= kFew * threads ? divide_held_row<Bits, kFew> : divide_held_row<Bits, kMany>,
+        shape, problem, plan);
+  });
+}
+
 }  // namespace
 
 void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& device) {
@@ -280,6 +346,10 @@ void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& de
   const bool has_min_p = std::exchange(problem.words, kFilterWords) > kFilterWords;
   if (input.shared_rows.rows) return launch_logits(stream, problem, device);
 
+  const bool is_idle = input.rows * input.n <=
+                       int64_t{tuning.held_entries_per_multiprocessor} * device.multiprocessors;
+  if (has_min_p && is_idle && input.n >= tuning.min_held_row && input.n <= kMaxWholeRowToDivide)
+    return launch_held_rows(stream, problem, device);
   const int tile = power_of_two_within(input.rows * input.n / device.multiprocessors / 2,
                                        tuning.min_divide_tile, tuning.divide_tile);
   DividePlan plan{uint32_t(clamp(tile / input.n, 1, tuning.max_divide_rows)),

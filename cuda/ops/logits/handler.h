@@ -49,6 +49,24 @@ ffi::Error run_logits(cudaStream_t handle, ffi::AnyBuffer logits, ffi::Remaining
   return on_device(handle, kLaunch, problem);
 }
 
+// The workspace is [*batch, bytes].
+inline ffi::Error run_grid_filter(cudaStream_t handle, ffi::AnyBuffer logits,
+                                  ffi::RemainingArgs settings, ffi::ResultBuffer<ffi::F32> filtered,
+                                  ffi::ResultBuffer<ffi::U8> workspace, bool has_both_cuts) {
+  if (filtered->element_count() == 0) return ffi::Error::Success();
+  const auto type = float_type_of(logits);
+  const auto input = rows_of(logits, *filtered, type, true);
+  if (!input || input->rows > kMaxGridFilterRows || last_dimension(*filtered) != input->n ||
+      int64_t(workspace->element_count()) != input->rows * kGridFilterWorkspaceBytes) {
+    return mismatch("filter_logits");
+  }
+  LogitsProblem problem{*input, *type};
+  problem.filtered = filtered->typed_data(), problem.input.workspace = workspace->typed_data();
+  if (!take_settings(settings, problem) || problem.words != kFilterWords)
+    return mismatch("filter_logits");
+  return on_device(handle, launch_grid_filter, problem, has_both_cuts);
+}
+
 // `chosen` and `rank` are [*batch, 1], and the other two [*batch, num_top]. A row is ranked if it
 // has top-k or top-p; saved programs may say so of one that has only min-p.
 inline ffi::Error run_log_probs(cudaStream_t handle, ffi::AnyBuffer logits,
@@ -75,6 +93,7 @@ inline ffi::Error run_log_probs(cudaStream_t handle, ffi::AnyBuffer logits,
 
 JAX_TOPK_HANDLER(kLogProbs, run_log_probs, "has_filter");
 JAX_TOPK_HANDLER(kFilter, run_logits<false>);
+JAX_TOPK_HANDLER(kGridFilter, run_grid_filter, "has_both_cuts");
 JAX_TOPK_HANDLER(kDivide, (run_logits<false, launch_divide, 1>));
 JAX_TOPK_HANDLER(kDraw, run_logits<true>);
 

@@ -42,6 +42,8 @@ struct LogitsTuning : CandidatesTuning {
   int divided_per_thread = 8, divided_per_thread_with_min_p = 16, divided_per_idle_thread = 4;
   // Where a tile finds its rows' best entries. Several rows of float32 are quicker with fewer.
   int searched_per_thread = 32;
+  // With few entries in all, latency counts, and a row this long waits in a block's registers.
+  int held_entries_per_multiprocessor = 16 << 10, min_held_row = 512;
   // Of a row that its pieces could not settle. Few need that, and a cluster takes longer to launch.
   int settled_per_block = 1 << 19, settled_per_thread = 256;
 };
@@ -94,6 +96,10 @@ struct LogitsProblem {
 // its best logit; a NaN says that it is not known.
 constexpr int32_t kMaxWholeRowToDivide = 1 << 14;
 
+// For each row that is filtered on the grid. Saved programs hold it.
+constexpr int64_t kGridFilterWorkspaceBytes = 400 << 10;
+constexpr int64_t kMaxGridFilterRows = 65535;
+
 // Shared memory holds the best entries, and a word for each piece of a row.
 constexpr uint32_t kMaxTop = 128;
 constexpr int32_t kMaxLogProbsRow = 1 << 21;
@@ -125,6 +131,9 @@ void launch_held_log_probs(Stream& stream, const LogProbsProblem& problem, bool 
 void launch_logits(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
 // For a filter whose rows have only a temperature or, with a word for their best logit, min-p too.
 void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& device);
+// Unless `has_both_cuts`, no row may have both top-k and top-p.
+void launch_grid_filter(Stream& stream, const LogitsProblem& problem, bool has_both_cuts,
+                        const DeviceLimits& device);
 void launch_log_probs(Stream& stream, const LogProbsProblem& problem, bool has_ranked_rows,
                       const DeviceLimits& device);
 void launch_renormalising(Stream& stream, LogProbsProblem problem, const DeviceLimits& device);

@@ -37,6 +37,7 @@ class Planner : TopKShape, TopKTuning {
   Plan choose(KernelFamily family) const {
     if (family == KernelFamily::kSampled) return sampled();
     if (family == KernelFamily::kAny && suits_tournament()) return TournamentPlan{};
+    if (suits_a_lane()) return LanePlan{};
     if (element_bytes == 4 && n >= screened_min_n && k <= screened_max_k) {
       if (auto plan = plan_screened(rows, n, k, device_, *this)) return *plan;
     }
@@ -54,6 +55,12 @@ class Planner : TopKShape, TopKTuning {
   bool suits_tournament() const {
     return element_bytes == 4 && n <= kTournamentMaxN && n / tournament_entries_per_winner >= k &&
            k <= min(tournament_max_k, kTournamentMaxK) && idle_lanes_per_row(rows, device_) >= 32;
+  }
+
+  bool suits_a_lane() const {
+    const int64_t vectors = row_bytes() / kVectorBytes;
+    return k <= kLaneMaxK && !ragged && !shared_rows.rows && vectors <= kLaneMaxVectors &&
+           row_bytes() == ceil_power_of_two(vectors) * kVectorBytes;
   }
 
   bool suits_network() const {

@@ -18,6 +18,10 @@ struct NetworkPlan {
   bool by_vectors;  // It first finds the k best vectors. For 16-bit entries only.
 };
 
+constexpr int kLaneMaxK = 4, kLaneMaxVectors = 8;
+
+struct LanePlan {};
+
 struct WholePlan {
   int32_t lane_entries, row_lanes;
 };
@@ -87,8 +91,8 @@ struct GridPlan {
   GridSortPlan slices;
 };
 
-using TopKPlan = std::variant<NetworkPlan, WholePlan, TournamentPlan, ScreenedPlan, ResidentPlan,
-                              BestPlan, TwoStagePlan, BlockPlan, GridPlan>;
+using TopKPlan = std::variant<NetworkPlan, LanePlan, WholePlan, TournamentPlan, ScreenedPlan,
+                              ResidentPlan, BestPlan, TwoStagePlan, BlockPlan, GridPlan>;
 
 // Empty if `family` has no kernel for the shape, or the workspace is too small.
 std::optional<TopKPlan> plan_top_k(const TopKShape& shape, const DeviceLimits& device,
@@ -99,6 +103,7 @@ std::optional<TopKPlan> plan_resident(const TopKShape& shape, const DeviceLimits
                                       int cluster_blocks, int digit_bits);
 
 void launch(Stream& stream, const TopKProblem& problem, const NetworkPlan& plan);
+void launch(Stream& stream, const TopKProblem& problem, const LanePlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const WholePlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const TournamentPlan& plan);
 void launch(Stream& stream, const TopKProblem& problem, const ScreenedPlan& plan);

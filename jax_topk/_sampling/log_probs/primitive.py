@@ -15,6 +15,7 @@ from jax_topk._core.operation import Operation, Target
 from jax_topk._core.primitive import jvp_in
 from jax_topk._core.rows import rows_like
 from jax_topk._core.rowwise import full_type, has_rows_up_to, rowwise, unshared
+from jax_topk._sampling.gpu import filters_on_grid
 from jax_topk._sampling.log_probs.reference import (
     Operands,
     Options,
@@ -95,7 +96,7 @@ def _why_unsuitable(operands: Operands, options: Options) -> str | None:
 def _beats_xla(operands: Operands, options: Options) -> bool:
     """With nothing to rank, XLA has only a few plain reductions to do."""
     if options.gives_top or options.filters.max_k is not None:
-        return True
+        return not filters_on_grid(operands, options.filters)
     n = operands.logits.shape[-1]
     if n in tuning.MIDDLING_LOG_PROBS_ROWS:
         return has_rows_up_to(operands, tuning.MAX_MIDDLING_ROWS_FOR_KERNEL)

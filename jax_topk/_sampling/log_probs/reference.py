@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from jax_topk._core.rows import columns_of
-from jax_topk._sampling import primitive as sampler
+from jax_topk._sampling import problem as sampler
+from jax_topk._sampling.primitive import filter_logits_p
 from jax_topk._sampling.reference import (
     Request,
     divide,
@@ -79,7 +80,7 @@ def survivors(operands: Operands, best: jax.Array, options: Options) -> jax.Arra
     logits, request, _ = operands
     if options.filters.max_k is None:
         return _survives_unranked(without_nans(widened(logits)), best, request, options)
-    return sampler.filter_logits_p((logits, request), options.filters) > -jnp.inf
+    return filter_logits_p((logits, request), options.filters) > -jnp.inf
 
 
 def _top(logits: jax.Array, options: Options, is_cpu: bool) -> tuple[jax.Array, jax.Array]:

@@ -30,6 +30,8 @@ std::string describe(const NetworkPlan& plan) {
                           {"by_vectors", plan.by_vectors}});
 }
 
+std::string describe(const LanePlan&) { return json("lane", {}); }
+
 std::string describe(const TournamentPlan&) { return json("tournament", {}); }
 
 std::string describe(const WholePlan& plan) {
@@ -167,8 +169,8 @@ const char* emulate_top_k_mask(const TopKShape* shape, const DeviceLimits* devic
 
 const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, ElementType type,
                            const void* logits, const uint32_t* settings, int32_t words,
-                           bool only_divides, float* filtered, int32_t* tokens,
-                           int64_t* bytes_read) {
+                           bool only_divides, bool has_both_cuts, float* filtered, int32_t* tokens,
+                           unsigned char* grid_workspace, int64_t* bytes_read) {
   LogitsProblem problem{whole_rows(*shape, type, true, logits), type, words, {}, filtered, tokens};
   for (int i = 0; i < words; ++i) {
     bool varies = false;
@@ -179,6 +181,8 @@ const char* emulate_logits(const TopKShape* shape, const DeviceLimits* device, E
   Stream stream = stream_watching(problem.input, *device);
   if (only_divides) {
     launch_divide(stream, problem, *device);
+  } else if ((problem.input.workspace = grid_workspace)) {
+    launch_grid_filter(stream, problem, has_both_cuts, *device);
   } else {
     launch_logits(stream, problem, *device);
   }

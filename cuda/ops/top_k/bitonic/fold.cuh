@@ -32,6 +32,23 @@ JAX_TOPK_DEVICE void fold_list(Item (&best)[kRegisters], Item (&list)[kRegisters
   for (int i = 0; i < kRegisters; ++i) best[i] = list[i];
 }
 
+template <typename Item>
+JAX_TOPK_DEVICE Item swap_halves(Item item) {
+  return item << (4 * sizeof(Item)) | item >> (4 * sizeof(Item));
+}
+
+template <typename Item, int kRegisters>
+JAX_TOPK_DEVICE void order_by_index(Item (&best)[kRegisters], int k, int list_lanes) {
+  const int first_place = (lane_id() & (list_lanes - 1)) * kRegisters;
+#pragma unroll
+  for (int i = 0; i < kRegisters; ++i) {
+    best[i] = first_place + i < k ? swap_halves(best[i]) : ~Item{0};
+  }
+  sort_list(best, list_lanes);
+#pragma unroll
+  for (int i = 0; i < kRegisters; ++i) best[i] = swap_halves(best[i]);
+}
+
 // What a lane reads in one step: a list's worth of entries, and at least one vector.
 template <typename Bits, int kRegisters>
 struct Batch {

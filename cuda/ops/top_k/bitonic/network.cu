@@ -26,23 +26,6 @@ JAX_TOPK_DEVICE void fold_best_vectors(const ShortRow<uint16_t>& row, int k, Lan
   __syncwarp();
 }
 
-template <typename Item>
-JAX_TOPK_DEVICE Item swap_halves(Item item) {
-  return item << (4 * sizeof(Item)) | item >> (4 * sizeof(Item));
-}
-
-template <typename Item, int kRegisters>
-JAX_TOPK_DEVICE void order_by_index(Item (&best)[kRegisters], int k, int list_lanes) {
-  const int first_place = (lane_id() & (list_lanes - 1)) * kRegisters;
-#pragma unroll
-  for (int i = 0; i < kRegisters; ++i) {
-    best[i] = first_place + i < k ? swap_halves(best[i]) : ~Item{0};
-  }
-  sort_list(best, list_lanes);
-#pragma unroll
-  for (int i = 0; i < kRegisters; ++i) best[i] = swap_halves(best[i]);
-}
-
 // A warp's rows are neighbours in the result, so it turns them round in shared memory and writes
 // them as one run. One spare slot in 32 keeps the lanes on different banks.
 template <typename Bits, int kRegisters>

@@ -117,6 +117,7 @@ T replace(T* address, T value) {
   return old;
 }
 inline uint32_t atomicAdd(uint32_t* at, uint32_t value) { return replace(at, *at + value); }
+inline void atomicAdd(unsigned long long* at, unsigned long long value) { *at += value; }
 inline uint32_t atomicExch(uint32_t* at, uint32_t value) { return replace(at, value); }
 inline uint32_t atomicOr(uint32_t* at, uint32_t value) { return replace(at, *at | value); }
 inline uint32_t atomicMax(uint32_t* at, uint32_t value) {
