@@ -69,6 +69,15 @@ def test_cuts_among_ties_take_every_round(platform, dtype, cuts, count):
 
 
 @everywhere
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_nans_and_masked_entries_take_no_place(platform, dtype):
+    logits = make_rows("normal", (2, 4000), dtype)
+    logits[:, 0::4], logits[:, 1::8], logits[:, 5::8] = NAN, -NAN, -INF
+    filtered = check_grid(platform, logits, top_k=np.array([1500, 3000], "i4"))
+    assert np.isfinite(filtered).sum(1).tolist() == [1500, 2000]
+
+
+@everywhere
 @settings(max_examples=12)
 @given(
     dtype=st.sampled_from(NATIVE_TYPES[:3]),
