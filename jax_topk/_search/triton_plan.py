@@ -120,11 +120,14 @@ def _special_shape(search: Search, rows: int, keys: int) -> Shape | None:
     if search.queries.head_weights is not None or size <= tuned.max_bytes_to_stretch:
         return None
     is_thin = few <= 2 * MIN_SIDE
-    fills_the_chip = rows * keys >= tuned.multiprocessors * tuned.wide_words.side * few
+    tiles = -(-max(rows, keys) // tuned.wide_words.side) * -(-min(rows, keys) // few)
+    fills_the_chip = tiles >= tuned.multiprocessors
     if size % _WORD_BYTES and is_thin:
         tile = tuned.thin_halves
-    elif _is_in_long_words(search) and (is_thin or fills_the_chip):
+    elif _is_in_long_words(search) and fills_the_chip:
         tile = tuned.thin_words if is_thin else tuned.wide_words
+    elif _is_in_long_words(search) and is_thin:
+        tile = tuned.idle_words
     elif keys <= MIN_SIDE and size > tuned.max_held_bytes:
         tile = tuned.thin_long_keys
     else:
@@ -173,22 +176,23 @@ def _bytes_saved_unfused(search: Search, stack: int, chunk: chunks.Chunk) -> int
         return 0
     if size % _VECTOR_BYTES:
         # It may pad the vectors and the scores, which is a copy of them all.
-        padded_keys, padded_size = n + _MIN_COLUMNS, size + _VECTOR_BYTES
-        room = stack * ((count + padded_keys) * padded_size + 2 * _WORD_BYTES * count * padded_keys)
-        in_halves = size % _WORD_BYTES != 0 and n < tuned.min_vectors_to_pad
+        rows, columns = count + _MIN_COLUMNS, n + _MIN_COLUMNS
+        room = (rows + columns) * (size + _VECTOR_BYTES) + 2 * _WORD_BYTES * count * columns
+        is_in_halves = size % _WORD_BYTES != 0
         suits = (
-            (in_halves or (_is_in_long_words(search) and n <= MIN_SIDE))
+            (is_in_halves or _is_in_long_words(search))
+            and (n <= (tuned.held.keys if is_in_halves else MIN_SIDE) or count <= _MIN_COLUMNS)
             and tuned.max_bytes_to_stretch < size <= tuned.max_unaligned_unfused_size
-            and stack * count * size >= tuned.min_unaligned_unfused_bytes
-            and room <= UNFUSED_ROOM_BYTES
+            and stack * max(counts) * size >= tuned.min_unaligned_unfused_bytes
+            and stack * room <= UNFUSED_ROOM_BYTES
         )
-        return suits * size // tuned.unaligned_bytes_per_byte_saved
+        return suits * max(counts) * size // count // tuned.unaligned_bytes_per_byte_saved
     least = tuned.min_skewed_unfused_work if size % _LINE_BYTES else tuned.min_unfused_work
     suits = (
         n % _MIN_COLUMNS == 0
         and size >= tuned.min_hopper_bytes
         and min(counts) >= tuned.min_unfused_side
-        and n <= tuned.max_unfused_keys
+        and n <= tuned.max_keys_to_mend_winners
         and scores * size >= least
         and scores * _WORD_BYTES <= UNFUSED_ROOM_BYTES
     )
@@ -240,6 +244,8 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
         return scoring + 4 * (n // plan.group) + choosing + 8 * k * plan.group + steps
 
     def saving(plan: Plan) -> int:
+        if plan.is_unfused and n > tuned.max_keys_to_mend_winners:
+            return saved_unfused - n * tuned.mending_bytes_per_score
         if plan.is_unfused:
             mending = min(n, tuned.mending_bytes_per_query) + k * tuned.mending_bytes_per_winner
             return saved_unfused - mending

@@ -16,7 +16,7 @@ from jax_topk._core.bits import ceil_power_of_two
 from jax_topk._core.stacked import over_stack
 from jax_topk._search.groups import select_best
 from jax_topk._search.problem import Options, Search, Selection
-from jax_topk._search.reference import scores_of
+from jax_topk._search.reference import scores_of, with_one_zero_and_one_nan
 from jax_topk._search.triton_tiles import ranked_bits, store_bits
 from jax_topk._search.tuning import tuning
 
@@ -98,4 +98,6 @@ def mended(scores: jax.Array, found: Selection, is_sorted: bool) -> Selection:
 def search_unfused(search: Search, options: Options) -> Selection:
     """Of one chunk with no heads, windows or bias."""
     scores = over_stack(lambda one: scores_of(one, options.precision), search)
+    if scores.shape[-1] > tuning().max_keys_to_mend_winners:
+        return select_best(with_one_zero_and_one_nan(scores), options)
     return mended(scores, select_best(scores, options), options.is_sorted)

@@ -77,6 +77,7 @@ class Tuning(NamedTuple):
     thin_halves: ThinTile = ThinTile(side=64, step_bytes=256, warps=4, stages=3)
     # Long ones that load a word at a time hold an address for each, so their steps are short.
     thin_words: ThinTile = ThinTile(side=64, step_bytes=128, warps=4, stages=2)
+    idle_words: ThinTile = ThinTile(side=32, step_bytes=256, warps=4, stages=4)
     wide_words: ThinTile = ThinTile(side=128, step_bytes=64, warps=4, stages=3)
     # A few long keys. The limit is reading the queries.
     thin_long_keys: ThinTile = ThinTile(side=64, step_bytes=256, warps=4, stages=4)
@@ -113,13 +114,14 @@ class Tuning(NamedTuple):
     min_unfused_side: int = 128
     min_unfused_work: int = 2**32
     min_skewed_unfused_work: int = 2**30  # Triton is slower if a key is not whole cache lines.
-    # One program may have to read a whole row of its scores.
-    max_unfused_keys: int = 2**16
+    # One program may have to read a whole row of its scores. Longer rows are mended before top_k.
+    max_keys_to_mend_winners: int = 2**16
+    mending_bytes_per_score: int = 16
     # It saves this much, but to mend a query's winners takes as long as moving so many bytes.
     key_bytes_per_byte_saved_unfused: int = 670
     mending_bytes_per_query: int = 128
     mending_bytes_per_winner: int = 4
-    # With a few keys, it also takes so many bytes of queries that are not multiples of 16 bytes.
+    # With a few on one side, it also takes so many bytes of vectors that are not multiples of 16.
     # XLA tries many tiles for those, and saves the time of reading about this part of them.
     min_unaligned_unfused_bytes: int = 32 << 20
     unaligned_bytes_per_byte_saved: int = 3

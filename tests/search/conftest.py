@@ -25,6 +25,7 @@ AS_IF_LARGE = tuning.Tuning(
     min_hopper_use=0,
     min_hopper_work=0,
     multiprocessors=0,
+    max_lone_keys_for_xla=0,
 )
 
 

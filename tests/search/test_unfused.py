@@ -137,6 +137,18 @@ def test_a_few_keys_of_an_odd_length(k, is_sorted):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize(("count", "is_sorted"), [(1, True), (4, False)])
+def test_a_few_queries_of_an_odd_length(count, is_sorted):
+    skip_unless_it_multiplies("cuda")
+    operands = make_search(count, 90_001, 207, dtype=BF16, most=1)
+    operands["queries"][0, 1:], operands["keys"][9:, 0], operands["keys"][77, 1] = -0.0, 0, -np.nan
+    lowered = jax.jit(lambda own: top_k_dot(k=99, sorted=is_sorted, **own)).lower(operands)
+    assert not triton_kernels(lowered)
+    want = search_oracle.top_k_dot(k=99, sorted=is_sorted, **operands)
+    jax.tree.map(assert_same_bits, lowered.compile()(operands), want)
+
+
+@pytest.mark.gpu
 def test_padded_chunks_that_overlap_give_no_key_twice(monkeypatch):
     skip_unless_it_multiplies("cuda")
     monkeypatch.setattr(chunks, "choose_chunk", lambda *_, **__: chunks.Chunk(1024, 2048))

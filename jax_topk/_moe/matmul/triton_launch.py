@@ -73,6 +73,12 @@ def choose_shape(
     return Shape(height, width, depth, warps, max(1, min(stages, tuned.max_stages)))
 
 
+def _loads_in_small_parts(operands: Sequence[Any]) -> bool:
+    """Each part has an address, so this takes as many registers as converting does."""
+    plain = [x for x in operands if not isinstance(x, MXArray)]
+    return any(x.dtype.itemsize == 2 and x.shape[-1] % 4 for x in plain)
+
+
 def _turning(shape: Shape, operands: Sequence[Any], precision: Any, is_short: bool) -> Shape:
     """For a product that sums over the rows of some operand."""
     is_float32 = all(not isinstance(x, MXArray) and x.dtype == jnp.float32 for x in operands)
@@ -119,23 +125,22 @@ def product(factors: Factors, options: Options) -> Product:
     columns, count = options.columns(factors.weights[0]), 1 + factors.is_paired()
     dtype, used = factors.product_type(), min(groups, rows)
     reduction = options.activation.reduction if options.activation else 1
-    converts = any(
-        isinstance(x, MXArray) or x.dtype != dtype for x in (*factors.rows, *factors.weights)
-    )
+    operands = [*factors.rows, *factors.weights]
+    converts = any(isinstance(x, MXArray) or x.dtype != dtype for x in operands)
     shape = choose_shape(
         int(tuning().height_over_mean * rows) // used,
         count * columns,
         stack * used,
         dtype,
         options.precision,
-        converts=converts,
+        converts=converts or _loads_in_small_parts(operands),
         min_width=max(count * _MIN_WIDTH, reduction),
     )
     shape = shape._replace(width=shape.width // count)
     if not options.transposed:
         work = stack * rows * count * columns * sum(x.shape[-1] for x in factors.rows)
         is_short = work <= tuning().max_unturned_multiplications
-        shape = _turning(shape, [*factors.rows, *factors.weights], options.precision, is_short)
+        shape = _turning(shape, operands, options.precision, is_short)
     tiling = tiling_of(
         shape, max_tiles(groups, rows, shape.height), columns, dtype, options.precision
     )
@@ -189,7 +194,8 @@ def outer(factors: OuterFactors, options: Options) -> jax.Array:
     left, right, sizes = factors
     stack, groups, dtype = stack_size(factors), sizes.shape[1], factors.product_type()
     height, width = left.shape[2], right.shape[2]
-    converts, splits = left.dtype != right.dtype, outer_splits(factors)
+    converts = left.dtype != right.dtype or _loads_in_small_parts([left, right])
+    splits = outer_splits(factors)
     shape = choose_shape(
         height, width, stack * groups * splits, dtype, options.precision, converts=converts
     )
