@@ -179,9 +179,11 @@ def _bytes_saved_unfused(search: Search, stack: int, chunk: chunks.Chunk) -> int
         rows, columns = count + _MIN_COLUMNS, n + _MIN_COLUMNS
         room = (rows + columns) * (size + _VECTOR_BYTES) + 2 * _WORD_BYTES * count * columns
         is_in_halves = size % _WORD_BYTES != 0
+        has_few_keys = n <= (tuned.held.keys if is_in_halves else MIN_SIDE)
+        has_few_queries = count <= _MIN_COLUMNS and size <= tuned.max_size_for_few_queries
         suits = (
             (is_in_halves or _is_in_long_words(search))
-            and (n <= (tuned.held.keys if is_in_halves else MIN_SIDE) or count <= _MIN_COLUMNS)
+            and (has_few_keys or has_few_queries)
             and tuned.max_bytes_to_stretch < size <= tuned.max_unaligned_unfused_size
             and stack * max(counts) * size >= tuned.min_unaligned_unfused_bytes
             and stack * room <= UNFUSED_ROOM_BYTES

@@ -116,7 +116,7 @@ class Tuning(NamedTuple):
     min_skewed_unfused_work: int = 2**30  # Triton is slower if a key is not whole cache lines.
     # One program may have to read a whole row of its scores. Longer rows are mended before top_k.
     max_keys_to_mend_winners: int = 2**16
-    mending_bytes_per_score: int = 16
+    mending_bytes_per_score: int = 18
     # It saves this much, but to mend a query's winners takes as long as moving so many bytes.
     key_bytes_per_byte_saved_unfused: int = 670
     mending_bytes_per_query: int = 128
@@ -126,6 +126,7 @@ class Tuning(NamedTuple):
     min_unaligned_unfused_bytes: int = 32 << 20
     unaligned_bytes_per_byte_saved: int = 3
     max_unaligned_unfused_size: int = 4096  # Of a vector. XLA pads longer ones.
+    max_size_for_few_queries: int = 512  # With longer ones, Triton's tiles are as good.
     # A program's tile, and the most steps that it takes through a row, if it can be that wide.
     mended_entries: int = 1024
     mending_steps: int = 16
