@@ -113,14 +113,14 @@ def _is_in_long_words(search: Search) -> bool:
     return size > tuning().max_held_bytes and size % _WORD_BYTES == 0 < size % _VECTOR_BYTES
 
 
-def _special_shape(search: Search, rows: int, keys: int) -> Shape | None:
+def _special_shape(search: Search, stack: int, rows: int, keys: int) -> Shape | None:
     """The usual tiles are slow for a few vectors on one side, and for ones that load in words."""
     tuned, size, itemsize = tuning(), search.keys.bytes_each(), search.product_type().itemsize
     few = min(max(ceil_power_of_two(min(rows, keys)), MIN_SIDE), tuned.wide_words.side)
     if search.queries.head_weights is not None or size <= tuned.max_bytes_to_stretch:
         return None
     is_thin = few <= 2 * MIN_SIDE
-    tiles = -(-max(rows, keys) // tuned.wide_words.side) * -(-min(rows, keys) // few)
+    tiles = stack * -(-max(rows, keys) // tuned.wide_words.side) * -(-min(rows, keys) // few)
     fills_the_chip = tiles >= tuned.multiprocessors
     if size % _WORD_BYTES and is_thin:
         tile = tuned.thin_halves
@@ -147,7 +147,7 @@ def _choose_shape(
     depth = max(ceil_power_of_two(search.keys.vectors.shape[2]), MIN_SIDE)
     rows, most_depth = chunk.queries * lanes, tuned.max_held_bytes // dtype.itemsize
     takes_pieces = not uses_tensor_cores(dtype, options.precision)
-    if not takes_pieces and (special := _special_shape(search, rows, chunk.keys)):
+    if not takes_pieces and (special := _special_shape(search, stack, rows, chunk.keys)):
         return special
     if depth > most_depth and not takes_pieces:
         return _shape_for_long_vectors(search, stack, rows, chunk.keys, options)
@@ -165,6 +165,25 @@ def _choose_shape(
     return Shape(height, width, depth, tile.warps, max(1, min(stages, tile.stages)))
 
 
+def _is_thin_enough_for_xla(search: Search, stack: int) -> bool:
+    """Of vectors that are not multiples of 16 bytes."""
+    tuned, size = tuning(), search.keys.bytes_each()
+    count, n = search.queries.vectors.shape[1], search.keys.vectors.shape[1]
+    # XLA may pad the vectors and the scores, which is a copy of them all.
+    rows, columns = count + _MIN_COLUMNS, n + _MIN_COLUMNS
+    room = (rows + columns) * (size + _VECTOR_BYTES) + 2 * _WORD_BYTES * count * columns
+    is_in_halves = size % _WORD_BYTES != 0
+    has_few_keys = n <= (tuned.held.keys if is_in_halves else MIN_SIDE)
+    has_few_queries = count <= _MIN_COLUMNS and size <= tuned.max_size_for_few_queries
+    return (
+        (is_in_halves or _is_in_long_words(search))
+        and (has_few_keys or has_few_queries)
+        and tuned.max_bytes_to_stretch < size <= tuned.max_unaligned_unfused_size
+        and stack * max(count, n) * size >= tuned.min_unaligned_unfused_bytes
+        and stack * room <= UNFUSED_ROOM_BYTES
+    )
+
+
 def _bytes_saved_unfused(search: Search, stack: int, chunk: chunks.Chunk) -> int:
     """By XLA's product, for each query. It is 0 where that cannot be used, or is no quicker."""
     tuned, size = tuning(), search.keys.bytes_each()
@@ -175,20 +194,8 @@ def _bytes_saved_unfused(search: Search, stack: int, chunk: chunks.Chunk) -> int
     if not is_whole or search.keys.bias is not None:
         return 0
     if size % _VECTOR_BYTES:
-        # It may pad the vectors and the scores, which is a copy of them all.
-        rows, columns = count + _MIN_COLUMNS, n + _MIN_COLUMNS
-        room = (rows + columns) * (size + _VECTOR_BYTES) + 2 * _WORD_BYTES * count * columns
-        is_in_halves = size % _WORD_BYTES != 0
-        has_few_keys = n <= (tuned.held.keys if is_in_halves else MIN_SIDE)
-        has_few_queries = count <= _MIN_COLUMNS and size <= tuned.max_size_for_few_queries
-        suits = (
-            (is_in_halves or _is_in_long_words(search))
-            and (has_few_keys or has_few_queries)
-            and tuned.max_bytes_to_stretch < size <= tuned.max_unaligned_unfused_size
-            and stack * max(counts) * size >= tuned.min_unaligned_unfused_bytes
-            and stack * room <= UNFUSED_ROOM_BYTES
-        )
-        return suits * max(counts) * size // count // tuned.unaligned_bytes_per_byte_saved
+        saved = max(counts) * size // count // tuned.unaligned_bytes_per_byte_saved
+        return saved if _is_thin_enough_for_xla(search, stack) else 0
     least = tuned.min_skewed_unfused_work if size % _LINE_BYTES else tuned.min_unfused_work
     suits = (
         n % _MIN_COLUMNS == 0

@@ -8,8 +8,8 @@ The inverse lists each **group**'s slots. A group is a row of x, unless few rows
 is numbered by its first slot, and the other rows' gradients are cleared beforehand. Where slots
 are very few there is no inverse, and a program that has one row finds its own among them all.
 
-Where wide rows outnumber the slots, a program **follows** a slot: it takes that slot's row, if no
-earlier slot names it. It also clears the gradient of the row with its own number, if none does.
+With wide rows and no more slots than rows, a program **follows** a slot: it takes that slot's row,
+unless an earlier slot names it. It also clears the row with its own number, if no slot names that.
 """
 
 import dataclasses
