@@ -10,7 +10,7 @@ from jax_topk._core.bits import to_bits
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.primitive import Rule
 from jax_topk._core.rows import rows_like
-from jax_topk._core.rowwise import full_type, has_rows_up_to, over_shared_axes
+from jax_topk._core.rowwise import full_type, has_rows_up_to
 from jax_topk._sampling.noise import NoiseSource
 from jax_topk._sampling.problem import Options, filtered_type, token_type
 from jax_topk._sampling.reference import Request, draw, without_nans
@@ -87,12 +87,9 @@ def filter_in_cuda(operands: tuple[jax.Array, Request], options: Options) -> jax
 
 def draw_in_cuda(operands: tuple[jax.Array, Request, NoiseSource], options: Options) -> jax.Array:
     logits, request, noise = operands
-    source = jax.tree.leaves(noise)
     if filters_on_grid(operands, options):
-        filtered = filter_in_cuda((logits, request), options)
-        return over_shared_axes(
-            lambda x, *own: draw(x, NoiseSource(*own), False), filtered, *source
-        )
+        return draw(filter_in_cuda((logits, request), options), noise, stores_scores=False)
+    source = jax.tree.leaves(noise)
     key = jnp.concatenate(_words(*source[:2]), -1)  # XLA sees that this is the key as it came.
     words = [*_words(*request), key, *_words(*source[2:])]
     tokens = token_type(full_type(logits, *request, *source), options)

@@ -90,9 +90,7 @@ def _sample_in_xla(
         stores = ranking.target.platform == "cpu" and not is_shared
         if stores and _goes_abreast(filtered, ranking.target):
             return draw_abreast(filtered, NoiseSource(*noise))
-        return over_shared_axes(
-            lambda x, *own: draw(x, NoiseSource(*own), stores), filtered, *noise
-        )
+        return draw(filtered, NoiseSource(*noise), stores)
 
     def from_the_best(max_k: int) -> jax.Array:
         def token(logits: jax.Array, *own: jax.Array) -> jax.Array:

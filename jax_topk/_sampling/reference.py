@@ -9,6 +9,7 @@ from jax import lax
 
 from jax_topk._core.bits import bit_width, from_bits, to_bits
 from jax_topk._core.rows import columns_of
+from jax_topk._core.rowwise import over_shared_axes
 from jax_topk._sampling.noise import NoiseSource, gumbel, gumbel_abreast
 from jax_topk._select.keys import to_keys
 from jax_topk._select.mask.reference import up_to_place
@@ -127,9 +128,13 @@ def _noise_for(logits: jax.Array, noise: NoiseSource) -> jax.Array:
 
 def draw(filtered: jax.Array, noise: NoiseSource, stores_scores: bool) -> jax.Array:
     """On a CPU, XLA makes scores that are not stored inside the argmax's scalar loop."""
-    noisy = filtered + _noise_for(filtered, noise)
-    noisy = lax.optimization_barrier(noisy) if stores_scores else noisy
-    return lax.argmax(noisy, filtered.ndim - 1, jnp.int32)[..., None]
+
+    def token(rows: jax.Array, *own: jax.Array) -> jax.Array:
+        noisy = rows + _noise_for(rows, NoiseSource(*own))
+        noisy = lax.optimization_barrier(noisy) if stores_scores else noisy
+        return lax.argmax(noisy, rows.ndim - 1, jnp.int32)[..., None]
+
+    return over_shared_axes(token, filtered, *jax.tree.leaves(noise))
 
 
 def draw_abreast(filtered: jax.Array, noise: NoiseSource) -> jax.Array:

@@ -110,7 +110,7 @@ def _stretched(height: int, width: int, scores: int, search: Search) -> tuple[in
 
 def _is_in_long_words(search: Search) -> bool:
     size = search.keys.bytes_each()
-    return size > tuning().max_held_bytes and size % _WORD_BYTES == 0 < size % _VECTOR_BYTES
+    return size > tuning().max_held_bytes and size % _WORD_BYTES == 0 and size % _VECTOR_BYTES != 0
 
 
 def _special_shape(search: Search, stack: int, rows: int, keys: int) -> Shape | None:
