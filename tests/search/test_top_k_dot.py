@@ -323,3 +323,9 @@ QUERIES, KEYS = np.ones((3, 4), "f4"), np.ones((9, 4), "f4")
 def test_bad_arguments(changes, error, message):
     with pytest.raises(error, match=message):
         top_k_dot(**{"queries": QUERIES, "keys": KEYS, "k": 2} | changes)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize(("count", "n"), [(3, 301), (301, 20), (70, 301), (131, 301)])
+def test_long_vectors_that_load_in_words(search_backend, count, n):
+    check(search_backend, make_search(count, n, 198, dtype="f2"), 2)
