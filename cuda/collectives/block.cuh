@@ -39,12 +39,16 @@ JAX_TOPK_DEVICE void gather_entries(const Bits* entries, const uint16_t* offsets
 
 using ScanStorage = uint32_t[32];
 
-JAX_TOPK_DEVICE PrefixSum block_prefix_sum(uint32_t value, ScanStorage& storage) {
-  const uint32_t through = warp_inclusive_sum(value);
+template <typename Value, typename Sum>
+JAX_TOPK_DEVICE PrefixSumOf<Sum> block_prefix_sum(Value value, Sum (&storage)[32]) {
+  const Sum through = warp_inclusive_sum<Sum>(value);
   if (lane_id() == 31) storage[warp_id()] = through;
   __syncthreads();
-  const uint32_t of_warp = lane_id() < warp_count() ? storage[lane_id()] : 0;
-  return {warp_sum(lane_id() < warp_id() ? of_warp : 0) + through - value, warp_sum(of_warp)};
+  const Sum of_warp = lane_id() < warp_count() ? storage[lane_id()] : 0;
+  const auto sum = [](Sum own) -> Sum {
+    return sizeof(Sum) == sizeof(uint32_t) ? warp_sum(own) : warp_wide_sum(own);
+  };
+  return {sum(lane_id() < warp_id() ? of_warp : 0) + through - value, sum(of_warp)};
 }
 
 struct MinMax {

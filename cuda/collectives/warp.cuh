@@ -34,10 +34,11 @@ JAX_TOPK_DEVICE Sum warp_inclusive_sum(Sum value) {
   return value;
 }
 
-struct PrefixSum {
-  uint32_t before;
-  uint32_t total;
+template <typename Sum>
+struct PrefixSumOf {
+  Sum before, total;
 };
+using PrefixSum = PrefixSumOf<uint32_t>;
 
 // Within each aligned group of `lanes` lanes, a power of two.
 JAX_TOPK_DEVICE PrefixSum group_prefix_sum(uint32_t value, uint32_t lanes) {

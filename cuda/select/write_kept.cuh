@@ -40,17 +40,18 @@ JAX_TOPK_DEVICE Out* origin_in(Out* result, const Row<Bits>& row) {
   return result + row.number * row.problem.n + row.index_of_origin;
 }
 
-// Writes `make(bits, position)` for each entry of the row's window.
+// Writes `make(bits, position)` for each entry of the row's window, as one of so many `blocks`.
 template <typename Out, typename Bits, typename Make>
-JAX_TOPK_DEVICE void rewrite(const Row<Bits>& row, Cluster cluster, Out* result, Make make) {
+JAX_TOPK_DEVICE void rewrite(const Row<Bits>& row, uint32_t block, uint32_t blocks, Out* result,
+                             Make make) {
   // If a vector's results need two stores, each would fill only half of every 32-byte sector.
   constexpr uint32_t kLength = Vector<Bits>::kLength, kRuns = sizeof(Out) > sizeof(Bits) ? 2 : 1;
   constexpr uint32_t kRunLength = kLength / kRuns;
   using Run = Pack<Out, kRunLength>;
   Out* origin = origin_in(result, row);
   const bool is_aligned = Run::is_aligned(origin);
-  TileReader<Bits> reader(row, cluster.block, cluster.blocks);
-  if (cluster.is_leader())
+  TileReader<Bits> reader(row, block, blocks);
+  if (block == 0)
     row.for_each_edge([&](uint32_t bits, uint32_t at) { origin[at] = make(bits, at); });
   reader.for_each([&](const Tile<Bits>& tile) {
 #pragma unroll
@@ -87,7 +88,7 @@ JAX_TOPK_DEVICE void write_kept(const Row<Bits>& row, Cluster cluster,
     });
   } else {
     cluster.start_leaving();
-    rewrite(row, cluster, result, [&](uint32_t bits, uint32_t position) {
+    rewrite(row, cluster.block, cluster.blocks, result, [&](uint32_t bits, uint32_t position) {
       const KeyIndex item = row.item(bits, position);
       return is_kept(item) ? value(item) : dropped;
     });

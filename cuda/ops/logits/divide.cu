@@ -295,11 +295,12 @@ __global__ void __launch_bounds__(kMaxBlockThreads)
   const Request request = request_of(problem, row.number);
   uint32_t most = max_survivors(request, 2);
   const Survivors<Bits> kept = survivors_from<Bits>(problem, request, best, most);
-  rewrite(row, cluster, problem.filtered, [&](uint32_t bits, uint32_t position) {
-    const float logit = to_float<Bits>(bits, problem.type);
-    const bool is_kept = most > 1 ? !(logit < kept.least) : position == row.position(best);
-    return divided_if(is_kept && logit > -INFINITY, logit, kept.divisor);
-  });
+  rewrite(row, cluster.block, cluster.blocks, problem.filtered,
+          [&](uint32_t bits, uint32_t position) {
+            const float logit = to_float<Bits>(bits, problem.type);
+            const bool is_kept = most > 1 ? !(logit < kept.least) : position == row.position(best);
+            return divided_if(is_kept && logit > -INFINITY, logit, kept.divisor);
+          });
   cluster.finish_leaving();
 }
 
@@ -363,7 +364,7 @@ void launch_divide(Stream& stream, LogitsProblem problem, const DeviceLimits& de
   int each = has_min_p ? tuning.divided_per_thread_with_min_p : tuning.divided_per_thread;
   if (has_min_p && plan.pieces == 1 && (plan.rows == 1 || input.element_bytes == 2))
     each = tuning.searched_per_thread;
-  if (blocks <= 2 * device.multiprocessors) each = tuning.divided_per_idle_thread;
+  if (has_min_p && blocks <= 2 * device.multiprocessors) each = tuning.divided_per_idle_thread;
   const int threads = power_of_two_within(plan.rows * plan.length / each, 128, kMaxBlockThreads);
   plan.row_threads = floor_power_of_two(max(threads / plan.rows, 1u));
   LaunchShape shape{static_cast<unsigned>(blocks), threads};

@@ -90,11 +90,7 @@ class GridRow {
     Mass sum = 0;
 #pragma unroll
     for (const Mass weight : own.elements) sum += weight;
-    Mass before = warp_inclusive_sum(sum) - sum;
-    if (lane_id() == 31) storage.of_warps[warp_id()] = before + sum;
-    __syncthreads();
-    const Mass of_warp = storage.of_warps[lane_id()], total = warp_wide_sum(of_warp);
-    before += warp_wide_sum(lane_id() < warp_id() ? of_warp : 0);
+    auto [before, total] = block_prefix_sum(sum, storage.of_warps);
     if (progress.missing == 0) {
       progress.missing = progress.cut == Cut::kTopK ? min<Mass>(request.top_k, total)
                                                     : nucleus(request.top_p, total);
@@ -179,7 +175,7 @@ __global__ void __launch_bounds__(kThreads)
     write_survivors(const __grid_constant__ LogitsProblem problem, int rounds) {
   const GridRow<Bits> grid(problem);
   const Survivors<Bits> kept = grid.survivors(grid.before_round(rounds));
-  rewrite(grid.row, {blockIdx.x, gridDim.x}, problem.filtered, [&](uint32_t bits, uint32_t at) {
+  rewrite(grid.row, blockIdx.x, gridDim.x, problem.filtered, [&](uint32_t bits, uint32_t at) {
     const KeyIndex item = grid.row.item(bits, at);
     return divided_if(kept.holds(item), kept.by_mass.logit(item), kept.divisor);
   });

@@ -18,19 +18,6 @@ struct RankedStorage {
 static_assert(sizeof(RankedStorage) <= kMinSortBins * sizeof(uint32_t),
               "it reuses the sort's bins");
 
-struct PrefixMass {
-  Mass before, total;
-};
-
-JAX_TOPK_DEVICE PrefixMass block_prefix_mass(Mass own, Mass (&storage)[32]) {
-  const Mass through = warp_inclusive_sum(own);
-  if (lane_id() == 31) storage[warp_id()] = through;
-  __syncthreads();
-  const Mass of_warp = lane_id() < warp_count() ? storage[lane_id()] : 0;
-  return {warp_wide_sum(lane_id() < warp_id() ? of_warp : 0) + through - own,
-          warp_wide_sum(of_warp)};
-}
-
 // `ranked` holds `row.winners` items.
 template <typename Bits, typename Noise>
 JAX_TOPK_DEVICE void draw_ranked(const LogitsProblem& problem, const Request& request,
@@ -50,7 +37,7 @@ JAX_TOPK_DEVICE void draw_ranked(const LogitsProblem& problem, const Request& re
       own = drawn(kept.divided(item) + gumbel.noise(gumbel.tail(token)), token);
   }
   if (most > 1 && request.top_p < 1) {
-    const PrefixMass masses = block_prefix_mass(mass, storage.of_warps);
+    const auto masses = block_prefix_sum(mass, storage.of_warps);
     if (masses.before >= nucleus(request.top_p, masses.total)) own = kNoDraw;
   }
   finish_with_best({0, 1}, own, storage.best, [&](KeyIndex best) {

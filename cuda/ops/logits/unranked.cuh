@@ -27,7 +27,7 @@ template <typename Bits>
 JAX_TOPK_DEVICE uint32_t write_divided(const LogitsProblem& problem, const Row<Bits>& row,
                                        Cluster cluster, const Survivors<Bits>& kept) {
   float best = -INFINITY;
-  rewrite(row, cluster, problem.filtered, [&](uint32_t bits, uint32_t) {
+  rewrite(row, cluster.block, cluster.blocks, problem.filtered, [&](uint32_t bits, uint32_t) {
     const float logit = kept.by_mass.logit_of_bits(bits);
     const float divided = fmaxf(__fdiv_rn(logit, kept.divisor), -INFINITY);
     best = fmaxf(best, divided);
