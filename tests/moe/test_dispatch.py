@@ -52,11 +52,19 @@ def test_any_choices(implementation, tokens, choices, num_experts, width, dtype,
         check(implementation, x, experts, num_experts, expert_capacity=-(-capacity // num_experts))
 
 
+@cuda_anywhere
+@pytest.mark.parametrize("count", [15, 16, 17, 255, 256, 257])
+@pytest.mark.parametrize("num_experts", [3, 700])
+def test_short_lists_of_choices(implementation, count, num_experts):
+    experts = np.random.default_rng(0).integers(-1, num_experts + 2, (count, 1), np.int32)
+    check(implementation, make_rows("normal", (count, 8)), experts, num_experts, count - 3)
+
+
 @cuda_through_jax
-@pytest.mark.parametrize("capacity", [70, 400])
-def test_a_stack_of_wide_tokens(implementation, capacity):
-    x = make_rows("normal", (3, 101, 1001))
-    experts = np.random.default_rng(0).integers(-1, 6, (3, 101, 3), np.int32)
+@pytest.mark.parametrize(("tokens", "capacity"), [(101, 70), (101, 400), (7, 25)])
+def test_a_stack_of_wide_tokens(implementation, tokens, capacity):
+    x = make_rows("normal", (3, tokens, 1001))
+    experts = np.random.default_rng(0).integers(-1, 6, (3, tokens, 3), np.int32)
 
     def send(x, experts):
         options = {"capacity": capacity, "implementation": implementation.name}

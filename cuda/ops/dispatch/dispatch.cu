@@ -1,6 +1,6 @@
 // A counting sort gives each choice its row. Then each token is read once, and written to all of
 // its rows: gathering row by row would read it again for each.
-#include "collectives/warp.cuh"
+#include "collectives/block.cuh"
 #include "ops/dispatch/dispatch.h"
 
 namespace jax_topk {
@@ -9,10 +9,73 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kChoicesInFlight = 8;
 
+// The order of one batch's choices, as an earlier launch has left it.
+class StoredOrder {
+ public:
+  JAX_TOPK_DEVICE StoredOrder(const DispatchProblem& problem, int64_t batch)
+      : places_(problem.places + batch * problem.tokens * problem.choices),
+        starts_(problem.starts + batch * (problem.experts + int64_t{1})) {}
+
+  JAX_TOPK_DEVICE uint32_t place_of(uint32_t choice) const { return __ldg(places_ + choice); }
+  JAX_TOPK_DEVICE uint32_t start_of(uint32_t expert) const { return starts_[expert]; }
+
+ private:
+  const uint32_t *places_, *starts_;
+};
+
+struct alignas(kVectorBytes) OrderStorage {
+  uint32_t experts[kThreads], places[kThreads], ascending[kThreads];
+};
+
+// The same of a choice for each thread at most. Every block counts for itself, which takes less
+// than a launch.
+class CountedOrder {
+ public:
+  JAX_TOPK_DEVICE CountedOrder(const DispatchProblem& problem, int64_t batch)
+      : count_(problem.tokens * problem.choices) {
+    auto& [experts, places, ascending] = shared<OrderStorage>();
+    const uint32_t own = threadIdx.x;
+    const uint32_t expert = experts[own] =
+        own < count_ ? min(__ldg(problem.chosen + batch * count_ + own), problem.experts) : ~0u;
+    __syncthreads();
+    if (own < count_) {
+      uint32_t place = 0;
+#pragma unroll 1
+      for (uint32_t first = 0; first < count_; first += kComparedAtOnce) {
+#pragma unroll
+        for (uint32_t i = 0; i < kComparedAtOnce; ++i)
+          place += experts[first + i] < expert + (first + i < own);
+      }
+      places[own] = place, ascending[place] = expert;
+    }
+    __syncthreads();
+  }
+
+  JAX_TOPK_DEVICE uint32_t place_of(uint32_t choice) const {
+    return shared<OrderStorage>().places[choice];
+  }
+  JAX_TOPK_DEVICE uint32_t start_of(uint32_t expert) const {
+    uint32_t start = 0;
+#pragma unroll 1
+    for (uint32_t step = 1u << (31 - __clz(count_ | 1)); step; step /= 2) {
+      if (start + step <= count_ && shared<OrderStorage>().ascending[start + step - 1] < expert)
+        start += step;
+    }
+    return start;
+  }
+
+ private:
+  static constexpr uint32_t kComparedAtOnce = 16;
+
+  uint32_t count_;
+};
+
 // One of the batches, and this thread's place among those that work on it.
+template <typename Order>
 struct Batch {
   const DispatchProblem& problem;
   int64_t number, thread, threads;
+  const Order order{problem, number};
 
   template <typename T>
   JAX_TOPK_DEVICE T* own(T* all, int64_t size) const {
@@ -24,12 +87,12 @@ struct Batch {
   // -1 for a choice that is dropped.
   JAX_TOPK_DEVICE int32_t row_of(uint32_t choice) const {
     if (__ldg(own(problem.chosen, count()) + choice) >= problem.experts) return -1;
-    const uint32_t place = __ldg(own(problem.places, count()) + choice);
+    const uint32_t place = order.place_of(choice);
     return place < problem.capacity ? static_cast<int32_t>(place) : -1;
   }
 
   JAX_TOPK_DEVICE uint32_t first_row_of(uint32_t expert) const {
-    return min(own(problem.starts, problem.experts + int64_t{1})[expert], problem.capacity);
+    return min(order.start_of(expert), problem.capacity);
   }
 
   template <typename Visit>
@@ -82,13 +145,13 @@ struct Batch {
   }
 };
 
-template <typename Unit>
+template <typename Unit, typename Order>
 __global__ void __launch_bounds__(kThreads)
     dispatch_rows(const __grid_constant__ DispatchProblem problem, uint32_t blocks) {
-  const Batch batch{problem, blockIdx.x / blocks,
-                    int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x,
-                    int64_t{blocks} * kThreads};
-  batch.copy_rows<Unit>();
+  const Batch<Order> batch{problem, blockIdx.x / blocks,
+                           int64_t{blockIdx.x % blocks} * kThreads + threadIdx.x,
+                           int64_t{blocks} * kThreads};
+  batch.template copy_rows<Unit>();
   batch.write_maps();
 }
 
@@ -99,23 +162,28 @@ bool launch_if_aligned(Stream& stream, const DispatchProblem& problem, const Dev
   if ((ends | problem.row_bytes) % sizeof(Unit)) return false;
   // A thread for each unit of x, and enough to fill the chip if there is more than that to clear.
   const int64_t width = max<int64_t>(1, problem.row_bytes / sizeof(Unit));
+  const DispatchTuning tuning = tuning_for(device, kDispatchTuning);
   const int64_t to_clear =
-      min<int64_t>(problem.capacity * width / kChoicesInFlight,
-                   tuning_for(device, kDispatchTuning).clearing_threads_per_multiprocessor *
-                       device.multiprocessors);
+      min<int64_t>(max<int64_t>(problem.capacity * width / kChoicesInFlight, problem.experts),
+                   tuning.clearing_threads_per_multiprocessor * device.multiprocessors);
   const int64_t threads = max(problem.tokens * width, to_clear);
   const int64_t blocks =
       clamp<int64_t>(ceil_div<int64_t>(threads, kThreads), 1, INT32_MAX / problem.batches);
-  stream.launch(dispatch_rows<Unit>,
-                {dim3(static_cast<unsigned>(problem.batches * blocks)), kThreads}, problem,
-                static_cast<uint32_t>(blocks));
+  const int64_t count = problem.tokens * problem.choices;
+  const bool counts =
+      count <= kThreads && problem.batches * blocks * count <=
+                               int64_t{tuning.counted_per_multiprocessor} * device.multiprocessors;
+  if (!counts) launch_place_choices(stream, problem, device);
+  stream.launch(counts ? dispatch_rows<Unit, CountedOrder> : dispatch_rows<Unit, StoredOrder>,
+                {dim3(static_cast<unsigned>(problem.batches * blocks)), kThreads,
+                 counts * int{sizeof(OrderStorage)}},
+                problem, static_cast<uint32_t>(blocks));
   return true;
 }
 
 }  // namespace
 
 void launch_dispatch(Stream& stream, const DispatchProblem& problem, const DeviceLimits& device) {
-  launch_place_choices(stream, problem, device);
   launch_if_aligned<uint4>(stream, problem, device) ||
       launch_if_aligned<uint32_t>(stream, problem, device) ||
       launch_if_aligned<uint16_t>(stream, problem, device) ||

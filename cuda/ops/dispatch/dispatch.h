@@ -17,6 +17,8 @@ struct DispatchTuning {
   uint32_t min_slots_to_balance = 16 << 10, min_rows_to_balance = 4, max_rows_to_balance = 256;
   // Threads that clear spare rows. More only add blocks to schedule.
   int clearing_threads_per_multiprocessor = 2048;
+  // Of a short list that every block orders for itself. More take longer than a launch to sort it.
+  int counted_per_multiprocessor = 256;
 };
 
 constexpr TuningRow<DispatchTuning> kDispatchTuning[] = {{90}};  // Measured on an H100.
