@@ -117,6 +117,14 @@ def test_larger_sums(run, shape):
     check(run, small_integers(*shape, types=(BF16, F32, BF16)))
 
 
+@pytest.mark.parametrize("run", KERNELS[2:])
+@pytest.mark.parametrize(
+    "shape", [(9000, 2, 2**17 + 1, 8), (3_000_000, 5, 900_001, 3), (2**22, 1, 2**20, 4)], ids=str
+)
+def test_millions_of_slots(run, shape):
+    check(run, small_integers(*shape))
+
+
 @everywhere
 @pytest.mark.parametrize(
     "stacks", [(3, 3, 3, 3), (3, 1, 1, 1), (1, 3, 1, 1), (1, 1, 3, 3)], ids=str
@@ -195,6 +203,7 @@ def test_a_weights_gradient_is_the_same_where_the_slots_are_sorted(monkeypatch):
         (2, 8, 9999, {}, ["reduce_gradients"]),  # XLA compares the rows with every slot.
         (3, 512, 99, {}, []),
         (9999, 200, 9999, {}, ["group_slots", "reduce_gradients"]),
+        (2**20, 2, 2**21, {}, ["reduce_gradients"]),
         (999, 512, 999, {}, ["group_slots"]),
         (99, 8, 99, {"scale": 2.0}, ["group_slots"]),
         (99, 8, 99, {"implementation": "triton"}, ["group_slots"]),

@@ -42,9 +42,10 @@ inline ffi::Error run_reduce_gradients(cudaStream_t handle, ffi::AnyBuffer x,
       columns > kMaxReduceColumns || stack * slots > INT32_MAX) {
     return refusal();
   }
-  if (wants_x && (slots > kMaxSummedSlots || rows > kMaxSummedRows ||
-                  int64_t(dx->size_bytes()) != stack * rows * columns * bytes_of(*x_type) ||
-                  last_dimension(*workspace) != reduce_workspace_bytes(slots))) {
+  if (wants_x &&
+      (slots > kMaxSummedSlots || rows > kMaxSummedRows || tokens * columns > kMaxSummedDyEntries ||
+       int64_t(dx->size_bytes()) != stack * rows * columns * bytes_of(*x_type) ||
+       last_dimension(*workspace) != reduce_workspace_bytes(slots))) {
     return refusal();
   }
   if (wants_weights && int64_t(dweights->size_bytes()) != stack * slots * bytes_of(*weights_type))

@@ -8,8 +8,7 @@
 namespace jax_topk {
 
 struct ReduceTuning {
-  // Smaller blocks start sooner, and take longer over a row that many slots name. The slots must
-  // not exceed the threads' square.
+  // Smaller blocks start sooner, and take longer over a row that many slots name.
   int small_threads = 512, max_slots_for_small_blocks = 8192;
   // More owners finish sooner, until each has a slot for so few of its threads, or they fill the
   // chip.
@@ -19,8 +18,8 @@ struct ReduceTuning {
 constexpr TuningRow<ReduceTuning> kReduceTuning[] = {{90}};  // Measured on an H100.
 
 // For the gradient of x; jax_topk/_moe/reduce/narrow.py has these too. A block has a thread for
-// each slot of a tile, for each tile and for each owner.
-constexpr int64_t kMaxSummedSlots = kMaxBlockThreads * kMaxBlockThreads;
+// each slot of a tile and for each owner, and two words for each tile.
+constexpr int64_t kMaxSummedSlots = 1 << 22, kMaxSummedDyEntries = int64_t{1} << 32;
 constexpr int64_t kMaxSummedRows = 1 << 26, kMaxReduceColumns = 4096;
 
 // A filled slot, on its way to its row's owner.

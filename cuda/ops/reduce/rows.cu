@@ -12,6 +12,7 @@ static_assert(kMaxSummedSlots <= FixedPoint::kMaxTerms);
 // Wider blocks would repeat less work for each slot, but fewer would share a row that many name.
 constexpr uint32_t kWidth = 4;
 constexpr uint32_t kNoRow = ~0u;
+constexpr uint32_t kMaxTilesPerThread = kMaxSummedSlots / kMaxBlockThreads / kMaxBlockThreads;
 
 // Which of 32 of an owner's rows are named, and how many are before them.
 struct alignas(8) Marks {
@@ -28,6 +29,8 @@ struct RowsPlan {
   uint32_t width, column_blocks;
   uint32_t capacity;    // The rows that one round sums.
   uint32_t mark_words;  // 0 if that is all of an owner's. Otherwise only the named ones take room.
+  uint32_t tiles_per_thread;             // A power of two.
+  SharedArray<uint32_t> firsts, shifts;  // For each tile.
   SharedArray<Marks> marks;
   SharedArray<uint32_t> rows;  // Of this round, plus one; 0 for none.
   SharedArray<Sum> sums;       // [width, capacity]
@@ -35,7 +38,6 @@ struct RowsPlan {
 
 struct RowsStorage {
   ScanStorage sums[2];
-  uint32_t firsts[kMaxBlockThreads], shifts[kMaxBlockThreads];  // For each tile.
 };
 
 struct Terms {
@@ -55,25 +57,37 @@ class OwnSlots {
         first_column(blockIdx.x % plan.column_blocks * kWidth),
         columns(min(kWidth, problem.columns - first_column)),
         problem_(problem),
-        deal_(plan.deal) {
-    RowsStorage& storage = shared<RowsStorage>();
-    const uint32_t tile = threadIdx.x, owner = blockIdx.x / plan.column_blocks % deal_.owners();
-    const Hand hand =
-        tile < deal_.tiles ? deal_.hands(problem, entry)[tile * deal_.owners() + owner] : Hand{};
-    const PrefixSum sum = block_prefix_sum(hand.count, storage.sums[0]);
-    storage.firsts[tile] = sum.before;
-    storage.shifts[tile] = tile * deal_.threads + hand.first - sum.before;
+        plan_(plan) {
+    const Deal& deal = plan.deal;
+    const uint32_t owner = blockIdx.x / plan.column_blocks % deal.owners();
+    const uint32_t first_tile = threadIdx.x * plan.tiles_per_thread;
+    Hand hands[kMaxTilesPerThread] = {};
+    uint32_t own = 0;
+#pragma unroll
+    for (uint32_t i = 0; i < kMaxTilesPerThread; ++i) {
+      if (i < plan.tiles_per_thread && first_tile + i < deal.tiles)
+        hands[i] = deal.hands(problem, entry)[(first_tile + i) * deal.owners() + owner];
+    }
+#pragma unroll
+    for (const Hand hand : hands) own += hand.count;
+    PrefixSum sum = block_prefix_sum(own, shared<RowsStorage>().sums[0]);
+#pragma unroll
+    for (uint32_t i = 0, tile = first_tile; i < kMaxTilesPerThread; ++i, ++tile) {
+      if (i == plan.tiles_per_thread) break;
+      plan.firsts.data()[tile] = sum.before;
+      plan.shifts.data()[tile] = tile * deal.threads + hands[i].first - sum.before;
+      sum.before += hands[i].count;
+    }
     count = sum.total;
     __syncthreads();
   }
 
   JAX_TOPK_DEVICE DealtSlot slot(uint32_t i) const {
-    const RowsStorage& storage = shared<RowsStorage>();
     uint32_t tile = 0;
 #pragma unroll 1
-    for (uint32_t step = 1u << (32 - __clz(deal_.tiles - 1)) >> 1; step; step /= 2)
-      tile += storage.firsts[tile + step] <= i ? step : 0;
-    return deal_.slots(problem_, entry)[storage.shifts[tile] + i];
+    for (uint32_t step = 1u << (32 - __clz(plan_.deal.tiles - 1)) >> 1; step; step /= 2)
+      tile += plan_.firsts.data()[tile + step] <= i ? step : 0;
+    return plan_.deal.slots(problem_, entry)[plan_.shifts.data()[tile] + i];
   }
 
   JAX_TOPK_DEVICE Terms terms(uint32_t i) const {
@@ -91,7 +105,7 @@ class OwnSlots {
 
  private:
   const ReduceProblem& problem_;
-  const Deal& deal_;
+  const RowsPlan& plan_;
 };
 
 // Fills the marks, which start clear, and returns how many rows are named.
@@ -238,7 +252,12 @@ void launch_reduce_gradients(Stream& stream, const ReduceProblem& problem,
   const int64_t slots = problem.slots(), named = min<int64_t>(problem.rows, slots);
   const int64_t lists = int64_t{problem.stack} * plan.column_blocks;
   const int per_multiprocessor = kMaxBlockThreads / deal.threads;
-  const int64_t room = device.shared_bytes / per_multiprocessor - sizeof(RowsStorage);
+  plan.tiles_per_thread = power_of_two_within(ceil_div<int64_t>(slots, deal.threads * deal.threads),
+                                              1, kMaxTilesPerThread);
+  LaunchShape shape{0, 0, sizeof(RowsStorage)};
+  for (auto* array : {&plan.firsts, &plan.shifts})
+    append(*array, plan.tiles_per_thread * kMaxBlockThreads, shape.shared_bytes);
+  const int64_t room = device.shared_bytes / per_multiprocessor - shape.shared_bytes;
   const int64_t row_bytes = sizeof(uint32_t) + plan.width * sizeof(Sum);
 
   // Enough owners to fill the chip, to sum most often in one round, and to hold their marks.
@@ -259,7 +278,7 @@ void launch_reduce_gradients(Stream& stream, const ReduceProblem& problem,
   if (runs > min(wanted, room / row_bytes)) plan.mark_words = 4 * ceil_div<int64_t>(runs, 128);
   const int64_t fitting = (room - plan.mark_words * int64_t{sizeof(Marks)}) / row_bytes / 4 * 4;
   plan.capacity = min(min(runs, wanted), fitting);
-  LaunchShape shape{static_cast<unsigned>(lists * owners), int(deal.threads), sizeof(RowsStorage)};
+  shape.grid = static_cast<unsigned>(lists * owners), shape.threads = deal.threads;
   append(plan.marks, plan.mark_words, shape.shared_bytes);
   append(plan.rows, plan.capacity, shape.shared_bytes);
   append(plan.sums, plan.width * plan.capacity, shape.shared_bytes);

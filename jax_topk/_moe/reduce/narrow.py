@@ -17,7 +17,7 @@ from jax_topk._moe.reduce.tuning import tuning
 from jax_topk.mx._array import MXArray
 
 # As in cuda/ops/reduce.
-_MAX_SUMMED_SLOTS, _MAX_SUMMED_ROWS = 2**20, 2**26
+_MAX_SUMMED_SLOTS, _MAX_SUMMED_ROWS = 2**22, 2**26
 _TILE_SLOTS, _SLOT_BYTES, _BLOCK_COLUMNS = 1024, 20, 4
 _MAX_COUNT = 2**31 - 1
 
@@ -54,7 +54,7 @@ def sums_rows_sooner(operands: Operands, dy: jax.Array) -> bool:
     most_blocks = stack_size((operands, dy)) * (slots + rows) * -(-columns // _BLOCK_COLUMNS)
     return (
         slots <= min(_MAX_SUMMED_SLOTS, tuned.max_unsorted_slots_per_row * rows)
-        and slots * (columns - tuned.columns_for_a_sort) <= tuned.max_unsorted_terms
+        and all(slots * (columns - free) <= most for most, free in tuned.max_unsorted_terms)
         and rows <= _MAX_SUMMED_ROWS
         and 2 * most_blocks <= _MAX_COUNT
     )

@@ -48,9 +48,9 @@ class Tuning(NamedTuple):
     max_narrow_columns: int = 511
     # It leaves the gradient of x to the sort if rows have more slots than this on average,
     max_unsorted_slots_per_row: int = 4096
-    # or if there are this many terms past the first few columns. Those cost what sorting would.
-    max_unsorted_terms: int = 2**20
-    columns_for_a_sort: int = 24
+    # or if there are so many terms past so many columns, which cost what sorting would. The second
+    # pair is for slots that outgrow the L2 cache.
+    max_unsorted_terms: tuple[tuple[int, int], ...] = (2**20, 24), (2**23, 6)
 
     # From so many slots for each row, a walk takes longer than the reference's comparing.
     min_slots_per_row_to_compare: int = 16
