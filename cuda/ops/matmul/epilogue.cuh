@@ -42,6 +42,7 @@ class TileBias {
   uint32_t bits_[2 * kOwnPanels] = {};
 };
 
+// jax_topk/_moe/reduce/triton_swiglu.py must give the same bits.
 JAX_TOPK_DEVICE float swiglu(float gate, float linear, Swiglu settings) {
   gate = min_keeping_nan(gate, settings.limit);
   linear = max_keeping_nan(min_keeping_nan(linear, settings.limit), -settings.limit);

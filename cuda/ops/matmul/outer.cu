@@ -28,14 +28,19 @@ JAX_TOPK_DEVICE void produce(const OuterArguments& problem, Ring<kPlainBits>& ri
                     place.group,
                     place.across * kTileColumns,
                     ceil_div(place.group_rows, kPanel)};
+    const int left_panels = ceil_div(tile.rows.count, kPanel);
+    const int panels =
+        ring.loaded_panels(ceil_div(problem.right_columns - tile.first_column, kPanel), kPanels);
     const auto load_boxes = [&](int32_t step) {
       const int32_t row = place.first_row + step * kPanel, rows = place.group_rows - step * kPanel;
-      ring.filled().arrive_expecting((kLeftPanels + kPanels) * kPanelBytes);
-      for (int p = 0; p < kPanels; ++p) {
+      ring.filled().arrive_expecting((left_panels + panels) * kPanelBytes);
+#pragma unroll
+      for (int p = 0; p < kPanels && p < panels; ++p) {
         ring.load_right(p, right.map,
                         right.corner(entry, row, rows, tile.first_column + p * kPanel));
       }
-      for (int p = 0; p < kLeftPanels; ++p) {
+#pragma unroll
+      for (int p = 0; p < kLeftPanels && p < left_panels; ++p) {
         load_box(ring.left() + p * kPanelBytes, left.map,
                  left.corner(entry, row, rows, top + p * kPanel), ring.filled());
       }

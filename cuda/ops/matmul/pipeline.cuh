@@ -143,6 +143,12 @@ class Ring {
     if (lane_id() == 0 && cluster_ > 1) emptied().arrive_in(1 - blockIdx.x % 2);
   }
 
+  // How many of a tile's panels to load, if `used` have columns of the result. The engine is slower
+  // to fill the others with zeros than to copy. Each block of a cluster keeps one, and so its pace.
+  JAX_TOPK_DEVICE int loaded_panels(int used, int all) const {
+    return clamp<int>(used, cluster_, all);
+  }
+
   // The bytes arrive whichever block of the cluster loads them.
   JAX_TOPK_DEVICE void load_right(int panel, const CUtensorMap& map, int4 corner) const {
     if (cluster_ == 1) {

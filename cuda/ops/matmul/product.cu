@@ -14,10 +14,12 @@ JAX_TOPK_DEVICE void load_boxes(const ProductArguments& problem, const Ring<kBit
   const int32_t entry = tile.rows.entry, part = step >= problem.part_steps;
   const int32_t depth = (step - part * problem.part_steps) * kPanel;
   const bool gathers = problem.sources.data;
-  ring.filled().arrive_expecting(problem.panels * sizeof(ring.stage().right[0]) +
+  const int used = ceil_div(problem.columns - tile.first_column, kPanel) << problem.is_paired;
+  const int panels = ring.loaded_panels(used, problem.panels);
+  ring.filled().arrive_expecting(panels * sizeof(ring.stage().right[0]) +
                                  !gathers * sizeof(ring.stage().left));
 #pragma unroll
-  for (int p = 0; p < kPanels && p < problem.panels; ++p) {
+  for (int p = 0; p < kPanels && p < panels; ++p) {
     const GroupMatrices& right = problem.right_boxes[part + matrix_of(problem, p)];
     const int32_t column = column_of(problem, tile, p);
     ring.load_right(p, right.map,

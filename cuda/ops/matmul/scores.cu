@@ -36,11 +36,15 @@ JAX_TOPK_DEVICE void produce(const ScoreArguments& problem, ScoreRing<kOwn>& rin
   const uint32_t tiles = problem.stack * problem.query_tiles * problem.key_tiles;
   for (uint32_t index = blockIdx.x; index < tiles; index += gridDim.x) {
     const Tile tile = tile_at(problem, index);
+    const int panels = ring.loaded_panels(
+        ceil_div(problem.chunk_queries - tile.first_column, kPanel), kConsumers * kOwn);
     const auto load_boxes = [&](int32_t step) {
       const int32_t entry = tile.rows.entry, depth = step * kPanel;
       const int32_t query = first_query + tile.first_column, key = first_key + tile.rows.first;
-      ring.filled().arrive_expecting(sizeof(ring.stage()));
-      for (int p = 0; p < kConsumers * kOwn; ++p) {
+      ring.filled().arrive_expecting(panels * sizeof(ring.stage().right[0]) +
+                                     sizeof(ring.stage().left));
+#pragma unroll
+      for (int p = 0; p < kConsumers * kOwn && p < panels; ++p) {
         ring.load_right(p, queries.map, queries.corner(entry, 0, query + p * kPanel, depth));
       }
       for (int row = 0; row < kTileKeys; row += kPanel) {
