@@ -44,11 +44,15 @@ def why_missing() -> str | None:
     return why_unusable() or assembler.why_unassemblable()
 
 
+def has_fixed_shapes(operands: Any) -> bool:
+    return all(isinstance(size, int) for x in jax.tree.leaves(operands) for size in x.shape)
+
+
 def triton_kernel(run: Rule, why_unsuitable: Rule = lambda *_: None, **more: Any) -> Kernel:
     """`run` imports the kernel itself, since Triton may not be installed."""
 
     def why_not(operands: Any, options: Any) -> str | None:
-        if all(isinstance(size, int) for x in jax.tree.leaves(operands) for size in x.shape):
+        if has_fixed_shapes(operands):
             return why_unsuitable(operands, options)
         return "Triton compiles for fixed shapes, and these are symbolic"
 

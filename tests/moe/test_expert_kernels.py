@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec as P
 
-from jax_topk import grouped_matmul, mx
+from jax_topk import expert_mlp, export_checks, grouped_matmul, mx, swiglu_interleaved
 from jax_topk._core import capability
 from jax_topk._core import triton as runtime
 from jax_topk._core.native import LIBRARIES
@@ -63,20 +63,30 @@ def test_every_product_is_in_a_kernel(lower_for, as_if_large, architecture, case
 
 @needs_compilers
 @pytest.mark.parametrize(
-    ("rows", "groups", "has_triton", "cuda"),
+    ("rows", "columns", "has_triton", "cuda"),
     [
-        (64, 2, True, 0),
-        (64, 2, False, 1),
-        (2**14, 2, True, 1),
-        (512, 512, True, 1),
-        (64, 512, True, 0),
+        (64, 256, True, 0),
+        (64, 256, False, 1),
+        (2**15, 256, True, 1),
+        (2**15, 128, True, 0),
+        (2**20, 128, True, 0),
     ],
 )
-def test_small_products_go_to_triton(lower_for, monkeypatch, rows, groups, has_triton, cuda):
+def test_small_and_narrow_products_go_to_triton(
+    lower_for, monkeypatch, rows, columns, has_triton, cuda
+):
     if not has_triton:
         monkeypatch.setattr(runtime, "why_missing", lambda: "it is not installed")
-    operands = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(rows, 256), (groups, 256, 256)])
-    text = lower_for(90, grouped_matmul, *operands, np.ones(groups, "i4")).as_text()
+    operands = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(rows, 256), (2, 256, columns)])
+    text = lower_for(90, grouped_matmul, *operands, np.ones(2, "i4")).as_text()
+    assert products_in(text) == {"cuda": cuda, "xla": 0}
+
+
+@needs_compilers
+@pytest.mark.parametrize(("matrices", "cuda"), [(None, 0), ("e2m1", 2)])
+def test_a_small_layer_goes_to_triton_unless_it_decodes(lower_for, matrices, cuda):
+    case = Layer("bf16", matrices, width=64, hidden=256, bias="f32", transposed=True)
+    text = lower_for(90, functools.partial(case.run, None)).as_text()
     assert products_in(text) == {"cuda": cuda, "xla": 0}
 
 
@@ -88,6 +98,47 @@ def test_plain_products_have_the_same_bits_in_both_kernels(sizes, kind, transpos
     skip_unless_it_multiplies("cuda")
     case = Matmul(kind, sizes=sizes, depth=1032, width=264, transposed=transposed)
     assert_same_bits(case.run("triton", precision=None), case.run("cuda", precision=None))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "case",
+    [
+        Layer("bf16", tokens=300, width=1032, hidden=200, is_pair=True, bias="bf16"),
+        Layer("f16", tokens=2, width=24, hidden=520, transposed=True, activation="gpt-oss"),
+        Layer("bf16", tokens=70, width=8, hidden=16, bias="f32", activation="gpt-oss"),
+        Layer("f16", width=136, hidden=72, bias="f16", activation="tanh"),
+    ],
+    ids=str,
+)
+def test_layers_have_the_same_bits_in_both_kernels(case):
+    skip_unless_it_multiplies("cuda")
+    (y, gradients), (want, wanted) = (training(case, name)() for name in ("triton", "cuda"))
+    assert_same_bits(y, want)
+    for name in ("x", "weights"):
+        assert_same_bits(gradients[name], wanted[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [BF16, np.dtype("f2")], ids=str)
+@pytest.mark.parametrize("settings", [(), (1.702, 7.0, 1.0), (0.9993,)], ids=str)
+def test_swiglu_of_every_gate_has_the_same_bits_in_both_kernels(settings, dtype):
+    skip_unless_it_multiplies("cuda")
+    x = np.zeros((2**16, 8), dtype)
+    x[:, 0] = np.arange(2**16, dtype="u2").view(dtype)
+    x[:, 1] = np.random.default_rng(0).normal(0, 99, len(x))
+    up, down = np.eye(8, 16, dtype=dtype)[None], np.eye(8, dtype=dtype)[None]
+    operands = x, np.zeros((len(x), 1), "i4"), np.ones((len(x), 1), "f4"), up, down
+    layer = functools.partial(expert_mlp, *operands, activation=swiglu_interleaved(*settings))
+    assert_same_bits(layer(implementation="triton"), layer(implementation="cuda"))
+
+
+@needs_compilers
+def test_tritons_swiglu_takes_the_instructions_that_give_those_bits(lower_for):
+    case = Layer("bf16", activation="gpt-oss")
+    kernels = triton_kernels(lower_for(90, functools.partial(case.run, "triton")))
+    used = re.findall(r"\b((?:ex2|div|rcp|tanh)\.\w+)\S*\.f32", "".join(x.ptx for x in kernels))
+    assert set(used) == {"ex2.approx", "div.full"}
 
 
 @needs_compilers
@@ -268,6 +319,21 @@ def test_a_few_long_sums_go_to_xla(lower_for, rows, depth, xla):
     text = lower_for(90, grouped_matmul, *operands, np.ones(2, "i4")).as_text()
     assert products_in(text)["xla"] == xla
     assert "stablehlo.while" not in text
+
+
+@needs_compilers
+@pytest.mark.parametrize("capacity", [None, 30])
+def test_symbolic_tokens_take_the_cuda_kernel_at_any_size(monkeypatch, capacity):
+    case = Layer("bf16", capacity=capacity)
+    own = {name: case.operands[name] for name in ("x", "experts", "weights")}
+    monkeypatch.setattr(capability, "visible", lambda: {90})
+    export = jax.export.export(
+        jax.jit(lambda own: case.run(None, **own)),
+        platforms=["cuda"],
+        disabled_checks=export_checks(),
+    )
+    text = export(jax.export.symbolic_args_specs(own, "tokens, _")).mlir_module()
+    assert products_in(text) == {"cuda": 1 if capacity else 2, "xla": 0}
 
 
 @needs_compilers

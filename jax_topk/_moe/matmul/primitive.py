@@ -22,6 +22,7 @@ from jax_topk._moe.matmul.tuning import (
     is_one_float32_matrix,
     is_small,
     outer_splits,
+    tuning,
 )
 from jax_topk._moe.reduce.fused import is_swiglu, why_no_kernel
 from jax_topk.mx._array import MXArray
@@ -51,7 +52,10 @@ def _beats_xla(factors: Factors, options: Options) -> bool:
 
 
 def _outer_beats_xla(factors: OuterFactors, _: Options) -> bool:
-    return not is_one_float32_matrix(factors)
+    """XLA clears the spare rows in a pass over both operands, which loses if the result is thin."""
+    side = jax.core.min_dim(factors.left.shape[2], factors.right.shape[2])
+    is_thin = isinstance(side, int) and side <= tuning().max_thin_float32_side
+    return is_thin or not is_one_float32_matrix(factors)
 
 
 def _in_xla(factors: Any, options: Options, target: Target) -> Any:
@@ -87,27 +91,32 @@ def _is_built_in(options: Options) -> bool:
     return options.activation is None or is_swiglu(options.activation)
 
 
+def _lacks_triton(factors: Factors | OuterFactors) -> bool:
+    return bool(runtime.why_missing()) or not runtime.has_fixed_shapes(factors)
+
+
 def _prefers_hopper(factors: Factors, options: Options) -> bool:
     """Only Triton can fuse a user's activation, but it is slow to decode MX weights."""
     if has_few_long_sums(factors, options):
         return False
-    if isinstance(factors.weights[0], MXArray) or runtime.why_missing():
+    if isinstance(factors.weights[0], MXArray) or _lacks_triton(factors):
         return True
-    if options.activation:
-        return _is_built_in(options) or bool(why_no_kernel("activation", options.activation))
-    # The size of the batch may choose only where both kernels give the same bits.
-    rows, (groups, *sides) = factors.row_count(), factors.weights[0].shape[-3:]
-    used = min(groups, rows) if isinstance(groups * rows, int) else groups
-    is_plain = len(factors.weights) == 1 and not factors.bias
-    return not (is_plain and is_small(stack_size(factors), rows, used, *sides))
+    if not _is_built_in(options) and not why_no_kernel("activation", options.activation):
+        return False
+    # The size of the batch may choose, since both kernels give the same bits.
+    depth = sum(part.shape[-1] for part in factors.rows)
+    columns = (1 + factors.is_paired()) * options.columns(factors.weights[0])
+    return not is_small(stack_size(factors) * factors.row_count(), depth, columns)
 
 
 def _outer_prefers_hopper(factors: OuterFactors, _: Options) -> bool:
     """Only Triton splits a sum. Without it, whole sums are still far quicker than XLA's."""
+    if _lacks_triton(factors):
+        return True
     left, right, sizes = factors
-    shape = stack_size(factors), left.shape[1], sizes.shape[1], left.shape[2], right.shape[2]
-    suits_triton = outer_splits(factors) > 1 or is_small(*shape)
-    return not suits_triton or bool(runtime.why_missing())
+    rows, sides = left.shape[1] + sizes.shape[1], (left.shape[2], right.shape[2])
+    shape = stack_size(factors) * rows, max(sides), min(sides)
+    return not (outer_splits(factors) > 1 or is_small(*shape))
 
 
 def _product_on_hopper(factors: Factors, options: Options) -> Product:

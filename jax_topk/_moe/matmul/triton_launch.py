@@ -50,6 +50,7 @@ def choose_shape(
     *,
     converts: bool,
     min_width: int = _MIN_WIDTH,
+    min_shrunk_side: int | None = None,
 ) -> Shape:
     """For that many `results` of about `rows` by `columns`.
 
@@ -60,9 +61,10 @@ def choose_shape(
     is_roomy = shared_bytes() > MIN_SHARED_BYTES_FROM_SM_80 and size == 2 and not converts
     width = tuned.roomy_width if is_roomy and height == tuned.max_height else tuned.width
     width = min(width, ceil_power_of_two(columns))
+    least = min_shrunk_side or tuned.min_shrunk_side
     while (
         results * -(-rows // height) * -(-columns // width) < tuned.min_programs
-        and max(width, height) > tuned.min_shrunk_side
+        and max(width, height) > least
     ):
         height, width = (height // 2, width) if height > width else (height, width // 2)
     width = max(width, min_width)
@@ -127,6 +129,7 @@ def product(factors: Factors, options: Options) -> Product:
     reduction = options.activation.reduction if options.activation else 1
     operands = [*factors.rows, *factors.weights]
     converts = any(isinstance(x, MXArray) or x.dtype != dtype for x in operands)
+    least = _MIN_WIDTH if any(isinstance(x, MXArray) for x in factors.weights) else MIN_SIDE
     shape = choose_shape(
         int(tuning().height_over_mean * rows) // used,
         count * columns,
@@ -134,9 +137,10 @@ def product(factors: Factors, options: Options) -> Product:
         dtype,
         options.precision,
         converts=converts or _loads_in_small_parts(operands),
-        min_width=max(count * _MIN_WIDTH, reduction),
+        min_width=max(count * least, reduction),
     )
-    shape = shape._replace(width=shape.width // count)
+    whole_sum = max(least, *(ceil_power_of_two(x.shape[-1]) for x in factors.rows))
+    shape = shape._replace(width=shape.width // count, depth=min(shape.depth, whole_sum))
     if not options.transposed:
         work = stack * rows * count * columns * sum(x.shape[-1] for x in factors.rows)
         is_short = work <= tuning().max_unturned_multiplications

@@ -18,15 +18,20 @@ class Tuning(NamedTuple):
     # meets this many columns, copying the rows first costs less.
     min_group_rows_to_copy: int = 256
     min_columns_to_copy: int = 4096
-    # Hopper's kernel takes 3 microseconds longer to start than Triton's. It makes that up only with
-    # more multiplications than this, or more entries in its matrices.
-    max_small_multiplications: int = 2**29
-    max_small_entries: int = 2**24
+    # Hopper's kernel takes 3 to 8 microseconds longer to start than Triton's. It makes that up only
+    # with more multiplications than this.
+    max_small_multiplications: int = 2**31
+    # Storing a result takes as long as a sum of so many terms.
+    min_counted_depth: int = 512
+    # With no more columns than this, half or more of each of its tiles is wasted.
+    max_narrow_columns: int = 128
     # No kernel splits a product's sum, as cuBLAS does to fill the chip. That counts with vectors
     # this long, if no more than so many have to move for every row to meet every matrix.
     min_dense_depth: int = 4096
     min_dense_float32_depth: int = 1024
     max_dense_vectors: int = 4096
+    # Triton makes a float32 matrix's gradient this thin as fast as it reads the rows.
+    max_thin_float32_side: int = 32
 
     # The rest are the Triton kernels'. Larger tiles read each operand less often, and take more
     # registers and shared memory. The widest needs operands that are not converted.
@@ -37,7 +42,7 @@ class Tuning(NamedTuple):
     height_over_mean: float = 1.5
     # Under about one for each multiprocessor, tiles shrink, but not below this side.
     min_programs: int = 128
-    min_shrunk_side: int = 64
+    min_shrunk_side: int = 32
     # Of each row. A low tile is limited by memory, and gains from loads twice as long.
     step_bytes: int = 128
     max_low_height: int = 32
@@ -57,7 +62,7 @@ class Tuning(NamedTuple):
     min_rows_per_split: int = 128
     # Programs find their rows from the sizes sooner than XLA's launches list them, if they search
     # no more than this between them.
-    max_sizes_to_search: int = 2**17
+    max_sizes_to_search: int = 2**20
     max_groups_to_search: int = 512
     # Tiles that run at once share their operands in the L2 cache, most if they make a square.
     band_tiles: int = 8
@@ -73,13 +78,11 @@ def tuning() -> Tuning:
     return tuning_for(_TABLE)
 
 
-def is_small(stack: int, rows: int, groups: int, height: int, width: int) -> bool:
-    multiplications, entries = (stack * count * height * width for count in (rows, groups))
-    return (
-        isinstance(multiplications * entries, int)
-        and multiplications <= tuning().max_small_multiplications
-        and entries <= tuning().max_small_entries
-    )
+def is_small(rows: int, depth: int, columns: int) -> bool:
+    """Whether Triton's kernels are done sooner than Hopper's, with matrices of that shape."""
+    tuned = tuning()
+    multiplications = rows * max(depth, tuned.min_counted_depth) * columns
+    return columns <= tuned.max_narrow_columns or multiplications <= tuned.max_small_multiplications
 
 
 def has_few_long_sums(factors: Factors, options: Options) -> bool:

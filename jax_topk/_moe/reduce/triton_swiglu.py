@@ -1,9 +1,13 @@
 """The kernel of `swiglu_interleaved`, and its derivative."""
 
+import math
+
 import triton
 import triton.language as tl
 
 from jax_topk.mx._codec import saturate
+
+_LOG2_OF_E = tl.constexpr(math.log2(math.e))
 
 
 @triton.jit
@@ -12,12 +16,19 @@ def split_pairs(block: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 
 @triton.jit
+def _opening(gate: tl.tensor, alpha: tl.constexpr) -> tl.tensor:
+    """The sigmoid, with the bits of cuda/ops/matmul/epilogue.cuh's, which flushes a subnormal."""
+    divisor = 1 + tl.exp2(gate * (tl.full((), alpha, tl.float32) * -_LOG2_OF_E))
+    return tl.where(divisor > 2.0**126, 0.0, 1 / divisor)
+
+
+@triton.jit
 def swiglu(
     block: tl.tensor, alpha: tl.constexpr, limit: tl.constexpr, bias: tl.constexpr
 ) -> tl.tensor:
     gate, linear = split_pairs(block)
     gate = tl.where(gate > limit, limit, gate)
-    return gate * tl.sigmoid(alpha * gate) * (saturate(linear, limit) + bias)
+    return gate * _opening(gate, alpha) * (saturate(linear, limit) + bias)
 
 
 @triton.jit
@@ -26,7 +37,7 @@ def swiglu_backward(
 ) -> tl.tensor:
     raw_gate, linear = split_pairs(block)
     gate = tl.where(raw_gate > limit, limit, raw_gate)
-    opening = tl.sigmoid(alpha * gate)
+    opening = _opening(gate, alpha)
     slope = opening * (1 + alpha * gate * (1 - opening))
     dgate = tl.where(raw_gate > limit, 0.0, dy * slope * (saturate(linear, limit) + bias))
     return tl.interleave(dgate, tl.where(tl.abs(linear) > limit, 0.0, dy * gate * opening))
