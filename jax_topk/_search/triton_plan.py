@@ -14,13 +14,21 @@ from jax_topk._moe.matmul.triton_launch import MIN_SIDE, Shape, choose_shape, ma
 from jax_topk._search import chunks, hopper
 from jax_topk._search.problem import Options, Search
 from jax_topk._search.triton_tiles import Spec
-from jax_topk._search.tuning import UNFUSED_ROOM_BYTES, Tile, tuning
+from jax_topk._search.tuning import UNFUSED_ROOM_BYTES, Tile, mends_winners, tuning
 
 _WORD_BYTES, _VECTOR_BYTES, _LINE_BYTES = 4, 16, 128
 _VECTOR_WORDS = _VECTOR_BYTES // _WORD_BYTES
 _PIECES_BYTES = 6  # Of a float32 entry.
 _MIN_COLUMNS = 8  # Of a product on the tensor cores.
 _THREADS_IN_A_ROW = 4  # Of a tile on the tensor cores. Each holds whole groups.
+
+
+def _padded_to(n: int) -> int:
+    """Rows of scores are a multiple of this, if top_k ranks them all."""
+    if n >= tuning().min_keys_for_whole_lines:
+        return _LINE_BYTES // _WORD_BYTES
+    # With an address for each score, a wide tile runs out of registers.
+    return _VECTOR_WORDS if n >= tuning().min_keys_to_pad else 1
 
 
 class Plan(NamedTuple):
@@ -32,11 +40,16 @@ class Plan(NamedTuple):
     on_hopper: bool = False  # The CUDA kernel scores the keys.
     is_unfused: bool = False  # Or XLA does.
 
+    def row_multiple(self, n: int) -> int:
+        """Rows of stored scores are padded to this."""
+        if self.on_hopper:
+            return hopper.LINE_SCORES
+        return self.shape.width if self.group else _padded_to(n)
+
     def words_per_query(self, n: int, k: int) -> int:
         """Of scratch."""
         group, width = self.group, self.shape.width
-        spare = hopper.LINE_SCORES if self.on_hopper else width if group else _VECTOR_WORDS
-        words = self.stores_scores * (n + spare)
+        words = self.stores_scores * (n + self.row_multiple(n))
         words += self.finds_best and 2 * (n // width)
         words += group and (n + width) // group + k * group
         return words + (self.has_peaks and 2 * (n // width) + k * width // group)
@@ -88,7 +101,14 @@ def _shape_for_long_vectors(
     dtype, tuned = search.product_type(), tuning()
     # float32 takes the tiles of 16 bits, with as many bytes in a step.
     shape = choose_shape(
-        rows, keys, stack, jnp.bfloat16, options.precision, converts=converts, min_width=MIN_SIDE
+        rows,
+        keys,
+        stack,
+        jnp.bfloat16,
+        options.precision,
+        converts=converts,
+        min_width=MIN_SIDE,
+        min_shrunk_side=tuned.paired_side // 2,
     )
     shape = shape._replace(depth=shape.depth * 2 // dtype.itemsize)
     if shape.height == shape.width == tuned.paired_side and not converts:
@@ -201,11 +221,15 @@ def _bytes_saved_unfused(search: Search, stack: int, chunk: chunks.Chunk) -> int
         n % _MIN_COLUMNS == 0
         and size >= tuned.min_hopper_bytes
         and min(counts) >= tuned.min_unfused_side
-        and n <= tuned.max_keys_to_mend_winners
+        and mends_winners(stack * count, n)
         and scores * size >= least
         and scores * _WORD_BYTES <= UNFUSED_ROOM_BYTES
     )
-    return suits * n * size // tuned.key_bytes_per_byte_saved_unfused
+    # Several of Hopper's narrow tiles take about as long as its wide ones.
+    is_wide = count > tuned.paired_side and hopper.beats_triton(search, stack, chunk)
+    spare = -count % (tuned.paired_side * (1 + is_wide))
+    wasted = spare * n * size // (count * tuned.key_bytes_multiplied_per_byte)
+    return suits * (n * size // tuned.key_bytes_per_byte_saved_unfused + wasted)
 
 
 def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> Plan:
@@ -253,7 +277,7 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
         return scoring + 4 * (n // plan.group) + choosing + 8 * k * plan.group + steps
 
     def saving(plan: Plan) -> int:
-        if plan.is_unfused and n > tuned.max_keys_to_mend_winners:
+        if plan.is_unfused and not mends_winners(stack * chunk.queries, n):
             return saved_unfused - n * tuned.mending_bytes_per_score
         if plan.is_unfused:
             mending = min(n, tuned.mending_bytes_per_query) + k * tuned.mending_bytes_per_winner
@@ -272,12 +296,7 @@ def spec_of_plan(search: Search, chunk: chunks.Chunk, plan: Plan, options: Optio
     span = min(max(stack * down * tiles // tuned.programs, 1), tuned.max_span, tiles)
     span = span if holds_queries else 1
     band = max(tuned.band_bytes // (shape.height * depth * dtype.itemsize), 1)
-    multiple = shape.width if plan.group else 1
-    if plan.on_hopper:
-        multiple = hopper.LINE_SCORES
-    elif not plan.group and count >= tuned.min_keys_to_pad:
-        # Rows of whole vectors. With an address for each score, a wide tile runs out of registers.
-        multiple = _VECTOR_WORDS
+    multiple = plan.row_multiple(count)
     tiling = tiling_of(shape, down, count, dtype, options.precision)
     return Spec(
         dataclasses.replace(tiling, across=-(-tiles // span), band=min(band, down)),

@@ -6,6 +6,7 @@ and reads scores only for a query that has a zero among those. A GPU's arithmeti
 """
 
 import dataclasses
+import math
 
 import jax
 import triton
@@ -18,7 +19,7 @@ from jax_topk._search.groups import select_best
 from jax_topk._search.problem import Options, Search, Selection
 from jax_topk._search.reference import scores_of, with_one_zero_and_one_nan
 from jax_topk._search.triton_tiles import ranked_bits, store_bits
-from jax_topk._search.tuning import tuning
+from jax_topk._search.tuning import mends_winners, tuning
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +30,21 @@ class Spec:
     is_sorted: bool
     height: int
     width: int
+    glanced: int  # Lanes for all of a program's winners, or 0 if they are too many.
 
 
 @triton.jit
 def _count(flags: tl.tensor) -> tl.tensor:
     return tl.sum(flags.to(tl.int32), 1, keep_dims=True)
+
+
+@triton.jit
+def _are_all_in_order(values: tl.tensor, spec: tl.constexpr) -> tl.tensor:
+    """Whether none of this program's winners is a zero or a NaN."""
+    lanes = tl.arange(0, spec.glanced)
+    places = tl.program_id(0).to(tl.int64) * (spec.height * spec.k) + lanes
+    live = (lanes < spec.height * spec.k) & (places < spec.rows * spec.k)
+    return tl.min((tl.abs(tl.load(values + places, live, other=1.0)) > 0).to(tl.int32)) == 1
 
 
 @triton.jit
@@ -48,7 +59,10 @@ def jax_topk_mend_zeros(
     """The right number of zeros have won. They must be the first ones, whatever their signs."""
     rows = tl.program_id(0).to(tl.int64) * spec.height + tl.arange(0, spec.height)[:, None]
     lanes, is_doubtful = tl.arange(0, spec.width)[None, :], rows < spec.rows
-    if spec.is_sorted:
+    if spec.glanced:
+        if _are_all_in_order(values, spec):
+            return
+    elif spec.is_sorted:
         best = tl.load(values + rows * spec.k, is_doubtful)
         last = tl.load(values + rows * spec.k + (spec.k - 1), is_doubtful)
         is_doubtful &= (best != best) | (last <= 0)
@@ -82,7 +96,9 @@ def mended(scores: jax.Array, found: Selection, is_sorted: bool) -> Selection:
     (values, indices), tuned = found, tuning()
     n, k = scores.shape[-1], values.shape[-1]
     width = min(ceil_power_of_two(-(-n // tuned.mending_steps)), tuned.mended_entries)
-    spec = Spec(values.size // k, n, k, is_sorted, tuned.mended_entries // width, width)
+    height = tuned.mended_entries // width
+    glanced = ceil_power_of_two(height * k) if k <= tuned.max_winners_at_a_glance else 0
+    spec = Spec(values.size // k, n, k, is_sorted, height, width, glanced)
     values, indices = runtime.launch(
         jax_topk_mend_zeros,
         [scores, values, indices],
@@ -98,6 +114,6 @@ def mended(scores: jax.Array, found: Selection, is_sorted: bool) -> Selection:
 def search_unfused(search: Search, options: Options) -> Selection:
     """Of one chunk with no heads, windows or bias."""
     scores = over_stack(lambda one: scores_of(one, options.precision), search)
-    if scores.shape[-1] > tuning().max_keys_to_mend_winners:
+    if not mends_winners(math.prod(scores.shape[:-1]), scores.shape[-1]):
         return select_best(with_one_zero_and_one_nan(scores), options)
     return mended(scores, select_best(scores, options), options.is_sorted)

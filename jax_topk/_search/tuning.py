@@ -83,6 +83,8 @@ class Tuning(NamedTuple):
     thin_long_keys: ThinTile = ThinTile(side=64, step_bytes=256, warps=4, stages=4)
     # Rows of this many scores are padded to whole vectors. Shorter ones would slow top_k.
     min_keys_to_pad: int = 9
+    # And from so many, to whole cache lines, which are written sooner.
+    min_keys_for_whole_lines: int = 2048
     # For float32 at the highest precision, which goes in steps of `max_held_bytes`.
     pieces: Tile = Tile(queries=64, keys=128, warps=4, stages=2)
     # Long vectors take the grouped products' tiles. With fewer stages, two of this size fit on a
@@ -114,13 +116,17 @@ class Tuning(NamedTuple):
     min_unfused_side: int = 128
     min_unfused_work: int = 2**32
     min_skewed_unfused_work: int = 2**30  # Triton is slower if a key is not whole cache lines.
-    # One program may have to read a whole row of its scores. Longer rows are mended before top_k.
+    # One program may have to read a whole row of its scores. So that row must be short, or a small
+    # part of the work. Others are mended before top_k.
     max_keys_to_mend_winners: int = 2**16
+    max_keys_per_query_to_mend_winners: int = 1024
     mending_bytes_per_score: int = 18
     # It saves this much, but to mend a query's winners takes as long as moving so many bytes.
     key_bytes_per_byte_saved_unfused: int = 670
     mending_bytes_per_query: int = 128
     mending_bytes_per_winner: int = 4
+    # Its tiles also fit any number of queries. A spare one in ours takes a byte's time for so many.
+    key_bytes_multiplied_per_byte: int = 190
     # With a few on one side, it also takes so many bytes of vectors that are not multiples of 16.
     # XLA tries many tiles for those, and saves the time of reading about this part of them.
     min_unaligned_unfused_bytes: int = 32 << 20
@@ -130,6 +136,8 @@ class Tuning(NamedTuple):
     # A program's tile, and the most steps that it takes through a row, if it can be that wide.
     mended_entries: int = 1024
     mending_steps: int = 16
+    # To read only the ends of so few sorted winners would spare no traffic.
+    max_winners_at_a_glance: int = 8
 
     # Groups pay only if the best ones hold at most this part of the keys.
     min_keys_per_member: int = 4
@@ -175,3 +183,9 @@ _TABLE = {90: Tuning()}  # Measured on an H100 and an H200.
 
 def tuning() -> Tuning:
     return tuning_for(_TABLE)
+
+
+def mends_winners(rows: int, n: int) -> bool:
+    """Of the unfused way."""
+    tuned = tuning()
+    return n <= max(tuned.max_keys_to_mend_winners, rows * tuned.max_keys_per_query_to_mend_winners)

@@ -207,7 +207,8 @@ def test_a_thin_search(shape):
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_sorted", [True, False])
 def test_mending_zeros(is_sorted):
-    test_unfused.check_mending(333, 70, is_sorted)
+    for n, k in (333, 70), (9, 3):
+        test_unfused.check_mending(test_unfused.scores_with_zeros(n), k, is_sorted)
 
 
 @pytest.mark.gpu

@@ -30,6 +30,7 @@ def check(backend, operands, k, precision=None, **options):
 
 # Keys, depth and k: for all the scores, for groups scored again, and for groups of stored scores.
 SHAPES = [(70, 24, 70), (1301, 16, 3), (1024, 8, 2), (700, 72, 9), (1500, 136, 2), (333, 5, 40)]
+SHAPES += [(2051, 8, 300)]  # Its rows of scores are padded to whole lines.
 SHAPES += [(3001, 64, 2)]  # With no windows, this takes the tiles' peaks.
 SHAPES += [(3, 24, 2), (21, 8, 21)]  # A tile narrows for few keys.
 SHAPES += [(1024, 8, 1), (1500, 136, 1), (21, 8, 1)]  # The kernel selects, in spans or in one.

@@ -33,6 +33,9 @@ GPU_NAN = np.array(0x7FFFFFFF, "u4").view("f4")
         (types_of(2817, 768, 912, None), {}, True),
         (types_of(230_000, 1024, 1024, None), {}, True),
         (types_of(*THIN), {"k": 2}, True),
+        (types_of(316, 106_176, 1112, None), {}, True),  # Our tiles would be far from full.
+        (types_of(256, 106_176, 1112, None), {}, False),
+        (types_of(140, 120_000, 1000, None), {}, True),
         (types_of(100_000, 8, 200, None), {"k": 2}, False),  # Multiples of 16 bytes.
         (types_of(1000, 7, 207, None), {"k": 2}, False),
         (types_of(4_000_000, 7, 207, None), {"k": 2}, False),  # A padded copy would not fit.
@@ -82,14 +85,18 @@ def test_it_leaves_a_stack_of_keys_whose_padded_copy_would_not_fit(lower_for):
     assert KERNEL not in [kernel.name for kernel in triton_kernels(program)]
 
 
-def check_mending(n, k, is_sorted):
-    from jax_topk._search.triton_unfused import mended
-
+def scores_with_zeros(n):
     rng = np.random.default_rng(0)
     kinds = np.array([0.0, -0.0, 1e-45, 3, GPU_NAN, -1e-45, -np.inf], "f4")
     chances = rng.dirichlet(np.full(len(kinds), 0.3), 37)
     scores = np.stack([kinds[rng.choice(len(kinds), n, p=own)] for own in chances])[None]
     scores[0, 0], scores[0, 0, -2:] = -1, (-0.0, 0.0)
+    return scores
+
+
+def check_mending(scores, k, is_sorted):
+    from jax_topk._search.triton_unfused import mended
+
     found = oracle.top_k(scores, k, sorted=is_sorted)
     got = jax.jit(functools.partial(mended, is_sorted=is_sorted))(scores, found)
     bits = np.where(np.isnan(scores), 0x7FC00000, scores.view("u4"))
@@ -102,7 +109,16 @@ def check_mending(n, k, is_sorted):
 @pytest.mark.parametrize("is_sorted", [True, False])
 def test_the_first_zeros_win_whatever_their_signs(where, n, k, is_sorted):
     with running_on(*where):
-        check_mending(n, k, is_sorted)
+        check_mending(scores_with_zeros(n), k, is_sorted)
+
+
+@pytest.mark.parametrize("where", [BACKENDS[1], BACKENDS[3]])
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_lone_zero_or_nan_among_many_winners_is_mended(where, is_sorted):
+    scores = np.tile(np.array([2, 1, -1, -2], "f4"), (1, 4100, 1))
+    scores[0, [0, 2047, 4099], 2:], scores[0, 3071, 0] = (-0.0, 0.0), GPU_NAN
+    with running_on(*where):
+        check_mending(scores, 3, is_sorted)
 
 
 def run(function, operands):
@@ -124,6 +140,16 @@ def test_zeros_infinities_and_nans(dtype, is_sorted):
     got = run(lambda own: top_k_dot(k=99, sorted=is_sorted, **own), operands)
     want = search_oracle.top_k_dot(k=99, sorted=is_sorted, **operands)
     jax.tree.map(assert_same_bits, got, want)
+
+
+@pytest.mark.gpu
+def test_winners_are_mended_at_the_end_of_a_long_row():
+    skip_unless_it_multiplies("cuda")
+    operands = make_search(316, 70_000, 1112, dtype=BF16, most=1)
+    operands["queries"][0] = -np.eye(1112)[0]
+    operands["keys"][:, 0] = np.arange(70_000) < 69_990
+    got = run(lambda own: top_k_dot(k=22, **own), operands)
+    jax.tree.map(assert_same_bits, got, search_oracle.top_k_dot(k=22, **operands))
 
 
 @pytest.mark.gpu
