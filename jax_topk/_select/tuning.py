@@ -25,7 +25,7 @@ MIN_GIANT_ROW_OVER_K = 16
 # vocabularies, where a traced top_k is most often small and far quicker on a cluster.
 MIN_GRID_FILTER_ROW = 3 << 17
 # So is a top_k that is known to be up to this.
-MAX_LISTED_SURVIVORS = 2**15
+MAX_LISTED_SURVIVORS = 2**12
 # From this length on, a draw or log_probs with min_p alone is quicker in XLA.
 MIN_GIANT_UNRANKED_ROW = 2**19
 # And from this one, log_probs with no filter.
@@ -62,6 +62,9 @@ MIN_COLUMNS_PER_RANK = 64
 # XLA may give one thread all of so many ranks, if they are not the last axis.
 SERIAL_RANKS = range(33, 129)
 MAX_ENTRIES_FOR_SERIAL_RANKS = 2**23
+# It gives few threads to a small array of up to so many adjacent columns and so many ranks.
+MAX_THIN_COLUMNS = 8
+MAX_THIN_RANKS = 2**14
 # On a CPU, from so many on, it pays to find the rank alone, and then to fetch its value.
 MIN_RANKS_FOR_CPU_ARGMAX = 10
 # The CPU's kernels apply min-p to rows this long. cpu/summarise.h does not to any shorter.

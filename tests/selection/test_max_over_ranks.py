@@ -89,6 +89,17 @@ def test_empty_results(run):
     check(run, np.zeros((3, 0, 2), F32))
 
 
+@pytest.mark.parametrize("outer", [0, 3])
+def test_symbolic_columns_are_exported(outer):
+    x = jax.ShapeDtypeStruct(jax.export.symbolic_shape(f"{outer}, 40, columns"), F32)
+    export = jax.export.export(
+        jax.jit(lambda x: jax_topk.max_over_ranks(x, axis=1)),
+        platforms=["cuda"],
+        disabled_checks=jax_topk.export_checks(),
+    )
+    assert export(x).out_avals[0].shape == x.shape[::2]
+
+
 @pytest.mark.parametrize(
     "dtype", [np.bool_, np.int8, np.uint16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2fnuz]
 )

@@ -1,5 +1,7 @@
 """64-bit types, which the default selects a word at a time."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -44,7 +46,8 @@ def test_ties_in_either_word(implementation, dtype, mode):
 def test_small_arrays(implementation, dtype):
     with jax.enable_x64():
         for n, k in ((16, 3), (200, 100), (900, 850)):
-            implementation.check(rows_of_words(dtype)[:, :n].copy(), k)
+            for mode in ("largest", "smallest"):
+                implementation.check(rows_of_words(dtype)[:, :n].copy(), k, mode=mode)
 
 
 def test_ordering_by_counting():
@@ -52,6 +55,15 @@ def test_ordering_by_counting():
     with jax.enable_x64():
         got = wide.ordered_by_counting(*jax.device_put(oracle.top_k(x, 9)))
     jax.tree.map(oracle.assert_same_bits, got, oracle.top_k(x, 9, sorted=False))
+
+
+@pytest.mark.parametrize("mode", ["smallest", "largest"])
+def test_marking_after_a_sort(mode):
+    x = rows_of_words("f8")[:, :200]
+    select = functools.partial(jax_topk.top_k, k=90, mode="smallest", sorted=False)
+    with jax.enable_x64():
+        got = wide.by_index_after_a_sort(jax.device_put(x), 90, select, mode == "largest")
+    jax.tree.map(oracle.assert_same_bits, got, oracle.top_k(x, 90, mode=mode, sorted=False))
 
 
 @defaults

@@ -87,8 +87,9 @@ void launch(Stream& stream, const MergeProblem& problem, const DeviceLimits& dev
   const int64_t rows = problem.result.rows;
   const int n = problem.result.n, wanted = min(problem.result.k, n);
   const auto grid = [&](int64_t blocks) { return dim3(static_cast<unsigned>(blocks)); };
-  if (n <= tuning.network_max_n) {
-    const bool is_thin = n <= 4 * clamp<int64_t>(tuning.idle_lanes_per_row(rows, device), 2, 32);
+  const int64_t idle_lanes = tuning.idle_lanes_per_row(rows, device);
+  const bool is_thin = n <= 4 * clamp<int64_t>(idle_lanes, 2, 32);
+  if (is_thin || (n <= tuning.network_max_n && idle_lanes < tuning.min_idle_lanes_for_a_block)) {
     const int registers = is_thin ? 4 : 16,
               lanes = power_of_two_within(ceil_div(n, registers), 1, 32);
     return stream.launch(is_thin ? merge_by_network<Bits, 4> : merge_by_network<Bits, 16>,

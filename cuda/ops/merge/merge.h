@@ -10,6 +10,8 @@ namespace jax_topk {
 struct MergeTuning : SelectTuning {
   // A network's cost for each entry grows with n, and a block's sort's does not. At most 512.
   int network_max_n = 256;
+  // But one with many registers is long, and takes microseconds even on an idle chip.
+  int min_idle_lanes_for_a_block = 16;
   // A block takes a third of the grid's work. So with a row for every so many multiprocessors, it
   // sorts whatever it can hold.
   int multiprocessors_per_block_row = 4;

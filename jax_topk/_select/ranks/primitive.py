@@ -82,7 +82,10 @@ def _beats_xla(x: jax.Array, options: Options) -> bool:
     """The kernel gives threads vectors of columns, and splits no column over blocks."""
     ranks, inner = x.shape[options.axis], math.prod(x.shape[options.axis + 1 :])
     are_few = ranks <= tuning.MAX_FEW_RANKS
-    if not isinstance(x.size, int) or (are_few and x.size <= tuning.MAX_ENTRIES_FOR_ANY_COLUMNS):
+    if any(map(jax.export.is_symbolic_dim, x.shape)):
+        return True
+    is_thin = 1 < inner <= tuning.MAX_THIN_COLUMNS and ranks <= tuning.MAX_THIN_RANKS
+    if (are_few or is_thin) and x.size <= tuning.MAX_ENTRIES_FOR_ANY_COLUMNS:
         return True
     if inner > 1 and ranks in tuning.SERIAL_RANKS and x.size <= tuning.MAX_ENTRIES_FOR_SERIAL_RANKS:
         return True

@@ -128,12 +128,16 @@ def top_k_kernel(operands: Operands, options: Options) -> tuple[jax.Array, jax.A
     return values, indices
 
 
-def _by_words(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
-    def select(words: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return _top_k_ffi(
-            words, *operands[1:], k=options.k, largest=False, is_sorted=options.is_sorted, family=0
-        )
+def _select_words(
+    operands: Operands, options: Options, words: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    return _top_k_ffi(
+        words, *operands[1:], k=options.k, largest=False, is_sorted=options.is_sorted, family=0
+    )
 
+
+def _by_words(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
+    select = functools.partial(_select_words, operands, options)
     rows = jnp.broadcast_to(operands.rows, full_type(*jax.tree.leaves(operands)).shape)
     return (wide.best_first if options.is_sorted else wide.by_index)(rows, select, options.largest)
 
@@ -150,6 +154,18 @@ def _words_beat_a_gpu_sort(operands: Operands, options: Options) -> bool:
     return _words_beat_a_sort(operands, options, tuning().wide_min_sorting_work)
 
 
+def _by_marks(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
+    select = functools.partial(_select_words, operands, options)
+    return wide.by_index_after_a_sort(operands.rows, options.k, select, options.largest)
+
+
+def _marks_beat_a_second_sort(operands: Operands, options: Options) -> bool:
+    rows, k = operands.rows, options.k
+    is_dense = operands.starts is None and operands.lengths is None
+    has_many = not options.is_sorted and k < rows.shape[-1] and not wide.are_few(rows, k)
+    return bit_width(rows.dtype) == 64 and is_dense and has_many
+
+
 def _never(*_: Any) -> bool:
     return False
 
@@ -158,6 +174,7 @@ KERNELS = (
     native_kernel(None, top_k_kernel, why_too_wide, _beats_xla),  # Its plan picks the family.
     native_kernel("cpu", top_k_kernel, why_too_wide, platform="cpu"),
     native_kernel(None, _by_words, is_default=_words_beat_a_gpu_sort),
+    native_kernel(None, _by_marks, is_default=_marks_beat_a_second_sort),
     native_kernel(None, _by_words, is_default=_words_beat_a_sort, platform="cpu"),
     native_kernel("bitonic", top_k_kernel, _why_not_bitonic, _never),
     native_kernel("sampled", top_k_kernel, why_too_wide, _never),

@@ -28,7 +28,7 @@ class Tuning(NamedTuple):
     wide_entries_per_winner: int = 6
     wide_min_sorting_work: int = 2**19
     # Of winners in all rows, that XLA compares to put them by index.
-    wide_max_pairs: int = 2**23
+    wide_max_pairs: int = 2**21
 
     # The rest are the CuTe kernel's. A longer share of a row spares merges between lanes, but
     # leaves fewer warps to hide latency.

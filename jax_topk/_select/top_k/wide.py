@@ -15,6 +15,7 @@ from jax_topk._select.keys import to_keys
 from jax_topk._select.top_k.tuning import tuning
 
 _WORST_WORD = np.uint32(2**32 - 1)
+_MIDDLE_WORD = np.uint32(2**31)  # A radix select tells it from 0 and the worst by its first digit.
 Select = Callable[[jax.Array], tuple[jax.Array, jax.Array]]  # The k smallest of uint32 rows.
 
 
@@ -37,6 +38,10 @@ def best_first(rows: jax.Array, select: Select, largest: bool) -> tuple[jax.Arra
     return values_of_keys(keys, indices, rows.dtype, largest), indices
 
 
+def _beside(last: jax.Array, keys: jax.Array, if_equal: jax.typing.ArrayLike) -> jax.Array:
+    return jnp.where(keys == last, if_equal, jnp.where(keys < last, np.uint32(0), _WORST_WORD))
+
+
 def by_index(rows: jax.Array, select: Select, largest: bool) -> tuple[jax.Array, jax.Array]:
     """`select` must give its winners by index too. Nothing is sorted.
 
@@ -47,16 +52,21 @@ def by_index(rows: jax.Array, select: Select, largest: bool) -> tuple[jax.Array,
     def last_winner(words: jax.Array) -> jax.Array:
         return select(words)[0].max(-1, keepdims=True)
 
-    def beside(last: jax.Array, words: jax.Array, if_equal: jax.typing.ArrayLike) -> jax.Array:
-        return jnp.where(
-            words == last, if_equal, jnp.where(words < last, np.uint32(0), _WORST_WORD)
-        )
-
     keys = to_keys(rows, largest)
     high, low = (keys >> 32).astype(jnp.uint32), keys.astype(jnp.uint32)
     last_high = last_winner(high)
-    last_low = last_winner(beside(last_high, high, low))
-    indices = select(beside(last_high, high, beside(last_low, low, np.uint32(1))))[1]
+    last_low = last_winner(_beside(last_high, high, low))
+    indices = select(_beside(last_high, high, _beside(last_low, low, _MIDDLE_WORD)))[1]
+    return take_exactly(rows, indices, largest), indices
+
+
+def by_index_after_a_sort(
+    rows: jax.Array, k: int, select: Select, largest: bool
+) -> tuple[jax.Array, jax.Array]:
+    """As `by_index`, in fewer launches: a sort of the bare keys finds the last winner's."""
+    last = lax.sort(to_keys(rows, largest), is_stable=False)[..., k - 1 : k]
+    keys = to_keys(lax.optimization_barrier(rows), largest)  # Or XLA would copy them for the sort.
+    indices = select(_beside(last, keys, _MIDDLE_WORD))[1]
     return take_exactly(rows, indices, largest), indices
 
 
