@@ -50,6 +50,7 @@ CASES = {
     "sample-256-unfiltered": call("sample", 256, temperature=0.7),
     "sample-few-choices": call("sample", 500_000, 18, temperature=0.7),
     "filter-256-top-p": call("filter_logits", 256, top_p=0.9),
+    "filter-giant-row": call("filter_logits", 1, 2 * 10**6, top_p=0.9),
     "log-probs-1": call("log_probs", 1, num_top=5),
     "log-probs-256": call("log_probs", 256, num_top=5),
     "log-probs-256-top-p": call("log_probs", 256, num_top=5, top_p=0.95),
