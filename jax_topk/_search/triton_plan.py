@@ -150,6 +150,8 @@ def _special_shape(search: Search, stack: int, rows: int, keys: int) -> Shape | 
         tile = tuned.idle_words
     elif keys <= MIN_SIDE and size > tuned.max_held_bytes:
         tile = tuned.thin_long_keys
+        if size <= tuned.max_bytes_for_half_steps:
+            tile = tile._replace(step_bytes=tile.step_bytes // 2)
     else:
         return None
     if max(rows, keys) < tile.side:

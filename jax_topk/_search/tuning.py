@@ -81,6 +81,7 @@ class Tuning(NamedTuple):
     wide_words: ThinTile = ThinTile(side=128, step_bytes=64, warps=4, stages=3)
     # A few long keys. The limit is reading the queries.
     thin_long_keys: ThinTile = ThinTile(side=64, step_bytes=256, warps=4, stages=4)
+    max_bytes_for_half_steps: int = 384  # Its second whole step would be mostly empty.
     # Rows of this many scores are padded to whole vectors. Shorter ones would slow top_k.
     min_keys_to_pad: int = 9
     # And from so many, to whole cache lines, which are written sooner.

@@ -39,6 +39,11 @@ def our_launches(work, folder):
     ]
 
 
+def check_uses_that_sort(function, _, *more):
+    """A dispatch of fewer choices is one launch."""
+    programs.check_uses(function, 65, *more)
+
+
 def products_in_cuda(rows, sizes):
     return programs.products(rows, sizes, "cuda")
 
@@ -56,8 +61,9 @@ def products_in_cuda(rows, sizes):
         (
             programs.uses,
             programs.check_uses,
-            ["top_k_mask", "filter_or_draw", "route", "group_slots", "dispatch_rows"],
+            ["top_k_mask", "filter_or_draw", "route", "dispatch_rows"],
         ),
+        (programs.uses, check_uses_that_sort, ["group_slots", "dispatch_rows"]),
         (programs.chances, programs.check_chances, ["sum_pieces", "renormalise"]),
         (programs.reductions, programs.check_reductions, ["deal_slots", "sum_rows"]),
         (
@@ -72,6 +78,7 @@ def products_in_cuda(rows, sizes):
         "selections",
         "merges",
         "uses",
+        "uses that sort",
         "chances",
         "narrow reductions",
         "reductions",

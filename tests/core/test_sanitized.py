@@ -197,7 +197,7 @@ def test_a_search_of_few_keys():
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    "shape", [(3, 301, 127), (301, 3, 207), (301, 3, 600), (3, 301, 198)], ids=str
+    "shape", [(3, 301, 127), (301, 3, 207), (301, 3, 600), (301, 3, 136), (3, 301, 198)], ids=str
 )
 def test_a_thin_search(shape):
     skip_unless_it_multiplies("triton")
