@@ -130,6 +130,7 @@ CASES = {
     "backward-gpt-oss": backward(8192, 4, 2880),
     "backward-few-rows-used": backward(2048, 8, 48, rows=800_000),
     "backward-narrow": backward(8192, 8, 8, rows=65536),
+    "backward-many-narrow-slots": backward(2**19, 8, 2, rows=2**22),
     "backward-autoencoder": backward(4096, 32, 2048, rows=16384, skew=4),
     "quantize-mxfp8": _quantize(16384, 7168, "MXFP8"),
     "quantize-mxfp4": _quantize(16384, 7168, "MXFP4"),

@@ -5,23 +5,8 @@ from typing import Any
 
 import jax_topk
 from benchmarks import plain
-from benchmarks.case import Case, Run, beside_plain, normal
+from benchmarks.case import Case, Run, normal
 from benchmarks.cases import experts, reductions, sampling, selections
-
-
-def _narrow_gradient(tokens: int, k: int, n: int, rows: int) -> Case:
-    case = reductions.backward(tokens, k, n, rows=rows)
-    return case._replace(label=case.label.replace("its", "`reduce_grouped`'s"))
-
-
-def _wide_by_index(rows: int, n: int, k: int) -> Case:
-    return beside_plain(
-        f"`top_k`, {rows} × {n} float64, k = {k}, `sorted=False`",
-        functools.partial(jax_topk.top_k, k=k, sorted=False),
-        functools.partial(plain.top_k, k=k),
-        lambda: (normal(rows, n, dtype="float64"),),
-        uses_x64=True,
-    )
 
 
 def _one_token(count: int, width: int, hidden: int) -> Case:
@@ -47,10 +32,8 @@ def _search(count: int, n: int, width: int, k: int) -> Case:
 
 
 CASES = {
-    "many-narrow-slots": _narrow_gradient(2**19, 8, 2, 2**22),
     "long-groups": reductions.combine(63, 164_774, 3, rows=9),
     "only-min-p": sampling.call("filter_logits", 500_000, 48, min_p=0.05),
-    "wide-by-index": _wide_by_index(100, 1000, 300),
     "only-temperature": sampling.call("filter_logits", 2, 10**6, temperature=0.7),
     "small-layer": _one_token(48, 4, 96),
 }

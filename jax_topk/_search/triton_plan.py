@@ -118,12 +118,15 @@ def _shape_for_long_vectors(
     return shape._replace(height=max(shape.height, head_lanes(search)))
 
 
+def _is_very_short(search: Search) -> bool:
+    return search.keys.bytes_each() <= tuning().max_bytes_to_stretch
+
+
 def _stretched(height: int, width: int, scores: int, search: Search) -> tuple[int, int]:
     """A thin tile of very short vectors would have too few loads in flight."""
     tuned = tuning()
     is_thin = min(height, width) <= MIN_SIDE < max(height, width)
-    is_short = search.keys.bytes_each() <= tuned.max_bytes_to_stretch
-    if not (is_thin and is_short and scores >= tuned.min_scores_to_stretch):
+    if not (is_thin and _is_very_short(search) and scores >= tuned.min_scores_to_stretch):
         return height, width
     return (tuned.stretched_side, width) if height > width else (height, tuned.stretched_side)
 
@@ -137,7 +140,7 @@ def _special_shape(search: Search, stack: int, rows: int, keys: int) -> Shape | 
     """The usual tiles are slow for a few vectors on one side, and for ones that load in words."""
     tuned, size, itemsize = tuning(), search.keys.bytes_each(), search.product_type().itemsize
     few = min(max(ceil_power_of_two(min(rows, keys)), MIN_SIDE), tuned.wide_words.side)
-    if search.queries.head_weights is not None or size <= tuned.max_bytes_to_stretch:
+    if search.queries.head_weights is not None or _is_very_short(search):
         return None
     is_thin = few <= 2 * MIN_SIDE
     tiles = stack * -(-max(rows, keys) // tuned.wide_words.side) * -(-min(rows, keys) // few)
@@ -254,7 +257,9 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
     has_no_windows = search.queries.begin is None and n == keys.shape[1]  # A chunk gets them.
     if has_no_windows and n >= k * shape.width * tuned.min_keys_per_member:
         plans += [plan._replace(has_peaks=True) for plan in plans[1:]]
-    if k == 1 and not has_heads and (scores >= tuned.min_scores_for_best or n <= shape.width):
+    is_thin = chunk.queries <= tuned.max_queries_to_store and _is_very_short(search)
+    is_large = scores >= tuned.min_scores_for_best and not is_thin
+    if k == 1 and not has_heads and (is_large or n <= shape.width):
         plans.append(Plan(shape, 0, False, finds_best=True))
     if options.implementation is None and hopper.beats_triton(search, stack, chunk):
         whole = Plan(shape._replace(width=hopper.TILE_KEYS), 0, True, on_hopper=True)

@@ -157,6 +157,8 @@ class Tuning(NamedTuple):
     # compares so many scores in the time of moving one byte.
     min_scores_for_best: int = 2**21
     scores_compared_per_byte: int = 2
+    # It compares a whole tile's, so it is slower than storing those of so few very short queries.
+    max_queries_to_store: int = 4
     # Peaks take four more launches, in which this much could have been read.
     peaks_bytes: int = 32 << 20
 

@@ -12,6 +12,7 @@ from tests.support.triton_backends import (
 
 AS_IF_LARGE = tuning.Tuning(
     min_scores_for_best=0,
+    max_queries_to_store=0,
     group_bytes=0,
     group_bytes_per_query=0,
     group_bytes_per_winner=0,
