@@ -277,6 +277,15 @@ def test_a_quantised_result_has_no_gradient(out):
         jax.grad(lambda x: case.run(None, x=x).data.astype(F32).sum())(case.operands["x"])
 
 
+def test_a_cpu_sums_the_splits_once():
+    def step(x):
+        y, pull_back = jax.vjp(functools.partial(reduce_grouped, split_axis=0), x)
+        return y, pull_back(y)
+
+    x = jax.device_put(np.ones((16, 99, 33), F32), jax.devices("cpu")[0])
+    assert jax.jit(step).lower(x).compile().as_text().count(" add(") == 15
+
+
 def test_a_quantised_input_has_no_gradient():
     with pytest.raises(TypeError, match="x is an MXArray"):
         jax.grad(lambda x: reduce_grouped(x).sum())(mx.quantize(jnp.ones((2, 32))))

@@ -230,6 +230,9 @@ def kernels_for(lower_for, architecture, case, dtype, **options):
         ((10**5, 3, 32, None, 2), BF16, ["keys"]),
         ((10**6, 3, 8, None, 2), BF16, ["keys"]),
         ((1, 2**22, 8, None, 49), "f4", ["keys"]),
+        # For k = 1 the kernel selects, but not for a few very short queries.
+        ((3, 10**6, 2, None, 1), BF16, ["keys"]),
+        ((3, 10**6, 64, None, 1), BF16, ["best"]),
         ((4, 84731, 127, None, 32), BF16, ["keys"]),
         ((55924, 6, 2400, None, 2), BF16, ["keys"]),
         ((10**5, 3, 96, 12, 2), BF16, ["heads"]),

@@ -222,6 +222,8 @@ def backward(
     operands: Operands, dy: jax.Array, options: Options, wanted: Gradients, platform: str | None
 ) -> Gradients:
     """`dy` is the gradient of the sum over slots."""
+    if platform == "cpu" and operands.x.shape[0] != 1:
+        dy = lax.optimization_barrier(dy)  # Or XLA may make it again for each split.
     row_gradients = dy = dy.astype(jnp.float32)
     dweights = _pull_back_weights(operands, options, dy, platform) if wanted.weights else None
     if operands.indices is not None:
