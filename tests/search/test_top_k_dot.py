@@ -30,7 +30,6 @@ def check(backend, operands, k, precision=None, **options):
 
 # Keys, depth and k: for all the scores, for groups scored again, and for groups of stored scores.
 SHAPES = [(70, 24, 70), (1301, 16, 3), (1024, 8, 2), (700, 72, 9), (1500, 136, 2), (333, 5, 40)]
-SHAPES += [(2051, 8, 300)]  # Its rows of scores are padded to whole lines.
 SHAPES += [(3001, 64, 2)]  # With no windows, this takes the tiles' peaks.
 SHAPES += [(3, 24, 2), (21, 8, 21)]  # A tile narrows for few keys.
 SHAPES += [(1024, 8, 1), (1500, 136, 1), (21, 8, 1)]  # The kernel selects, in spans or in one.
@@ -203,6 +202,13 @@ def test_any_windows(n, k, starts, lengths, seed):
     jax.tree.map(
         assert_same_bits, top_k_dot(k=k, **operands), search_oracle.top_k_dot(k=k, **operands)
     )
+
+
+@pytest.mark.parametrize("n", [9, 2051], ids=["to vectors", "to lines"])
+def test_the_padding_of_stored_scores_never_wins(search_backend, n):
+    operands = make_search(7, n, 8)
+    operands = {"queries": abs(operands["queries"]) + 1, "keys": -abs(operands["keys"]) - 1}
+    check(search_backend, operands, n // 3)
 
 
 def test_it_misses_nothing_among_near_duplicates(search_backend):
