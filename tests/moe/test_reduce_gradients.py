@@ -277,6 +277,7 @@ def test_a_quantised_result_has_no_gradient(out):
         jax.grad(lambda x: case.run(None, x=x).data.astype(F32).sum())(case.operands["x"])
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="its CPU compiler fuses across barriers")
 def test_a_cpu_sums_the_splits_once():
     def step(x):
         y, pull_back = jax.vjp(functools.partial(reduce_grouped, split_axis=0), x)
