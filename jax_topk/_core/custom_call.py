@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
-from jax_topk._core.primitive import define_primitive, split_count
+from jax_topk._core.primitive import define_primitive, has_fixed_shapes, split_count
 
 TARGETS: list[str] = []
 
@@ -39,7 +39,7 @@ def _partitioning(
     batch_axes: dict[str, Any] = {"num_batch_dims": ir.StringAttr.get(str(batch_rank))}
     extra: dict[str, Any] = {"mhlo.frontend_attributes": ir.DictAttr.get(batch_axes)}
     # The rule holds sizes, so a symbolic shape goes without.
-    if all(isinstance(size, int) for aval in results for size in aval.shape):
+    if has_fixed_shapes(results):
         rule = _sharding_rule(operands, results, batch_rank)
         extra["sdy.sharding_rule"] = ir.Attribute.parse(rule)
     return extra

@@ -73,3 +73,7 @@ def jvp_in(function: Callable[..., Any], primals: Sequence[Any], tangents: dict[
         return function(*(moving.get(i, x) for i, x in enumerate(primals)))
 
     return jax.jvp(of_moving, ({i: primals[i] for i in tangents},), (tangents,))
+
+
+def has_fixed_shapes(arrays: Any) -> bool:
+    return all(isinstance(size, int) for x in jax.tree.leaves(arrays) for size in x.shape)

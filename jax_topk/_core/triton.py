@@ -10,7 +10,7 @@ import jax
 from jax_topk._core import assembler, capability
 from jax_topk._core.bits import ceil_power_of_two
 from jax_topk._core.choice import Kernel
-from jax_topk._core.primitive import Rule
+from jax_topk._core.primitive import Rule, has_fixed_shapes
 from jax_topk._core.triton_call import Launch, triton_call_p, why_unusable
 
 IMPLEMENTATIONS = (None, "xla", "triton")
@@ -42,10 +42,6 @@ def fit_tile(rows: int, columns: int, *, entries: int, warps: int, widths: Seque
 
 def why_missing() -> str | None:
     return why_unusable() or assembler.why_unassemblable()
-
-
-def has_fixed_shapes(operands: Any) -> bool:
-    return all(isinstance(size, int) for x in jax.tree.leaves(operands) for size in x.shape)
 
 
 def triton_kernel(run: Rule, why_unsuitable: Rule = lambda *_: None, **more: Any) -> Kernel:

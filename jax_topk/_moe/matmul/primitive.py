@@ -11,7 +11,7 @@ from jax_topk._core import capability
 from jax_topk._core import triton as runtime
 from jax_topk._core.choice import Kernel, native_kernel
 from jax_topk._core.operation import Operation, Target
-from jax_topk._core.primitive import Rule
+from jax_topk._core.primitive import Rule, has_fixed_shapes
 from jax_topk._core.stacked import over_stack, stack_size, stacked
 from jax_topk._moe.matmul import hopper, reference
 from jax_topk._moe.matmul.activation import activate
@@ -53,8 +53,7 @@ def _beats_xla(factors: Factors, options: Options) -> bool:
 
 def _outer_beats_xla(factors: OuterFactors, _: Options) -> bool:
     """XLA clears the spare rows in a pass over both operands, which loses if the result is thin."""
-    side = jax.core.min_dim(factors.left.shape[2], factors.right.shape[2])
-    is_thin = isinstance(side, int) and side <= tuning().max_thin_float32_side
+    is_thin = min(factors.left.shape[2], factors.right.shape[2]) <= tuning().max_thin_float32_side
     return is_thin or not is_one_float32_matrix(factors)
 
 
@@ -92,7 +91,7 @@ def _is_built_in(options: Options) -> bool:
 
 
 def _lacks_triton(factors: Factors | OuterFactors) -> bool:
-    return bool(runtime.why_missing()) or not runtime.has_fixed_shapes(factors)
+    return bool(runtime.why_missing()) or not has_fixed_shapes(factors)
 
 
 def _prefers_hopper(factors: Factors, options: Options) -> bool:

@@ -13,6 +13,7 @@ from jax_topk._core.choice import native_kernel
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.operation import Operation, Rules, Target
 from jax_topk._core.placement import spec_of, with_spec
+from jax_topk._core.primitive import has_fixed_shapes
 from jax_topk._select import tuning
 from jax_topk._select.keys import NATIVE_TYPES
 from jax_topk._select.ranks.reference import max_over_ranks_reference, stack, take_rank
@@ -82,7 +83,7 @@ def _beats_xla(x: jax.Array, options: Options) -> bool:
     """The kernel gives threads vectors of columns, and splits no column over blocks."""
     ranks, inner = x.shape[options.axis], math.prod(x.shape[options.axis + 1 :])
     are_few = ranks <= tuning.MAX_FEW_RANKS
-    if any(map(jax.export.is_symbolic_dim, x.shape)):
+    if not has_fixed_shapes(x):
         return True
     is_thin = 1 < inner <= tuning.MAX_THIN_COLUMNS and ranks <= tuning.MAX_THIN_RANKS
     if (are_few or is_thin) and x.size <= tuning.MAX_ENTRIES_FOR_ANY_COLUMNS:
