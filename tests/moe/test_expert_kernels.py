@@ -63,23 +63,35 @@ def test_every_product_is_in_a_kernel(lower_for, as_if_large, architecture, case
 
 @needs_compilers
 @pytest.mark.parametrize(
-    ("rows", "columns", "has_triton", "cuda"),
+    ("rows", "groups", "columns", "has_triton", "cuda"),
     [
-        (64, 256, True, 0),
-        (64, 256, False, 1),
-        (2**15, 256, True, 1),
-        (2**15, 128, True, 0),
-        (2**20, 128, True, 0),
+        (64, 2, 256, True, 0),
+        (64, 2, 256, False, 1),
+        (2**14, 2, 256, True, 0),
+        (2**15, 2, 256, True, 1),
+        (512, 512, 256, True, 0),
+        (64, 512, 256, True, 0),
+        (2**15, 2, 128, True, 0),
+        (2**20, 2, 128, True, 0),
     ],
 )
 def test_small_and_narrow_products_go_to_triton(
-    lower_for, monkeypatch, rows, columns, has_triton, cuda
+    lower_for, monkeypatch, rows, groups, columns, has_triton, cuda
 ):
     if not has_triton:
         monkeypatch.setattr(runtime, "why_missing", lambda: "it is not installed")
-    operands = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(rows, 256), (2, 256, columns)])
-    text = lower_for(90, grouped_matmul, *operands, np.ones(2, "i4")).as_text()
+    operands = (
+        jax.ShapeDtypeStruct(shape, BF16) for shape in [(rows, 256), (groups, 256, columns)]
+    )
+    text = lower_for(90, grouped_matmul, *operands, np.ones(groups, "i4")).as_text()
     assert products_in(text) == {"cuda": cuda, "xla": 0}
+
+
+@needs_compilers
+@pytest.mark.parametrize(("depth", "xla"), [(32, 0), (40, 1)])
+def test_the_gradient_of_one_float32_matrix_is_xlas_unless_it_is_thin(lower_for, depth, xla):
+    case = Matmul(sizes=(70,), depth=depth, width=72)
+    assert products_in(lower_for(90, training(case)).as_text()) == {"cuda": 0, "xla": xla}
 
 
 @needs_compilers
