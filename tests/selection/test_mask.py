@@ -51,6 +51,14 @@ def test_many_short_rows(implementation, dtype):
         check(implementation, make_rows(kind, (rows, n), dtype), np.arange(rows) * 119 % (n + 2))
 
 
+@cuda_kernels
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("n", [2, 5, 8])
+def test_rows_that_one_lane_holds(implementation, dtype, n):
+    for kind in ("extremes", "few values", "normal"):
+        check(implementation, make_rows(kind, (150, n), dtype), np.arange(150) % (n + 2))
+
+
 @cuda_everywhere
 def test_rows_that_defeat_a_sample(implementation):
     """Only the start of a row can be told from the rest, or one entry in every vector."""

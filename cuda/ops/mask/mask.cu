@@ -7,6 +7,8 @@
 namespace jax_topk {
 namespace {
 
+constexpr int kFewEntries = 8, kManyEntries = 32;  // That a lane holds.
+
 // A bit for each of this lane's entries that is among the group's `winners` best.
 template <typename Bits, int kEntries>
 JAX_TOPK_DEVICE uint32_t mark_winners(const LaneKeys<Bits, kEntries>& lane, uint32_t winners,
@@ -20,6 +22,22 @@ JAX_TOPK_DEVICE uint32_t mark_winners(const LaneKeys<Bits, kEntries>& lane, uint
     if (count <= winners) limit |= bit, marks = tried, marked = count;
   }
   return marks | lane.first_ties(lane.up_to(limit) & ~marks, winners - marked, group.lanes);
+}
+
+// The same for a row that one lane holds. A search would take a step for each bit that keys share.
+template <int kEntries>
+JAX_TOPK_DEVICE uint32_t mark_by_pairs(const uint32_t (&keys)[kEntries], uint32_t winners) {
+  uint32_t ahead[kEntries] = {}, marks = 0;
+#pragma unroll
+  for (int entry = 0; entry < kEntries; ++entry) {
+#pragma unroll
+    for (int later = entry + 1; later < kEntries; ++later) {
+      const bool loses = keys[later] < keys[entry];
+      ahead[entry] += loses, ahead[later] += !loses;
+    }
+    marks |= uint32_t{ahead[entry] < winners} << entry;
+  }
+  return marks;
 }
 
 template <typename Bits, int kEntries>
@@ -53,8 +71,10 @@ __global__ void __launch_bounds__(kLaneGroupThreads)
   LaneKeys<Bits, kEntries> lane;
   lane.load(input.entries<Bits>(group.row, window), window.length, input.codec, group.member,
             group.lanes);
-  const uint32_t marks =
-      mark_winners(lane, exists ? clamp(problem.k(group.row), 0, window.length) : 0, group);
+  const uint32_t winners = exists ? clamp(problem.k(group.row), 0, window.length) : 0;
+  const uint32_t marks = kEntries == kFewEntries && row_lanes == 1
+                             ? mark_by_pairs(lane.keys, winners)
+                             : mark_winners(lane, winners, group);
   if (exists)
     write_marks<Bits, kEntries>(marks, problem.mask + group.row * input.n, input.n, window, group);
 }
@@ -87,21 +107,22 @@ __global__ void __launch_bounds__(1024) top_k_mask(const __grid_constant__ MaskP
 void launch_short_mask(Stream& stream, const MaskProblem& problem, const DeviceLimits& device) {
   const int n = problem.input.n;
   const MaskTuning tuning = tuning_for(device, kMaskTuning);
-  const bool is_idle = n <= tuning.idle_lanes_per_row(problem.input.rows, device) * 8;
-  const int entries =
-      n <= (is_idle ? tuning.idle_thin_lanes_max_n : tuning.thin_lanes_max_n) ? 8 : 32;
-  const int row_lanes = power_of_two_within(ceil_div(n, entries), 1, 32);
+  const bool is_idle = n <= tuning.idle_lanes_per_row(problem.input.rows, device) * kFewEntries;
+  const bool is_thin = n <= (is_idle ? tuning.idle_thin_lanes_max_n : tuning.thin_lanes_max_n);
+  const int row_lanes =
+      power_of_two_within(ceil_div(n, is_thin ? kFewEntries : kManyEntries), 1, 32);
   with_element_bits(problem.input.element_bytes, [&](auto bits) {
     using Bits = decltype(bits);
-    stream.launch(entries == 8 ? short_top_k_mask<Bits, 8> : short_top_k_mask<Bits, 32>,
-                  lane_group_launch(problem.input.rows, row_lanes), problem, row_lanes);
+    stream.launch(
+        is_thin ? short_top_k_mask<Bits, kFewEntries> : short_top_k_mask<Bits, kManyEntries>,
+        lane_group_launch(problem.input.rows, row_lanes), problem, row_lanes);
   });
 }
 
 }  // namespace
 
 void launch_top_k_mask(Stream& stream, MaskProblem problem, const DeviceLimits& device) {
-  constexpr int kWarpEntries = 32 * 32;
+  constexpr int kWarpEntries = 32 * kManyEntries;
   if (problem.input.n <= kWarpEntries) return launch_short_mask(stream, problem, device);
   const CandidatesPlan plan =
       plan_candidates<MaskStorage>(problem.input, device, tuning_for(device, kMaskTuning));
