@@ -59,9 +59,8 @@ MAX_FEW_RANKS = 16
 MAX_ENTRIES_FOR_ANY_COLUMNS = 2**17
 MIN_ADJACENT_COLUMNS = 512
 MIN_COLUMNS_PER_RANK = 64
-# XLA may give one thread all of so many ranks, if they are not the last axis.
-SERIAL_RANKS = range(33, 129)
-MAX_ENTRIES_FOR_SERIAL_RANKS = 2**23
+# XLA may give all of so many ranks to one thread or a few, if they are not the last axis.
+SERIAL_RANKS = range(33, 4097)
 # It gives few threads to a small array of up to so many adjacent columns and so many ranks.
 MAX_THIN_COLUMNS = 8
 MAX_THIN_RANKS = 2**14

@@ -93,7 +93,7 @@ def test_merges(rows, width):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shape", [(3, 5, 1001), (1, 70, 64), (9, 300, 1)], ids=str)
+@pytest.mark.parametrize("shape", [(3, 5, 1001), (1, 70, 256), (9, 300, 1), (2, 2500, 3)], ids=str)
 def test_ranks(shape):
     run = test_max_over_ranks.through_jax("cuda", "gpu")
     test_max_over_ranks.check(run, make_rows("bits", shape, BF16), axis=1)

@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_topk
+from jax_topk._core.native import LIBRARIES
 from tests.support import emulator, oracle
 from tests.support.implementations import Implementation, on_gpu
 from tests.support.inputs import BF16, F32, NATIVE_TYPES, make_rows
@@ -82,6 +83,24 @@ def test_special_values(run, dtype):
 @pytest.mark.parametrize("shape", [(70001, 3, 1), (9000, 5, 7), (3, 50, 1025), (1, 300, 513)])
 def test_enough_entries_for_several_threads(run, shape):
     check(run, make_rows("few values", shape, BF16), axis=1)
+
+
+@everywhere
+@pytest.mark.parametrize("shape", [(1, 5003, 3), (2, 1100, 131), (1, 700, 1048)], ids=str)
+def test_many_ranks_for_each_thread(run, shape):
+    x = make_rows("few values", shape, BF16)
+    x[:, -1, ::2] = np.inf
+    check(run, x, axis=1)
+
+
+@pytest.mark.skipif(bool(LIBRARIES["cuda"].problem), reason=str(LIBRARIES["cuda"].problem))
+@pytest.mark.parametrize(
+    ("shape", "is_used"),
+    [((1368, 928), True), ((48, 505_467), True), ((13_848, 5), True), ((57_037, 413), False)],
+)
+def test_the_kernel_takes_middling_ranks_of_adjacent_columns(lower_for, shape, is_used):
+    text = lower_for(90, jax_topk.max_over_ranks, jax.ShapeDtypeStruct(shape, F32)).as_text()
+    assert ("custom_call @jax_topk_max_over_ranks" in text) == is_used
 
 
 @in_jax

@@ -9,7 +9,9 @@ namespace jax_topk {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kInFlight = 4;
+// A thread's loads in flight. Only one that takes an entry at a time has registers for many.
+constexpr int kFewLoads = 4, kManyLoads = 16;
+constexpr int kSectorBytes = 32;
 
 template <ElementType kType>
 JAX_TOPK_DEVICE uint32_t as_float32(uint32_t bits) {
@@ -31,7 +33,7 @@ JAX_TOPK_DEVICE Vector<Bits> load_unit(const Bits* first) {
   return Vector<Bits>::of(load_streaming(reinterpret_cast<const uint4*>(first)));
 }
 
-template <ElementType kType, int kLength>
+template <ElementType kType, int kInFlight, int kLength>
 JAX_TOPK_DEVICE void scan_ranks(const RanksProblem& problem, int64_t first, uint32_t slice,
                                 uint32_t slices, Winner (&best)[kLength]) {
   using Bits = BitsOf<kType>;
@@ -103,14 +105,14 @@ JAX_TOPK_DEVICE void write_winners(const RanksProblem& problem, int64_t first,
 }
 
 // A block takes 2^unit_bits units, and its other threads share their ranks out in slices.
-template <ElementType kType, int kLength>
+template <ElementType kType, int kLength, int kInFlight>
 __global__ void __launch_bounds__(kThreads) max_over_ranks(RanksProblem problem, int unit_bits) {
   const uint32_t units = 1u << unit_bits, slice = threadIdx.x >> unit_bits;
   const int64_t first =
       ((int64_t{blockIdx.x} << unit_bits) + (threadIdx.x & (units - 1))) * kLength;
   const bool exists = first < problem.outer * problem.inner;
   Winner best[kLength] = {};
-  if (exists) scan_ranks<kType>(problem, first, slice, kThreads >> unit_bits, best);
+  if (exists) scan_ranks<kType, kInFlight>(problem, first, slice, kThreads >> unit_bits, best);
   merge_slices(best, units);
   if (exists && slice == 0) write_winners<kType>(problem, first, best);
 }
@@ -119,21 +121,27 @@ template <ElementType kType>
 void launch(Stream& stream, const RanksProblem& problem, const DeviceLimits& device) {
   constexpr int kVectorLength = kVectorBytes / bytes_of(kType);
   const RanksTuning tuning = tuning_for(device, kRanksTuning);
+  const int64_t columns = problem.outer * problem.inner, multiprocessors = device.multiprocessors;
   const bool is_tiny =
-      problem.outer * problem.inner * problem.ranks <= tuning.max_entries_one_by_one;
+      columns <= multiprocessors || columns * problem.ranks <= tuning.max_entries_one_by_one;
   const int length = problem.inner % kVectorLength == 0 && !is_tiny ? kVectorLength : 1;
-  const int64_t units = problem.outer * problem.inner / length;
+  const int64_t units = columns / length;
   // Slices pay where units are too few to fill the chip, or too narrow for a warp to read a run.
-  const int64_t wanted =
-      max(int64_t{device.multiprocessors} * tuning.threads_per_multiprocessor / units,
-          32 * length / problem.inner);
+  // Blocks narrower than a sector fetch it once each, which pays only while the chip has room.
+  const int64_t most = max<int64_t>(kThreads * length * bytes_of(kType) / kSectorBytes,
+                                    multiprocessors * kThreads / units);
+  const int64_t wanted = max(min(multiprocessors * tuning.threads_per_multiprocessor / units, most),
+                             32 * length / problem.inner);
   const int64_t slices = floor_power_of_two(
-      clamp<int64_t>(min<int64_t>(wanted, problem.ranks / kInFlight), 1, kThreads));
+      clamp<int64_t>(min<int64_t>(wanted, problem.ranks / kFewLoads), 1, kThreads));
   const int unit_bits = __builtin_ctzll(kThreads / slices);
   const LaunchShape shape{dim3(static_cast<unsigned>(ceil_div(units, int64_t{1} << unit_bits))),
                           kThreads, slices > 1 ? length * int{sizeof(SliceStorage)} : 0};
-  stream.launch(length == 1 ? max_over_ranks<kType, 1> : max_over_ranks<kType, kVectorLength>,
-                shape, problem, unit_bits);
+  const auto by_entries = problem.ranks / slices >= 2 * kFewLoads
+                              ? max_over_ranks<kType, 1, kManyLoads>
+                              : max_over_ranks<kType, 1, kFewLoads>;
+  stream.launch(length == 1 ? by_entries : max_over_ranks<kType, kVectorLength, kFewLoads>, shape,
+                problem, unit_bits);
 }
 
 }  // namespace

@@ -88,7 +88,7 @@ def _beats_xla(x: jax.Array, options: Options) -> bool:
     is_thin = 1 < inner <= tuning.MAX_THIN_COLUMNS and ranks <= tuning.MAX_THIN_RANKS
     if (are_few or is_thin) and x.size <= tuning.MAX_ENTRIES_FOR_ANY_COLUMNS:
         return True
-    if inner > 1 and ranks in tuning.SERIAL_RANKS and x.size <= tuning.MAX_ENTRIES_FOR_SERIAL_RANKS:
+    if inner > 1 and ranks in tuning.SERIAL_RANKS:
         return True
     has_vectors = inner >= tuning.MIN_ADJACENT_COLUMNS and inner * x.itemsize % _VECTOR_BYTES == 0
     return has_vectors and (are_few or x.size >= tuning.MIN_COLUMNS_PER_RANK * ranks**2)
