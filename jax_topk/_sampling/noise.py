@@ -94,6 +94,8 @@ def _uniform(source: NoiseSource, n: int, tokens: jax.Array, skipped_rows: Any =
         low += first
         if n << bit_width(numbers.dtype) > 2**32:  # A narrow type may rule out a high word.
             high = high + _high_word_of_product(rows, n) + (low < first).astype(jnp.uint32)
+    # If LLVM sees that the counters count up, it gives each round a second addition.
+    low ^= lax.optimization_barrier(np.uint32(0))
     bits = _random_bits(source.key_high[..., None], source.key_low[..., None], high, low)
     return lax.bitcast_convert_type(bits >> 9 | np.uint32(0x3F800000), jnp.float32) - 1
 
