@@ -95,6 +95,16 @@ def test_the_gradient_of_one_float32_matrix_is_xlas_unless_it_is_thin(lower_for,
 
 
 @needs_compilers
+@pytest.mark.parametrize(("tokens", "xla"), [(2**10, 0), (2**15, 1)])
+def test_one_float32_experts_second_product_is_xlas_if_it_is_large(lower_for, tokens, xla):
+    shapes = (tokens, 256), (tokens, 1), (1, 256, 384), (1, 192, 256)
+    x, weights, up, down = (jax.ShapeDtypeStruct(shape, "f4") for shape in shapes)
+    layer = functools.partial(expert_mlp, activation=swiglu_interleaved())
+    text = lower_for(90, layer, x, weights.update(dtype="i4"), weights, up, down).as_text()
+    assert products_in(text) == {"cuda": 0, "xla": xla}
+
+
+@needs_compilers
 @pytest.mark.parametrize(("matrices", "cuda"), [(None, 0), ("e2m1", 2)])
 def test_a_small_layer_goes_to_triton_unless_it_decodes(lower_for, matrices, cuda):
     case = Layer("bf16", matrices, width=64, hidden=256, bias="f32", transposed=True)
@@ -321,6 +331,8 @@ FOR_CUBLAS = [
     Matmul("bf16", sizes=(3, -1, 2**31 - 1), spare=9 - 2**31, depth=4096, transposed=True),
     Matmul(sizes=(70,), depth=72, bias="f32"),
     Layer(tokens=5, width=2048, hidden=8, is_pair=True, bias="f32"),
+    Layer(tokens=30, k=2, experts=1, width=72, hidden=24, bias="f32"),
+    Layer(tokens=30, k=1, experts=1, width=16, hidden=72, is_pair=True, bias="f32"),
 ]
 
 

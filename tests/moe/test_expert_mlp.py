@@ -56,6 +56,20 @@ def test_a_tokens_bits_do_not_depend_on_the_batch(expert_backend, matrices):
     assert_same_bits(few, np.asarray(case.run(expert_backend.name))[7:9])
 
 
+def test_a_lone_empty_slot_gives_every_gradient_zero(expert_backend):
+    own = Layer(tokens=1, k=1, experts=2, bias="f32").operands
+    floats = {name: own[name] for name in ("weights", "up", "down", "up_bias", "down_bias")}
+    floats["x"] = np.full_like(own["x"], np.nan)
+    layer = functools.partial(
+        expert_mlp,
+        experts=np.array([[-1]]),
+        activation=swiglu_interleaved(),
+        implementation=expert_backend.name,
+    )
+    y, pull_back = jax.vjp(lambda floats: layer(**floats), floats)
+    assert not any(np.any(x) for x in jax.tree.leaves((y, pull_back(floats["x"]))))
+
+
 def test_leading_axes_are_pooled():
     case = Layer(capacity=30)
     folded = {name: case.operands[name].reshape(2, 3, 4, -1) for name in PER_TOKEN}

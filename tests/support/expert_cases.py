@@ -180,9 +180,9 @@ class Layer(Case):
     @functools.cached_property
     def _made(self):
         rng = np.random.default_rng(self.seed)
-        # Some are popular, one is never chosen, and some tokens name one twice.
+        # Some are popular, one of several is never chosen, and some tokens name one twice.
         experts = (rng.random((self.tokens, self.k)) ** 2 * (self.experts - 1)).astype(np.int32)
-        experts[experts >= self.experts // 2] += 1
+        experts[experts >= self.experts // 2] += self.experts > 1
         wild = [-1, self.experts, -(2**31), 2**31 - 1]
         experts.flat[5::7] = np.resize(wild, len(experts.flat[5::7]))
         kept = experts

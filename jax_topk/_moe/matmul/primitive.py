@@ -22,6 +22,7 @@ from jax_topk._moe.matmul.tuning import (
     is_one_float32_matrix,
     is_small,
     outer_splits,
+    suits_cublas,
     tuning,
 )
 from jax_topk._moe.reduce.fused import is_swiglu, why_no_kernel
@@ -44,11 +45,7 @@ def why_no_tensor_cores(_: Any, options: Any) -> str | None:
 
 
 def _beats_xla(factors: Factors, options: Options) -> bool:
-    """XLA clears the spare rows in a pass over the result, which loses if that is wide."""
-    narrowing = factors.rows[0].shape[-1] - options.columns(factors.weights[0])
-    is_deep = isinstance(narrowing, int) and narrowing >= 0
-    is_turned = is_deep and not options.transposed and is_one_float32_matrix(factors)
-    return not (is_turned or has_few_long_sums(factors, options))
+    return not (suits_cublas(factors, options) or has_few_long_sums(factors, options))
 
 
 def _outer_beats_xla(factors: OuterFactors, _: Options) -> bool:

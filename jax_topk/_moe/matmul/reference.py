@@ -68,6 +68,8 @@ def _finish(
         sums = [part.astype(options.sums_type) for part in sums]
     result = activate(options.activation, sums).astype(options.out_type)
     product = Product(result, tuple(sums) if options.keeps_sums else ())
+    if is_in_order and not options.clears_spare_rows:
+        return product
     return jax.tree.map(lambda part: jnp.where(places[:, None] < 0, 0, part), product)
 
 
@@ -152,6 +154,8 @@ def dense_product(factors: Factors, options: Options) -> Product:
     def multiply(left: jax.Array, weights: Weights) -> jax.Array:
         lefts, rights = lax.broadcast(left, (count,)), _values(weights, left.dtype)
         sums = lax.dot_general(lefts, rights, axes, options.precision, jnp.float32)
+        if count == 1:  # XLA would copy them.
+            return sums[0]
         return jnp.take_along_axis(sums, groups[None, :, None], 0, mode="clip")[0]
 
     used = jnp.where(places < bounds[-1], places, -1)

@@ -102,6 +102,19 @@ def is_one_float32_matrix(factors: Factors | OuterFactors) -> bool:
     return factors.sizes.shape[1] == 1 and factors.product_type() == "float32"
 
 
+def suits_cublas(factors: Factors, options: Options) -> bool:
+    """XLA may clear the spare rows in a pass of its own, which loses if the result is wide."""
+    depth, columns = factors.rows[0].shape[-1], options.columns(factors.weights[0])
+    multiplications = factors.row_count() * depth * columns
+    is_deep = isinstance(depth - columns, int) and depth >= columns
+    is_large = (
+        isinstance(multiplications, int) and multiplications > tuning().max_unturned_multiplications
+    )
+    takes_no_pass = not (options.activation or options.clears_spare_rows)
+    is_quicker = (is_deep and not options.transposed) or (is_large and takes_no_pass)
+    return is_quicker and is_one_float32_matrix(factors)
+
+
 def outer_splits(factors: OuterFactors) -> int:
     """Into how many parts the Triton kernel cuts each group's sum."""
     (_, rows, height), width, tuned = factors.left.shape, factors.right.shape[2], tuning()
