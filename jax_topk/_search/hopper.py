@@ -39,6 +39,12 @@ def can_score(search: Search, options: Options) -> bool:
     )
 
 
+def has_long_skewed_keys(search: Search) -> bool:
+    """Vectors that start in the middle of a sector are slow to load, and most so in Triton."""
+    size = search.keys.bytes_each()
+    return size % _SECTOR_BYTES != 0 and size >= tuning().min_skewed_hopper_bytes
+
+
 def beats_triton(search: Search, stack: int, chunk: Chunk) -> bool:
     """It multiplies better, but starts later, and has only large tiles."""
     size, tuned = search.keys.bytes_each(), tuning()
@@ -46,13 +52,12 @@ def beats_triton(search: Search, stack: int, chunk: Chunk) -> bool:
     use = stack * chunk.queries * chunk.keys / (tiles * _TILE_QUERIES * TILE_KEYS)
     work = tiles * (size + tuned.tile_end_bytes)
     is_large = tiles > tuned.multiprocessors and work >= tuned.min_hopper_work
-    # Triton is slow to load vectors that start in the middle of a sector.
-    is_skewed = size % _SECTOR_BYTES != 0 and tiles * use >= tuned.min_skewed_hopper_tiles
+    is_skewed = has_long_skewed_keys(search) and tiles * use >= tuned.min_skewed_hopper_tiles
     return (
         size % _VECTOR_BYTES == 0
         and size >= tuned.min_hopper_bytes
         and use >= tuned.min_hopper_use
-        and (is_large or (is_skewed and size >= tuned.min_skewed_hopper_bytes))
+        and (is_large or is_skewed)
     )
 
 

@@ -222,10 +222,15 @@ def _bytes_saved_unfused(search: Search, stack: int, chunk: chunks.Chunk) -> int
         saved = max(counts) * size // count // tuned.unaligned_bytes_per_byte_saved
         return saved if _is_thin_enough_for_xla(search, stack) else 0
     least = tuned.min_skewed_unfused_work if size % _LINE_BYTES else tuned.min_unfused_work
+    side = (
+        tuned.min_skewed_unfused_side
+        if hopper.has_long_skewed_keys(search)
+        else tuned.min_unfused_side
+    )
     suits = (
         n % _MIN_COLUMNS == 0
         and size >= tuned.min_hopper_bytes
-        and min(counts) >= tuned.min_unfused_side
+        and min(counts) >= side
         and mends_winners(stack * count, n)
         and scores * size >= least
         and scores * _WORD_BYTES <= UNFUSED_ROOM_BYTES
@@ -291,7 +296,15 @@ def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Option
             return saved_unfused - mending
         return plan.on_hopper * n * search.keys.bytes_each() // tuned.key_bytes_per_byte_saved
 
-    return min(plans, key=lambda plan: traffic(plan) - saving(plan))
+    def loss_to_skew(plan: Plan) -> int:
+        if plan.is_unfused or not hopper.has_long_skewed_keys(search):
+            return 0
+        in_triton = n * search.keys.bytes_each() // tuned.skewed_key_bytes_per_byte_lost
+        return (
+            tuned.bytes_lost_to_skew // (stack * chunk.queries) + (not plan.on_hopper) * in_triton
+        )
+
+    return min(plans, key=lambda plan: traffic(plan) - saving(plan) + loss_to_skew(plan))
 
 
 def spec_of_plan(search: Search, chunk: chunks.Chunk, plan: Plan, options: Options) -> Spec:

@@ -28,9 +28,10 @@ class Spec:
     n: int
     k: int
     is_sorted: bool
+    reads_ends: bool  # Of each query's winners, before the rest.
     height: int
     width: int
-    glanced: int  # Lanes for all of a program's winners, or 0 if they are too many.
+    glanced: int  # Winners in a step of the first look at them.
 
 
 @triton.jit
@@ -41,10 +42,13 @@ def _count(flags: tl.tensor) -> tl.tensor:
 @triton.jit
 def _are_all_in_order(values: tl.tensor, spec: tl.constexpr) -> tl.tensor:
     """Whether none of this program's winners is a zero or a NaN."""
-    lanes = tl.arange(0, spec.glanced)
-    places = tl.program_id(0).to(tl.int64) * (spec.height * spec.k) + lanes
-    live = (lanes < spec.height * spec.k) & (places < spec.rows * spec.k)
-    return tl.min((tl.abs(tl.load(values + places, live, other=1.0)) > 0).to(tl.int32)) == 1
+    start = tl.program_id(0).to(tl.int64) * (spec.height * spec.k)
+    count = tl.minimum(spec.rows * spec.k - start, spec.height * spec.k).to(tl.int32)
+    lanes, is_plain = tl.arange(0, spec.glanced), tl.full((spec.glanced,), True, tl.int1)
+    for first in range(0, spec.height * spec.k, spec.glanced):
+        winners = tl.load(values + start + first + lanes, first + lanes < count, other=1.0)
+        is_plain &= tl.abs(winners) > 0
+    return tl.min(is_plain.to(tl.int32)) == 1
 
 
 @triton.jit
@@ -59,15 +63,14 @@ def jax_topk_mend_zeros(
     """The right number of zeros have won. They must be the first ones, whatever their signs."""
     rows = tl.program_id(0).to(tl.int64) * spec.height + tl.arange(0, spec.height)[:, None]
     lanes, is_doubtful = tl.arange(0, spec.width)[None, :], rows < spec.rows
-    if spec.glanced:
-        if _are_all_in_order(values, spec):
-            return
-    elif spec.is_sorted:
+    if spec.reads_ends:
         best = tl.load(values + rows * spec.k, is_doubtful)
         last = tl.load(values + rows * spec.k + (spec.k - 1), is_doubtful)
         is_doubtful &= (best != best) | (last <= 0)
         if tl.max(is_doubtful.to(tl.int32)) == 0:
             return
+    if _are_all_in_order(values, spec):
+        return
     ahead, zeros = tl.zeros(rows.shape, tl.int32), tl.zeros(rows.shape, tl.int32)
     for first in range(0, spec.k, spec.width):
         places, live = rows * spec.k + first + lanes, is_doubtful & (first + lanes < spec.k)
@@ -97,8 +100,9 @@ def mended(scores: jax.Array, found: Selection, is_sorted: bool) -> Selection:
     n, k = scores.shape[-1], values.shape[-1]
     width = min(ceil_power_of_two(-(-n // tuned.mending_steps)), tuned.mended_entries)
     height = tuned.mended_entries // width
-    glanced = ceil_power_of_two(height * k) if k <= tuned.max_winners_at_a_glance else 0
-    spec = Spec(values.size // k, n, k, is_sorted, height, width, glanced)
+    glanced = min(ceil_power_of_two(height * k), tuned.glanced_winners)
+    reads_ends = is_sorted and k > tuned.max_winners_at_a_glance
+    spec = Spec(values.size // k, n, k, is_sorted, reads_ends, height, width, glanced)
     values, indices = runtime.launch(
         jax_topk_mend_zeros,
         [scores, values, indices],

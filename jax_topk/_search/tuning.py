@@ -112,9 +112,13 @@ class Tuning(NamedTuple):
     min_skewed_hopper_bytes: int = 1024
     # For each score, it saves the time of moving one byte for every so many of a key's.
     key_bytes_per_byte_saved: int = 1000
+    # On those skewed keys both lose so much to XLA's product, and Triton a byte more for so many.
+    bytes_lost_to_skew: int = 8 << 20
+    skewed_key_bytes_per_byte_lost: int = 670
 
     # XLA's product takes such vectors too, with so many on each side, and so many bytes multiplied.
     min_unfused_side: int = 128
+    min_skewed_unfused_side: int = 65
     min_unfused_work: int = 2**32
     min_skewed_unfused_work: int = 2**30  # Triton is slower if a key is not whole cache lines.
     # One program may have to read a whole row of its scores. So that row must be short, or a small
@@ -139,6 +143,7 @@ class Tuning(NamedTuple):
     mending_steps: int = 16
     # To read only the ends of so few sorted winners would spare no traffic.
     max_winners_at_a_glance: int = 8
+    glanced_winners: int = 4096  # Whose loads are in flight together.
 
     # Groups pay only if the best ones hold at most this part of the keys.
     min_keys_per_member: int = 4

@@ -36,6 +36,10 @@ GPU_NAN = np.array(0x7FFFFFFF, "u4").view("f4")
         (types_of(316, 106_176, 1112, None), {}, True),  # Our tiles would be far from full.
         (types_of(256, 106_176, 1112, None), {}, False),
         (types_of(140, 120_000, 1000, None), {}, True),
+        (types_of(10_922, 384, 1944, None), {"k": 256}, True),  # An odd multiple of 16 bytes.
+        (types_of(2048, 3072, 2088, None), {"k": 1}, True),
+        (types_of(126, 7816, 1080, None), {"k": 1000}, True),
+        (types_of(126, 7816, 1088, None), {"k": 1000}, False),
         (types_of(100_000, 8, 200, None), {"k": 2}, False),  # Multiples of 16 bytes.
         (types_of(1000, 7, 207, None), {"k": 2}, False),
         (types_of(4_000_000, 7, 207, None), {"k": 2}, False),  # A padded copy would not fit.
@@ -119,6 +123,15 @@ def test_a_lone_zero_or_nan_among_many_winners_is_mended(where, is_sorted):
     scores[0, [0, 2047, 4099], 2:], scores[0, 3071, 0] = (-0.0, 0.0), GPU_NAN
     with running_on(*where):
         check_mending(scores, 3, is_sorted)
+
+
+@pytest.mark.parametrize("where", [BACKENDS[1], BACKENDS[3]])
+@pytest.mark.parametrize("is_sorted", [True, False])
+def test_a_zero_among_a_programs_last_winners_is_mended(where, is_sorted):
+    scores = np.tile(np.arange(1, 17, dtype="f4"), (1, 1024, 1))
+    scores[0, -1, :8] = -0.0, -0.0, 0, 0, -1, -1, -1, -1
+    with running_on(*where):
+        check_mending(scores, 10, is_sorted)
 
 
 def run(function, operands):
