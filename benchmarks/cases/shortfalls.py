@@ -32,10 +32,9 @@ def _search(count: int, n: int, width: int, k: int) -> Case:
 
 
 CASES = {
-    "long-groups": reductions.combine(63, 164_774, 3, rows=9),
     "only-min-p": sampling.call("filter_logits", 500_000, 48, min_p=0.05),
     "only-temperature": sampling.call("filter_logits", 2, 10**6, temperature=0.7),
-    "small-layer": _one_token(48, 4, 96),
+    "small-layer": _one_token(2, 1024, 512),
 }
 
 CPU_CASES = {
