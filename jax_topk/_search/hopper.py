@@ -50,13 +50,14 @@ def beats_triton(search: Search, stack: int, chunk: Chunk) -> bool:
     size, tuned = search.keys.bytes_each(), tuning()
     tiles = stack * -(-chunk.queries // _TILE_QUERIES) * -(-chunk.keys // TILE_KEYS)
     use = stack * chunk.queries * chunk.keys / (tiles * _TILE_QUERIES * TILE_KEYS)
+    is_past_a_tile = chunk.queries > _TILE_QUERIES and chunk.keys > TILE_KEYS
     work = tiles * (size + tuned.tile_end_bytes)
     is_large = tiles > tuned.multiprocessors and work >= tuned.min_hopper_work
     is_skewed = has_long_skewed_keys(search) and tiles * use >= tuned.min_skewed_hopper_tiles
     return (
         size % _VECTOR_BYTES == 0
         and size >= tuned.min_hopper_bytes
-        and use >= tuned.min_hopper_use
+        and use >= (tuned.min_hopper_use_past_a_tile if is_past_a_tile else tuned.min_hopper_use)
         and (is_large or is_skewed)
     )
 

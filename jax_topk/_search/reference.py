@@ -47,6 +47,21 @@ def scores_of(search: Search, precision: Any, counts: Any = True) -> jax.Array:
     return scores_from(products, head_weights, bias, counts)
 
 
+def _scores_on_a_gpu(search: Search, precision: Any) -> jax.Array:
+    """XLA would make a lone short query's sums in a reduction, and then mend them in a pass."""
+    (queries, head_weights, *_), (keys, bias) = search
+    is_short = queries.shape in [(1, 1, 1 + i) for i in range(tuning().max_lone_depth_for_xla)]
+    if not (is_short and isinstance(precision, lax.Precision)):
+        return scores_of(search, precision)
+    columns = zip(
+        *(jnp.unstack(x.astype(jnp.float32), axis=-1) for x in (queries, keys)), strict=True
+    )
+    products = functools.reduce(
+        jnp.add, (query[..., None] * key[None, None] for query, key in columns)
+    )
+    return scores_from(products, head_weights, bias)
+
+
 def with_one_zero_and_one_nan(scores: jax.Array) -> jax.Array:
     bits = jnp.where(scores == 0, np.uint32(0), to_bits(scores))
     return from_bits(jnp.where(jnp.isnan(scores), _NAN_BITS, bits), jnp.float32)
@@ -102,7 +117,8 @@ def _select_chunk(
     search = chunks.with_own_keys(search, chunk)
     if target.platform == "cpu":
         return over_stack(lambda one: _select_on_a_cpu(one, options), search)
-    scores = over_stack(lambda one: scores_of(one, options.precision), search)
+    score = _scores_on_a_gpu if target.platform == "cuda" else scores_of
+    scores = over_stack(lambda one: score(one, options.precision), search)
     if size := _group_size(search, scores.shape[0], chunk, options.k, target):
         return _select_by_groups(scores, search.queries, size, options)
     return select_best(with_one_zero_and_one_nan(scores), options, **window_of(search.queries))

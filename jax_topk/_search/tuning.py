@@ -104,6 +104,7 @@ class Tuning(NamedTuple):
     # Hopper's CUDA kernel takes vectors this long, if this part of its tiles is in use,
     min_hopper_bytes: int = 272
     min_hopper_use: float = 0.6
+    min_hopper_use_past_a_tile: float = 0.5  # On both sides, where Triton would read more again.
     # and if it has this much work: for each tile, a key's bytes and so many for the epilogue.
     min_hopper_work: int = 720_000
     tile_end_bytes: int = 1024

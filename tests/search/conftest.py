@@ -24,6 +24,7 @@ AS_IF_LARGE = tuning.Tuning(
     programs=2,
     min_hopper_bytes=0,
     min_hopper_use=0,
+    min_hopper_use_past_a_tile=0,
     min_hopper_work=0,
     multiprocessors=0,
     max_lone_keys_for_xla=0,

@@ -37,6 +37,8 @@ WAYS = [(0, True), (8, True), (16, False), (32, True)]
         (90, types_of(4096, 32768, 1001, None), {}, True),  # Once it is padded.
         (90, types_of(1500, 1001, 1000, None), {}, True),
         (90, types_of(1500, 1000, 1008, None), {}, False),
+        (90, types_of(137, 91_550, 384, None), {}, True),
+        (90, types_of(70, 200_001, 512, None), {}, False),
         (89, types_of(*BUSY), {}, False),
         (90, types_of(*BUSY), {"implementation": "triton"}, False),
         (90, types_of(*BUSY), {"lengths": 100}, False),

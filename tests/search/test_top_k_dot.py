@@ -44,6 +44,14 @@ def test_exact_sums_give_the_same_bits(search_backend, n, depth, k, windows, is_
     check(search_backend, operands, k, sorted=is_sorted, **windows)
 
 
+@pytest.mark.parametrize(("depth", "dtype"), [(1, "f4"), (3, "f2"), (4, BF16)], ids=str)
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_lone_query_of_a_few_entries(search_backend, depth, dtype, has_bias):
+    operands = make_search(1, 333, depth, has_bias=has_bias, dtype=dtype, most=1)
+    operands["queries"][:], operands["keys"][7], operands["keys"][9, 0] = -1, 0, -np.nan
+    check(search_backend, operands, 333)
+
+
 @pytest.mark.sweep
 @pytest.mark.parametrize(("heads", "depth"), [(3, 16), (1, 8), (64, 32), (20, 72), (128, 16)])
 @pytest.mark.parametrize("windows", [{}, WINDOWS], ids=["whole", "windows"])
