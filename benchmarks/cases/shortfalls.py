@@ -34,7 +34,7 @@ def _search(count: int, n: int, width: int, k: int) -> Case:
 CASES = {
     "only-min-p": sampling.call("filter_logits", 500_000, 48, min_p=0.05),
     "only-temperature": sampling.call("filter_logits", 2, 10**6, temperature=0.7),
-    "small-layer": _one_token(2, 1024, 512),
+    "small-layer": _one_token(48, 4, 96),
 }
 
 CPU_CASES = {

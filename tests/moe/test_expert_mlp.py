@@ -152,6 +152,28 @@ def test_forward_mode_and_second_derivatives():
     assert_close(jax.vjp(gradient, x)[1](x)[0], differences, 1e-3)
 
 
+@pytest.mark.parametrize(
+    ("experts", "count", "unread"),
+    [([[0, 1], [1, -1], [0, 1]], 2, ("weights", (1, 1))), ([[-1], [-1]], 1, ("down", 0))],
+    ids=["an empty slot's weight", "an unused expert"],
+)
+def test_what_is_not_read_stays_out_of_second_derivatives(experts, count, unread):
+    rng, experts = np.random.default_rng(0), np.array(experts)
+    shapes = {"x": (len(experts), 4), "weights": experts.shape, "up": (count, 4, 6)}
+    shapes["down"] = count, 3, 4
+    floats = {name: rng.normal(size=shape).astype("f4") for name, shape in shapes.items()}
+    floats[unread[0]][unread[1]] = np.nan
+
+    def gradient_of_squares(function):
+        return jax.grad(lambda own: sum((x**2).sum() for x in jax.tree.leaves(function(own))))
+
+    def layer(own):
+        return expert_mlp(experts=experts, activation=swiglu_interleaved(), **own)
+
+    twice = jax.jit(gradient_of_squares(gradient_of_squares(layer)))(floats)
+    assert all(np.isfinite(x).all() for x in twice.values())
+
+
 def test_what_is_kept_between_the_passes():
     case = Layer(tokens=64, k=4, width=256, hidden=8, bias="f32")
     wrt = {name: case.operands[name] for name in case.exact[1]}

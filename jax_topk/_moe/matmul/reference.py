@@ -68,8 +68,6 @@ def _finish(
         sums = [part.astype(options.sums_type) for part in sums]
     result = activate(options.activation, sums).astype(options.out_type)
     product = Product(result, tuple(sums) if options.keeps_sums else ())
-    if is_in_order and not options.clears_spare_rows:
-        return product
     return jax.tree.map(lambda part: jnp.where(places[:, None] < 0, 0, part), product)
 
 
@@ -158,8 +156,9 @@ def dense_product(factors: Factors, options: Options) -> Product:
             return sums[0]
         return jnp.take_along_axis(sums, groups[None, :, None], 0, mode="clip")[0]
 
-    used = jnp.where(places < bounds[-1], places, -1)
-    return _finish(factors, options, used, groups, multiply, is_in_order=True)
+    if options.clears_spare_rows:
+        places = jnp.where(places < bounds[-1], places, -1)
+    return _finish(factors, options, places, groups, multiply, is_in_order=True)
 
 
 def ragged_product(factors: Factors, options: Options) -> Product:

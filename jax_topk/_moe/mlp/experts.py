@@ -74,8 +74,6 @@ def backward(
 
     # These copies live for a product or two, which run faster for not gathering.
     def rows_of(per_token: jax.Array) -> jax.Array:
-        if per_token.shape[0] == sources.size == 1:
-            return per_token
         return copy_rows(per_token, sources, slots.shape[1], implementation)
 
     dy_rows = rows_of(dy)

@@ -28,7 +28,7 @@ def round_to(values: jax.Array, dtype: Any) -> jax.Array:
 
 
 def _take_rows(x: Any, rows: jax.Array) -> Any:
-    """An index outside the rows gives some row or other."""
+    """An index past the last row gives some row or other."""
     padding = [(0, 0), (0, 1), (0, 0)]
     x = x if x.shape[1] != 0 else jax.tree.map(lambda part: jnp.pad(part, padding), x)
     if isinstance(x, MXArray):  # On a GPU, XLA gathers wrongly from a constant MXFP4 stack.
@@ -60,7 +60,8 @@ def _read_slots(
     operands: Operands, options: Options, indices: jax.Array, weights: jax.Array | None
 ) -> tuple[jax.Array, Any, jax.Array]:
     """The activated rows that `indices` name, their weights, and whether each slot is filled."""
-    total = sum_splits(_take_rows(operands.x, indices))
+    m = operands.x.shape[1]
+    total = sum_splits(_take_rows(operands.x, filled_or_last(indices, m)))
     activated = activate(total.reshape(indices.size, total.shape[-1]), operands.scale, options)
     activated = activated.reshape(*indices.shape, activated.shape[-1])
     # XLA would write out a mask that does not seem to depend on the column, in a pass of its own.
@@ -69,7 +70,7 @@ def _read_slots(
     return (
         activated,
         1.0 if weights is None else weights.astype(jnp.float32)[..., None],
-        rows.astype(jnp.uint32) < jnp.uint32(operands.x.shape[1]),
+        rows.astype(jnp.uint32) < jnp.uint32(m),
     )
 
 
