@@ -60,7 +60,8 @@ def _beats_xla(search: Search, options: Options) -> bool:
     is_lone = math.prod(search.queries.vectors.shape[1:3]) == 1
     is_slight = is_lone and search.keys.bytes_each() <= tuning().max_lone_bytes_without_pieces
     n, depth = search.keys.vectors.shape[1:]
-    is_tiny = depth <= tuning().max_lone_depth_for_xla and n <= tuning().max_lone_keys_for_xla
+    may_skip = search.queries.begin is not None and n > tuning().max_windowed_keys_for_xla
+    is_tiny = depth <= tuning().max_lone_depth_for_xla and not may_skip
     return (
         depth > 1
         and not (is_lone and is_tiny)

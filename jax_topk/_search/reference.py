@@ -47,19 +47,19 @@ def scores_of(search: Search, precision: Any, counts: Any = True) -> jax.Array:
     return scores_from(products, head_weights, bias, counts)
 
 
-def _scores_on_a_gpu(search: Search, precision: Any) -> jax.Array:
-    """XLA would make a lone short query's sums in a reduction, and then mend them in a pass."""
+def _goes_by_terms(search: Search, options: Options, target: Target) -> bool:
+    """XLA would make a lone short query's sums in a product, and then mend them in a pass."""
+    shapes = [(1, 1, 1 + i) for i in range(tuning().max_lone_depth_for_xla)]
+    is_plain = target.platform == "cuda" and isinstance(options.precision, lax.Precision)
+    return is_plain and search.queries.vectors.shape[1:] in shapes
+
+
+def _scores_by_terms(search: Search) -> jax.Array:
+    """Of unstacked operands. It fuses with what follows, and copies no key."""
     (queries, head_weights, *_), (keys, bias) = search
-    is_short = queries.shape in [(1, 1, 1 + i) for i in range(tuning().max_lone_depth_for_xla)]
-    if not (is_short and isinstance(precision, lax.Precision)):
-        return scores_of(search, precision)
-    columns = zip(
-        *(jnp.unstack(x.astype(jnp.float32), axis=-1) for x in (queries, keys)), strict=True
-    )
-    products = functools.reduce(
-        jnp.add, (query[..., None] * key[None, None] for query, key in columns)
-    )
-    return scores_from(products, head_weights, bias)
+    columns = (jnp.unstack(x.astype(jnp.float32), axis=-1) for x in (queries, keys))
+    terms = (query[..., None] * key[None, None] for query, key in zip(*columns, strict=True))
+    return scores_from(functools.reduce(jnp.add, terms), head_weights, bias)
 
 
 def with_one_zero_and_one_nan(scores: jax.Array) -> jax.Array:
@@ -117,8 +117,10 @@ def _select_chunk(
     search = chunks.with_own_keys(search, chunk)
     if target.platform == "cpu":
         return over_stack(lambda one: _select_on_a_cpu(one, options), search)
-    score = _scores_on_a_gpu if target.platform == "cuda" else scores_of
-    scores = over_stack(lambda one: score(one, options.precision), search)
+    if _goes_by_terms(search, options, target):
+        scores = with_one_zero_and_one_nan(over_stack(_scores_by_terms, search))
+        return select_best(scores, options, **window_of(search.queries))
+    scores = over_stack(lambda one: scores_of(one, options.precision), search)
     if size := _group_size(search, scores.shape[0], chunk, options.k, target):
         return _select_by_groups(scores, search.queries, size, options)
     return select_best(with_one_zero_and_one_nan(scores), options, **window_of(search.queries))
@@ -129,6 +131,8 @@ def _is_read_in_place(search: Search, options: Options, target: Target) -> bool:
     is_cpu = target.platform == "cpu"
     if is_cpu and search.queries.begin is not None:
         return False  # In chunks, it skips the keys that no window reaches.
+    if _goes_by_terms(search, options, target):
+        return True
     is_plain = isinstance(options.precision, lax.Precision) and target.platform is not None
     is_usually_native = is_cpu and search.product_type() == jnp.bfloat16
     return is_plain and (search.keys.vectors.dtype == jnp.float32 or is_usually_native)
@@ -139,7 +143,8 @@ def _scratch_bytes(
 ) -> int:
     queries, keys = search.queries.vectors, search.keys.vectors
     (heads, depth), ranked = queries.shape[2:], chunk.keys
-    if group := _group_size(search, stack, chunk, options.k, target):
+    by_terms = _goes_by_terms(search, options, target)
+    if not by_terms and (group := _group_size(search, stack, chunk, options.k, target)):
         ranked = chunk.keys // group + options.k * group
     # A product is stored as it is made, and again to be ranked.
     words = heads * (chunk.keys + ranked)
@@ -148,7 +153,7 @@ def _scratch_bytes(
     # Sliced, and converted. The bound must hold on a CPU that has no bfloat16 product, too.
     query_copies, key_copies = 2 * heads, 2
     if _is_read_in_place(search, options, target):
-        key_copies = (chunk.keys < keys.shape[1]) + (keys.dtype != jnp.float32)
+        key_copies = (chunk.keys < keys.shape[1]) + (keys.dtype != jnp.float32 and not by_terms)
         # Ahead of any loop, XLA may copy the queries to another layout.
         if queries.shape[:3] == (stack, chunk.queries, 1) and chunk.keys == keys.shape[1]:
             query_copies = int(queries.dtype != jnp.float32)

@@ -180,9 +180,9 @@ class Tuning(NamedTuple):
     min_bytes_to_split_pieces: int = 1024
     max_products_per_byte_to_split: int = 128
     max_vectors_to_split: int = 8192
-    # XLA sums so few terms for a lone query sooner than a tile does, unless the keys are very many.
+    # XLA sums so few terms for a lone query sooner than a tile does, but it skips no keys.
     max_lone_depth_for_xla: int = 4
-    max_lone_keys_for_xla: int = 3 << 20
+    max_windowed_keys_for_xla: int = 3 << 20
     # For a lone query this short, cutting the keys into pieces takes longer than reading them.
     max_lone_bytes_without_pieces: int = 64
 

@@ -27,7 +27,7 @@ AS_IF_LARGE = tuning.Tuning(
     min_hopper_use_past_a_tile=0,
     min_hopper_work=0,
     multiprocessors=0,
-    max_lone_keys_for_xla=0,
+    max_windowed_keys_for_xla=0,
 )
 
 

@@ -29,6 +29,7 @@ LARGE = [
     (8192, 131072, 128, 64, 2048),
     (1024, 2_000_000, 1024, None, 200),
     (4096, 500_000, 1001, None, 2),
+    (1, 2**26, 4, None, 10),
     (3750, 65536, 1024, None, 4000),  # The most that is left unfused.
 ]
 
@@ -279,10 +280,15 @@ def test_a_lone_short_query_takes_no_pieces(lower_for, depth, kernels):
 @needs_gpu_extra
 @pytest.mark.parametrize(
     ("count", "n", "depth", "kernels"),
-    [(1, 999, 4, 0), (2, 999, 4, 1), (1, 999, 5, 1), (1, 2**22, 4, 1)],
+    [(1, 999, 4, 0), (2, 999, 4, 1), (1, 999, 5, 1), (1, 2**22, 4, 0)],
 )
 def test_a_lone_query_of_a_few_entries_is_xlas(lower_for, count, n, depth, kernels):
     assert len(kernels_for(lower_for, 90, (count, n, depth, None, 2), BF16)) == kernels
+
+
+@needs_gpu_extra
+def test_a_lone_query_still_skips_many_keys_outside_its_window(lower_for):
+    assert kernels_for(lower_for, 90, (1, 2**22, 4, None, 2), BF16, lengths=100)
 
 
 @pytest.mark.gpu
