@@ -72,7 +72,7 @@ def take_way(monkeypatch, group, stores_scores):
         return type(plan)(*way, on_hopper=True) if arguments[-1].implementation is None else plan
 
     monkeypatch.setattr(triton_launch, "choose_plan", choose)
-    monkeypatch.setitem(tuning._TABLE, 90, AS_IF_LARGE)
+    monkeypatch.setitem(tuning._TABLE, 90, AS_IF_LARGE._replace(max_lone_depth_for_xla=0))
     jax.clear_caches()
 
 
