@@ -88,14 +88,17 @@ def _select_by_groups(
     return best_members(own, groups, queries, size, options)
 
 
-def _group_size(search: Search, stack: Any, chunk: chunks.Chunk, k: int, target: Target) -> int:
-    """0 where groups would not pay. XLA mends zeros and NaNs for free as it sums heads."""
+def _group_size(
+    search: Search, stack: Any, chunk: chunks.Chunk, options: Options, target: Target
+) -> int:
+    """0 where groups would not pay. XLA mends zeros and NaNs for free as it sums heads or terms."""
     tuned, queries = tuning(), search.queries
     is_static = isinstance(stack_size(search) * queries.vectors.shape[1], int)
-    if target.platform != "cuda" or queries.head_weights is not None or not is_static:
+    mends_for_free = queries.head_weights is not None or _goes_by_terms(search, options, target)
+    if target.platform != "cuda" or mends_for_free or not is_static:
         return 0
     count = stack * chunk.queries * chunk.keys
-    most = min(chunk.keys // (k * tuned.min_keys_per_member), tuned.max_xla_group)
+    most = min(chunk.keys // (options.k * tuned.min_keys_per_member), tuned.max_xla_group)
     pays = count >= tuned.min_scores_for_xla_groups and most >= tuned.min_xla_group
     return 1 << (most.bit_length() - 1) if pays else 0
 
@@ -118,10 +121,10 @@ def _select_chunk(
     if target.platform == "cpu":
         return over_stack(lambda one: _select_on_a_cpu(one, options), search)
     if _goes_by_terms(search, options, target):
-        scores = with_one_zero_and_one_nan(over_stack(_scores_by_terms, search))
-        return select_best(scores, options, **window_of(search.queries))
-    scores = over_stack(lambda one: scores_of(one, options.precision), search)
-    if size := _group_size(search, scores.shape[0], chunk, options.k, target):
+        scores = over_stack(_scores_by_terms, search)
+    else:
+        scores = over_stack(lambda one: scores_of(one, options.precision), search)
+    if size := _group_size(search, scores.shape[0], chunk, options, target):
         return _select_by_groups(scores, search.queries, size, options)
     return select_best(with_one_zero_and_one_nan(scores), options, **window_of(search.queries))
 
@@ -143,8 +146,7 @@ def _scratch_bytes(
 ) -> int:
     queries, keys = search.queries.vectors, search.keys.vectors
     (heads, depth), ranked = queries.shape[2:], chunk.keys
-    by_terms = _goes_by_terms(search, options, target)
-    if not by_terms and (group := _group_size(search, stack, chunk, options.k, target)):
+    if group := _group_size(search, stack, chunk, options, target):
         ranked = chunk.keys // group + options.k * group
     # A product is stored as it is made, and again to be ranked.
     words = heads * (chunk.keys + ranked)
@@ -153,7 +155,8 @@ def _scratch_bytes(
     # Sliced, and converted. The bound must hold on a CPU that has no bfloat16 product, too.
     query_copies, key_copies = 2 * heads, 2
     if _is_read_in_place(search, options, target):
-        key_copies = (chunk.keys < keys.shape[1]) + (keys.dtype != jnp.float32 and not by_terms)
+        is_widened = keys.dtype != jnp.float32 and not _goes_by_terms(search, options, target)
+        key_copies = (chunk.keys < keys.shape[1]) + is_widened
         # Ahead of any loop, XLA may copy the queries to another layout.
         if queries.shape[:3] == (stack, chunk.queries, 1) and chunk.keys == keys.shape[1]:
             query_copies = int(queries.dtype != jnp.float32)

@@ -9,9 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_topk
-from jax_topk._core.native import LIBRARIES
 from tests.support import emulator, oracle
-from tests.support.implementations import Implementation, on_gpu
+from tests.support.implementations import Implementation, needs_cuda_kernels, on_gpu
 from tests.support.inputs import BF16, F32, NATIVE_TYPES, make_rows
 
 
@@ -93,7 +92,7 @@ def test_many_ranks_for_each_thread(run, shape):
     check(run, x, axis=1)
 
 
-@pytest.mark.skipif(bool(LIBRARIES["cuda"].problem), reason=str(LIBRARIES["cuda"].problem))
+@needs_cuda_kernels
 @pytest.mark.parametrize(
     ("shape", "is_used"),
     [((1368, 928), True), ((48, 505_467), True), ((13_848, 5), True), ((57_037, 413), False)],

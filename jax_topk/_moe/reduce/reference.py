@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jax_topk._core.bits import bit_width
+from jax_topk._core.rows import columns_of
 from jax_topk._moe.reduce import flexpoint, fused
 from jax_topk._moe.reduce.problem import Gradients, Operands, Options
 from jax_topk._moe.reduce.tuning import (
@@ -65,8 +66,8 @@ def _read_slots(
     activated = activate(total.reshape(indices.size, total.shape[-1]), operands.scale, options)
     activated = activated.reshape(*indices.shape, activated.shape[-1])
     # XLA would write out a mask that does not seem to depend on the column, in a pass of its own.
-    columns = lax.broadcasted_iota(jnp.int32, activated.shape, indices.ndim)
-    rows = indices[..., None] ^ columns ^ columns
+    columns = columns_of(activated)
+    rows = indices[..., None] ^ columns ^ columns  # It would write out the mended indices, too.
     return (
         activated,
         1.0 if weights is None else weights.astype(jnp.float32)[..., None],
