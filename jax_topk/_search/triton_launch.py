@@ -16,7 +16,8 @@ from jax_topk._search import chunks, hopper
 from jax_topk._search import triton_kernels as kernels
 from jax_topk._search.groups import best_groups, best_members, best_places, members_at, select_best
 from jax_topk._search.problem import Options, Queries, Search, Selection, window_of
-from jax_topk._search.triton_plan import Plan, choose_padding, choose_plan, head_lanes, spec_of_plan
+from jax_topk._search.triton_plan import Plan, choose_plan, spec_of_plan
+from jax_topk._search.triton_shapes import choose_padding, head_lanes
 from jax_topk._search.triton_tiles import Spec
 from jax_topk._search.triton_unfused import search_unfused
 from jax_topk._search.tuning import tuning
