@@ -64,6 +64,11 @@ SERIAL_RANKS = range(33, 4097)
 # It gives few threads to a small array of up to so many adjacent columns and so many ranks.
 MAX_THIN_COLUMNS = 8
 MAX_THIN_RANKS = 2**14
+# So few adjacent columns would leave a GPU's lanes idle, so the reference puts ranks abreast.
+# What is left of the axis must be long enough for XLA to share it among blocks.
+COLUMNS_FOR_RANKS_ABREAST = 3, 5, 6, 7
+RANKS_ABREAST = 16
+MIN_RANKS_TO_GO_ABREAST = 2**17
 # On a CPU, from so many on, it pays to find the rank alone, and then to fetch its value.
 MIN_RANKS_FOR_CPU_ARGMAX = 10
 # The CPU's kernels apply min-p to rows this long. cpu/summarise.h does not to any shorter.

@@ -9,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import jax_topk
+from jax_topk._core.operation import Target
+from jax_topk._select.ranks.reference import max_over_ranks_reference
 from tests.support import emulator, oracle
 from tests.support.implementations import Implementation, needs_cuda_kernels, on_gpu
 from tests.support.inputs import BF16, F32, NATIVE_TYPES, make_rows
@@ -89,6 +91,21 @@ def test_enough_entries_for_several_threads(run, shape):
 def test_many_ranks_for_each_thread(run, shape):
     x = make_rows("few values", shape, BF16)
     x[:, -1, ::2] = np.inf
+    check(run, x, axis=1)
+
+
+def reference_for_a_gpu(x, axis, stacked=False):
+    results = max_over_ranks_reference(jnp.asarray(x), axis, stacked, Target("cuda", False))
+    return results[0] if stacked else tuple(results)
+
+
+@pytest.mark.parametrize("run", [reference_for_a_gpu, on_gpu(through_jax(None, "gpu"), "gpu")])
+@pytest.mark.parametrize("dtype", [BF16, np.int8, np.uint32])
+@pytest.mark.parametrize("shape", [(2, 2**17 + 5, 3), (3, 70, 5)], ids=str)
+def test_a_gpus_own_forms_of_the_reference(run, shape, dtype):
+    x = make_rows("few values", shape, dtype)
+    x[0, :, 0] = -np.inf if dtype == BF16 else np.iinfo(dtype).min  # It ties with the padding.
+    x[1, -1, 1] = np.nan if dtype == BF16 else np.iinfo(dtype).max
     check(run, x, axis=1)
 
 
