@@ -44,6 +44,15 @@ JAX_TOPK_DEVICE void sync_warpgroup(uint32_t number) {
   asm volatile("bar.sync %0, 128;" ::"r"(number) : "memory");
 }
 
+// A barrier at which one warpgroup waits until another has arrived.
+JAX_TOPK_DEVICE void wait_for_warpgroup(uint32_t number) {
+  asm volatile("bar.sync %0, 256;" ::"r"(number) : "memory");
+}
+
+JAX_TOPK_DEVICE void let_warpgroup_go(uint32_t number) {
+  asm volatile("bar.arrive %0, 256;" ::"r"(number) : "memory");
+}
+
 // True in one lane, the same each time. The compiler then knows that one thread takes the branch.
 JAX_TOPK_DEVICE bool is_elected() {
   uint32_t elected;
@@ -137,6 +146,16 @@ JAX_TOPK_DEVICE void store_box(const CUtensorMap& map, int4 corner, uint32_t fro
   asm volatile(
       "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];"
       "cp.async.bulk.commit_group;" ::"l"(&map),
+      "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(from)
+      : "memory");
+}
+
+// The L2 cache drops these lines first.
+JAX_TOPK_DEVICE void stream_box(const CUtensorMap& map, int4 corner, uint32_t from) {
+  asm volatile(
+      "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group.L2::cache_hint"
+      " [%0, {%1, %2, %3, %4}], [%5], policy; cp.async.bulk.commit_group;}" ::"l"(&map),
       "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(from)
       : "memory");
 }

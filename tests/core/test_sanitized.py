@@ -213,10 +213,13 @@ def test_mending_zeros(is_sorted):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", test_hopper_scores.WAYS, ids=str)
-@pytest.mark.parametrize(("count", "n", "depth"), [(131, 300, 456), (260, 8900, 8)])
+@pytest.mark.parametrize(
+    ("count", "n", "depth"),
+    [(131, 300, 456), (100, 34000, 8), (190, 26000, 200), (260, 8900, 1704)],
+)
 def test_hoppers_scores(monkeypatch, way, count, n, depth):
     test_hopper_scores.take_way(monkeypatch, *way)
-    if count > 256:  # A chunk of this size takes whole tiles.
+    if count > 256:  # A chunk of this size takes the largest tiles.
         monkeypatch.setattr(chunks, "choose_chunk", lambda *_, **__: chunks.Chunk(250, 8801))
     test_hopper_scores.check(make_search(count, n, depth, has_bias=True, dtype=BF16), 2)
 

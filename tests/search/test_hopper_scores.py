@@ -98,11 +98,14 @@ def check(operands, k):
 @pytest.mark.parametrize(
     ("count", "n", "depth", "dtype"),
     [
-        (131, 300, 200, "f2"),  # Half tiles, and no cluster.
+        (131, 300, 200, "f2"),  # One consumer has no turn, and there is no cluster.
         (1, 512, 4, "f4"),
-        (5000, 1100, 72, BF16),  # Whole tiles in two bands, and an idle block.
+        (5000, 1100, 72, BF16),  # Tiles of 128 queries in bands, and an idle block.
         (500, 16300, 36, "f4"),
-        (2200, 2050, 8, BF16),  # Half tiles in two bands.
+        (2200, 2050, 8, BF16),
+        (190, 60000, 520, "f2"),  # Tiles of 192, with more steps than stages.
+        (2100, 3000, 200, "f4"),  # Those in bands.
+        (6500, 1100, 1704, BF16),  # Tiles of 256, likewise.
     ],
     ids=str,
 )

@@ -18,7 +18,7 @@ struct Boxes {
   int32_t stack_step;  // From one entry of the stack to the next; 0 if they share the array.
 };
 
-// One matrix for each group, in square boxes.
+// One matrix for each group.
 struct GroupMatrices : Boxes {
   JAX_TOPK_DEVICE int4 corner(int32_t entry, int32_t group, int32_t row, int32_t column) const {
     return {column, row, group, entry * stack_step};
@@ -44,13 +44,14 @@ class BoxEncoder {
  public:
   explicit BoxEncoder(const GroupedRows& problem) : problem_(problem) {}
 
-  void encode(GroupMatrices& boxes, Stacked array, uint64_t rows, uint64_t columns, int bits) {
+  void encode(GroupMatrices& boxes, Stacked array, uint64_t rows, uint64_t columns, int bits,
+              int box_rows = kPanel) {
     boxes.stack_step = array.stride != 0;
     const uint64_t groups = problem_.groups, row_bytes = columns * bits / 8;
     const int bytes = ceil_div(bits, 8);
     encode(boxes.map, array.data,
            {row_bytes / bytes, rows, groups, array.stride ? problem_.stack : 1u},
-           {row_bytes, rows * row_bytes, groups * rows * row_bytes}, bytes, kPanel,
+           {row_bytes, rows * row_bytes, groups * rows * row_bytes}, bytes, box_rows,
            kPanel * bits / 8);
   }
 
@@ -78,9 +79,12 @@ class BoxEncoder {
     const auto swizzle = box_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
                          : box_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
                                            : CU_TENSOR_MAP_SWIZZLE_128B;
+    // Where rows straddle cache lines, fetching further ahead only takes the cache's time.
+    const bool straddles = box_bytes == kBoxBytes && strides[0] % kBoxBytes != 0;
+    const auto promotion =
+        straddles ? CU_TENSOR_MAP_L2_PROMOTION_L2_128B : CU_TENSOR_MAP_L2_PROMOTION_L2_256B;
     succeeded_ &= CUDA_SUCCESS == encode_tiled(&map, type, 4, data, sizes, strides, box, dense,
-                                               CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                               CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                               CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, promotion,
                                                CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   }
 

@@ -12,6 +12,11 @@ namespace jax_topk {
 // about a square.
 constexpr uint32_t kBandTiles = 16;
 
+// In nanoseconds.
+struct ScoreTileTime {
+  int step, ending, storing;
+};
+
 struct MatmulTuning {
   // A cluster halves the reads of the right operand. It pays once the usual group needs two tiles.
   int min_group_rows_to_cluster = 145;
@@ -20,8 +25,10 @@ struct MatmulTuning {
   int stack_waves = 4;
   // Under an odd number of a search's tiles of keys, a cluster leaves a block idle.
   int min_odd_tiles_to_cluster = 9;
-  // The time of a tile with half the queries, as a part of a whole one's.
-  float half_tile_cost = 0.6;
+  // A search's tiles of 128, 192 and 256 queries.
+  ScoreTileTime score_tiles[3] = {{410, 300, 0}, {550, 700, 700}, {690, 700, 2800}};
+  // More scores than this would only push the vectors out of the L2 cache.
+  int64_t max_cached_score_bytes = 128 << 20;
 };
 
 constexpr TuningRow<MatmulTuning> kMatmulTuning[] = {{90}};  // Measured on an H100.

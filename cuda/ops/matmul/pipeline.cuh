@@ -23,6 +23,8 @@ constexpr int kOwnPanels = 2, kPanels = kConsumers * kOwnPanels;
 constexpr int kTileColumns = kPanels * kPanel, kMaxTileRows = kMaxProductColumns;
 constexpr int kSlices = kPanel / kProductDepth;
 constexpr int kOutgoingRows = 48;
+// The first of the numbered barriers, of which each consumer has one.
+constexpr int kWriterBarriers = 1, kTurnBarriers = kWriterBarriers + kConsumers;
 constexpr int kPlainBits = 16;
 constexpr int kHopperSharedBytes = 227 << 10;
 
@@ -44,12 +46,13 @@ struct alignas(16) Tile {
 // `kBits` is the width of the right operand's elements. Smaller tiles leave room for larger
 // boxes, or more stages.
 template <int kBits, int kTileRows = kMaxTileRows, int kTilePanels = kPanels,
-          int kBoxRows = kOutgoingRows>
+          int kBoxRows = kOutgoingRows, int kOwnBoxes = 2>
 struct MatmulStorage {
   struct Stage {
     unsigned char right[kTilePanels][kPanel * kPanel * kBits / 8], left[kTileRows * kBoxBytes];
   };
-  using Outgoing = unsigned char[kConsumers][2][kBoxRows * kBoxBytes];
+  using Outgoing = unsigned char[kConsumers][kOwnBoxes][kBoxRows * kBoxBytes];
+  static constexpr int kPanels = kTilePanels, kBoxes = kOwnBoxes;
   static constexpr int kStages = (kHopperSharedBytes - sizeof(Outgoing)) /
                                  (sizeof(Stage) + sizeof(Tile) + 2 * sizeof(uint64_t));
 
@@ -82,24 +85,36 @@ class Ring {
   // With `threads_copy` all of the producer's warps take part, and otherwise only the first.
   template <typename Produce, typename Consume>
   JAX_TOPK_DEVICE void run(Produce produce, Consume consume) {
+    // Decoding needs more registers.
+    run_roles<kConsumers, kBits == kPlainBits ? 216 : 224>(
+        [&]() JAX_TOPK_INLINED {
+          produce();
+          fill(Tile{{}, 0, 0, 0, kNoMoreTiles}, [](int32_t) {}, [](int32_t) {});
+        },
+        [&]() JAX_TOPK_INLINED {
+          for (Tile tile = next_tile(); tile.steps != kNoMoreTiles; tile = next_tile())
+            consume(tile);
+        });
+  }
+
+  // Each stage is read by `kReaders` of the consumers, and `consume()` finds their tiles itself.
+  template <int kReaders, int kConsumerRegisters, typename Produce, typename Consume>
+  JAX_TOPK_DEVICE void run_roles(Produce produce, Consume consume) {
     if (threadIdx.x < Storage::kStages) {
       Barrier{shared_address(storage().filled + threadIdx.x)}.init(1 + threads_copy_ * kCopiers);
-      Barrier{shared_address(storage().emptied + threadIdx.x)}.init(cluster_ * kConsumerWarps);
+      Barrier{shared_address(storage().emptied + threadIdx.x)}.init(cluster_ * kReaders * 4);
       publish_barriers();
       fence_async_proxy();
     }
     cluster_arrive();
     cluster_wait();
     if (warp_ < kWarpgroup / 32) {
-      release_registers_down_to<kProducerRegisters>();
-      if (threads_copy_ || warp_ == 0) {
-        produce();
-        fill(Tile{{}, 0, 0, 0, kNoMoreTiles}, [](int32_t) {}, [](int32_t) {});
-      }
+      release_registers_down_to<kLaneRegisters - kConsumers * kConsumerRegisters>();
+      if (threads_copy_ || warp_ == 0) produce();
       wait_for_copies();
     } else {
       claim_registers_up_to<kConsumerRegisters>();
-      for (Tile tile = next_tile(); tile.steps != kNoMoreTiles; tile = next_tile()) consume(tile);
+      consume();
       wait_for_stored_boxes<0>();
     }
     // The other block may still arrive at this one's barriers.
@@ -127,9 +142,8 @@ class Ring {
   }
 
   JAX_TOPK_DEVICE int32_t consumer_warp() const { return warp_ - kWarpgroup / 32; }
-  JAX_TOPK_DEVICE int32_t first_panel(int each = kOwnPanels) const {
-    return consumer_warp() / 4 * each;
-  }
+  JAX_TOPK_DEVICE int32_t consumer() const { return consumer_warp() / 4; }
+  JAX_TOPK_DEVICE int32_t first_panel() const { return consumer() * kOwnPanels; }
 
   JAX_TOPK_DEVICE typename Storage::Stage& stage() const { return storage().stages[place_]; }
   JAX_TOPK_DEVICE uint32_t left() const { return shared_address(stage().left); }
@@ -162,11 +176,14 @@ class Ring {
     if (++place_ == Storage::kStages) place_ = 0, lap_ ^= 1;
   }
 
+  // Past the stages that another consumer reads.
+  JAX_TOPK_DEVICE void skip(uint32_t stages) {
+    lap_ ^= (place_ + stages) / Storage::kStages % 2;
+    place_ = (place_ + stages) % Storage::kStages;
+  }
+
  private:
-  static constexpr int kConsumerWarps = kConsumers * kWarpgroup / 32;
-  // The three warpgroups share 504 registers for each of their 128 lanes. Decoding needs more.
-  static constexpr int kConsumerRegisters = kBits == kPlainBits ? 216 : 224;
-  static constexpr int kProducerRegisters = 504 - kConsumers * kConsumerRegisters;
+  static constexpr int kLaneRegisters = 504;  // Which the three warpgroups share.
   static constexpr int32_t kNoMoreTiles = -1;
 
   JAX_TOPK_DEVICE Barrier emptied() const { return {shared_address(storage().emptied + place_)}; }
@@ -190,11 +207,17 @@ class Ring {
   uint32_t place_ = 0, lap_ = 0;
 };
 
-// Adds the products of the next `steps` stages, of which there is at least one.
+struct Nothing {
+  JAX_TOPK_DEVICE void operator()() const {}
+};
+
+// Adds the products of the next `steps` stages, of which there is at least one. It calls `ending()`
+// while the last of them run.
 template <typename Element, int kRows, bool kLeftAcross, bool kRightAcross, typename Storage,
-          int kOwn>
+          int kOwn, typename Ending = Nothing>
 JAX_TOPK_DEVICE void multiply_steps(Ring<kPlainBits, Storage>& ring, int32_t steps,
-                                    Sums (&sums)[kOwn]) {
+                                    Sums (&sums)[kOwn], Ending ending = {}) {
+  const int first_panel = kOwn == Storage::kPanels ? 0 : ring.first_panel();
   auto previous = ring;
   int32_t step = 0;
 #pragma unroll 1
@@ -205,7 +228,7 @@ JAX_TOPK_DEVICE void multiply_steps(Ring<kPlainBits, Storage>& ring, int32_t ste
 #pragma unroll
     for (int i = 0; i < kSlices * kOwn; ++i) {
       const int panel = i % kOwn, slice = i / kOwn;
-      const SharedOperand<kRightAcross> right(ring.right(ring.first_panel(kOwn) + panel));
+      const SharedOperand<kRightAcross> right(ring.right(first_panel + panel));
       start_product<Element, kRows>(sums[panel], right.slice(slice), left.slice(slice));
     }
     commit_products();
@@ -214,6 +237,7 @@ JAX_TOPK_DEVICE void multiply_steps(Ring<kPlainBits, Storage>& ring, int32_t ste
     previous = ring;
     ring.advance();
   } while (++step < steps);
+  ending();
   wait_for_products<0>();
   previous.release();
 #pragma unroll

@@ -1,4 +1,4 @@
-// What a warpgroup does with a search's scores of one panel: 64 queries with a tile's keys.
+// What a warpgroup does with a search's scores. A panel of them is 64 queries with a tile's keys.
 #pragma once
 
 #include "arch/vector.cuh"
@@ -8,10 +8,13 @@ namespace jax_topk {
 
 struct ScoreArguments : ScoreProblem {
   int32_t cluster, steps, tile_queries;
-  uint32_t query_tiles, key_tiles;  // The keys' are a multiple of the cluster.
+  uint32_t tiles, query_tiles, key_tiles;  // The keys' are a multiple of the cluster.
+  bool streams_scores;
   // The copy engine moves a float32 entry as two of 16 bits.
   GroupMatrices query_boxes, key_boxes, score_boxes;
 };
+
+JAX_TOPK_DEVICE int32_t first_of_chunk(const int32_t* first) { return first ? __ldg(first) : 0; }
 
 // Four lanes share two queries, and each has this many of their keys.
 constexpr int kOwnKeys = kTileKeys / 4;
@@ -40,7 +43,8 @@ JAX_TOPK_DEVICE void write_scores(const ScoreArguments& problem, RowRange keys, 
     };
     writer.send(fill, [&](uint32_t box) {
       const GroupMatrices& to = problem.score_boxes;
-      store_box(to.map, to.corner(keys.entry, 0, first_query, 2 * (keys.first + first)), box);
+      const int4 corner = to.corner(keys.entry, 0, first_query, 2 * (keys.first + first));
+      problem.streams_scores ? stream_box(to.map, corner, box) : store_box(to.map, corner, box);
     });
   }
 }
@@ -79,6 +83,45 @@ JAX_TOPK_DEVICE void write_maxima(const ScoreArguments& problem, RowRange keys, 
     Own* to = static_cast<Own*>(problem.maxima.data) +
               (row * problem.maxima_columns + keys.first / kGroup) / (kGroups / 4);
     if (query < problem.chunk_queries) to[lane_id() % 4] = own;
+  }
+}
+
+struct OwnBias {
+  float of_keys[kOwnKeys] = {};
+
+  JAX_TOPK_DEVICE OwnBias(const ScoreArguments& problem, RowRange keys) {
+    if (!problem.bias.data) return;
+    const float* own = problem.bias.at<float>(keys.entry) + first_of_chunk(problem.first_key);
+#pragma unroll
+    for (int i = 0; i < kOwnKeys; ++i) {
+      if (key_in_tile(i) < keys.count) of_keys[i] = __ldg(own + keys.first + key_in_tile(i));
+    }
+  }
+};
+
+template <int kOwn>
+JAX_TOPK_DEVICE void write_panels(const ScoreArguments& problem, RowRange keys, int32_t first_query,
+                                  Sums (&sums)[kOwn], const OwnBias& bias, TileWriter& writer) {
+  if (keys.count <= 0) return;
+#pragma unroll
+  for (Sums& panel : sums) {
+    // A sum is -0 only if both its terms are.
+#pragma unroll
+    for (int i = 0; i < 2 * kOwnKeys; ++i) panel[i] += bias.of_keys[own_key_of(i)] + 0.f;
+  }
+#pragma unroll
+  for (Sums& panel : sums) {
+    if (keys.count < kTileKeys) {
+#pragma unroll
+      for (int i = 0; i < 2 * kOwnKeys; ++i) {
+        if (key_in_tile(own_key_of(i)) >= keys.count) panel[i] = -INFINITY;
+      }
+    }
+    if (problem.scores.data) write_scores(problem, keys, first_query, panel, writer);
+    if (problem.group == 8) write_maxima<8>(problem, keys, first_query, panel);
+    if (problem.group == 16) write_maxima<16>(problem, keys, first_query, panel);
+    if (problem.group == 32) write_maxima<32>(problem, keys, first_query, panel);
+    first_query += kPanel;
   }
 }
 

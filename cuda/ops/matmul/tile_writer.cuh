@@ -1,5 +1,5 @@
-// A warpgroup's results, from registers through shared memory to the copy engine. It fills one box
-// while the last is on its way, and does not wait for the final ones.
+// A warpgroup's results, from registers through shared memory to the copy engine. With two boxes,
+// it fills one while the last is on its way. It does not wait for the final ones.
 #pragma once
 
 #include "ops/matmul/pipeline.cuh"
@@ -24,15 +24,17 @@ class TileWriter {
  public:
   template <int kBits, typename Storage>
   JAX_TOPK_DEVICE explicit TileWriter(const Ring<kBits, Storage>& ring)
-      : box_(shared_address(ring.storage().outgoing + ring.consumer_warp() / 4)),
-        barrier_(1 + ring.consumer_warp() / 4),
+      : box_(shared_address(ring.storage().outgoing + ring.consumer())),
+        barrier_(kWriterBarriers + ring.consumer()),
         warp_(ring.consumer_warp() % 4),
-        step_(sizeof(ring.storage().outgoing[0][0])) {}
+        step_((Storage::kBoxes - 1) * sizeof(ring.storage().outgoing[0][0])),
+        has_two_boxes_(Storage::kBoxes == 2) {}
 
   // Every thread calls `fill(box)`, and then one `store(box)`.
   template <typename Fill, typename Store>
   JAX_TOPK_DEVICE void send(Fill fill, Store store) {
-    if (warp_ == 0 && is_elected()) wait_for_stored_boxes<1>();
+    if (warp_ == 0 && is_elected())
+      has_two_boxes_ ? wait_for_stored_boxes<1>() : wait_for_stored_boxes<0>();
     sync_warpgroup(barrier_);
     fill(box_);
     fence_async_proxy();
@@ -77,6 +79,7 @@ class TileWriter {
   uint32_t box_, barrier_;
   int32_t warp_;
   int32_t step_;  // To the other box.
+  bool has_two_boxes_;
 };
 
 }  // namespace jax_topk
