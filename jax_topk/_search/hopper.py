@@ -19,8 +19,8 @@ from jax_topk._search.chunks import Chunk
 from jax_topk._search.problem import Options, Search
 from jax_topk._search.tuning import tuning
 
-_TILE_QUERIES = TILE_KEYS = 128  # It takes twice the queries where that is quicker.
-LINE_SCORES = 32  # Rows of stored scores are whole cache lines.
+_TILE_QUERIES = TILE_KEYS = 128  # It takes more queries where that is quicker.
+LINE_BYTES, LINE_SCORES = 128, 32  # Rows of stored scores are whole cache lines.
 _VECTOR_BYTES, _SECTOR_BYTES = 16, 32
 
 _call = whole_call("jax_topk_scores")
@@ -45,10 +45,23 @@ def has_long_skewed_keys(search: Search) -> bool:
     return size % _SECTOR_BYTES != 0 and size >= tuning().min_skewed_hopper_bytes
 
 
+def _tiles(stack: int, chunk: Chunk) -> int:
+    return stack * -(-chunk.queries // _TILE_QUERIES) * -(-chunk.keys // TILE_KEYS)
+
+
+def rivals_xla(search: Search, stack: int, chunk: Chunk) -> bool:
+    size, tuned = search.keys.bytes_each(), tuning()
+    return (
+        size % LINE_BYTES == 0
+        and size <= tuned.max_bytes_to_rival_xla
+        and min(chunk.queries, chunk.keys) >= tuned.min_side_to_rival_xla
+        and _tiles(stack, chunk) >= tuned.min_tiles_to_rival_xla
+    )
+
+
 def beats_triton(search: Search, stack: int, chunk: Chunk) -> bool:
     """It multiplies better, but starts later, and has only large tiles."""
-    size, tuned = search.keys.bytes_each(), tuning()
-    tiles = stack * -(-chunk.queries // _TILE_QUERIES) * -(-chunk.keys // TILE_KEYS)
+    size, tiles, tuned = search.keys.bytes_each(), _tiles(stack, chunk), tuning()
     use = stack * chunk.queries * chunk.keys / (tiles * _TILE_QUERIES * TILE_KEYS)
     is_past_a_tile = chunk.queries > _TILE_QUERIES and chunk.keys > TILE_KEYS
     work = tiles * (size + tuned.tile_end_bytes)

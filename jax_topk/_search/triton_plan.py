@@ -19,7 +19,6 @@ from jax_topk._search.triton_shapes import (
 from jax_topk._search.triton_tiles import Spec
 from jax_topk._search.tuning import UNFUSED_ROOM_BYTES, mends_winners, tuning
 
-_LINE_BYTES = 128
 _VECTOR_WORDS = VECTOR_BYTES // WORD_BYTES
 _THREADS_IN_A_ROW = 4  # Of a tile on the tensor cores. Each holds whole groups.
 
@@ -27,7 +26,7 @@ _THREADS_IN_A_ROW = 4  # Of a tile on the tensor cores. Each holds whole groups.
 def _padded_to(n: int) -> int:
     """Rows of scores are a multiple of this, if top_k ranks them all."""
     if n >= tuning().min_keys_for_whole_lines:
-        return _LINE_BYTES // WORD_BYTES
+        return hopper.LINE_SCORES
     # With an address for each score, a wide tile runs out of registers.
     return _VECTOR_WORDS if n >= tuning().min_keys_to_pad else 1
 
@@ -82,12 +81,12 @@ def _bytes_saved_unfused(search: Search, stack: int, chunk: chunks.Chunk) -> int
     scores = stack * count * n
     # XLA would copy a chunk, and take a pass for a bias or for shared queries.
     is_whole = chunk[:2] == counts and search.queries.vectors.shape[0] == stack
-    if not is_whole or search.keys.bias is not None:
+    if not is_whole or search.keys.bias is not None or hopper.rivals_xla(search, stack, chunk):
         return 0
     if size % VECTOR_BYTES:
         saved = max(counts) * size // count // tuned.unaligned_bytes_per_byte_saved
         return saved if _is_thin_enough_for_xla(search, stack) else 0
-    least = tuned.min_skewed_unfused_work if size % _LINE_BYTES else tuned.min_unfused_work
+    least = tuned.min_skewed_unfused_work if size % hopper.LINE_BYTES else tuned.min_unfused_work
     side = (
         tuned.min_skewed_unfused_side
         if hopper.has_long_skewed_keys(search)

@@ -106,7 +106,7 @@ class Tuning(NamedTuple):
     min_hopper_use: float = 0.6
     min_hopper_use_past_a_tile: float = 0.5  # On both sides, where Triton would read more again.
     # and if it has this much work: for each tile, a key's bytes and so many for the epilogue.
-    min_hopper_work: int = 720_000
+    min_hopper_work: int = 580_000
     tile_end_bytes: int = 1024
     # Less will do if a key's bytes are an odd multiple of 16.
     min_skewed_hopper_tiles: int = 80
@@ -117,7 +117,12 @@ class Tuning(NamedTuple):
     bytes_lost_to_skew: int = 8 << 20
     skewed_key_bytes_per_byte_lost: int = 670
 
-    # XLA's product takes such vectors too, with so many on each side, and so many bytes multiplied.
+    # It is as quick as XLA's product if vectors are whole cache lines, within these limits.
+    max_bytes_to_rival_xla: int = 3584
+    min_side_to_rival_xla: int = 400
+    min_tiles_to_rival_xla: int = 600
+
+    # XLA's product takes the others, with so many on each side, and so many bytes multiplied.
     min_unfused_side: int = 128
     min_skewed_unfused_side: int = 65
     min_unfused_work: int = 2**32

@@ -31,7 +31,8 @@ GPU_NAN = np.array(0x7FFFFFFF, "u4").view("f4")
         (types_of(*DEEP), {}, True),
         (types_of(*DEEP, "f4"), {"sorted": False}, True),
         (types_of(2817, 768, 912, None), {}, True),
-        (types_of(230_000, 1024, 1024, None), {}, True),
+        (types_of(230_000, 1024, 2048, None), {}, True),
+        (types_of(230_000, 1024, 1024, None), {}, False),  # Our kernel is as quick.
         (types_of(*THIN), {"k": 2}, True),
         (types_of(316, 106_176, 1112, None), {}, True),  # Our tiles would be far from full.
         (types_of(256, 106_176, 1112, None), {}, False),
@@ -49,7 +50,7 @@ GPU_NAN = np.array(0x7FFFFFFF, "u4").view("f4")
         (types_of(*DEEP), {"bias": np.zeros(2048, "f4")}, False),
         (types_of(*DEEP), {"lengths": 100}, False),
         (types_of(2304, 2047, 1024, None), {}, False),
-        (types_of(2**20, 1024, 1024, None), {}, False),  # In chunks.
+        (types_of(2**20, 1024, 2048, None), {}, False),  # In chunks.
         (types_of(1024, 131071, 4097, None), {}, False),  # In padded chunks, which overlap.
         (types_of(4096, 98304, 4097, None), {"k": 2}, False),
         (types_of(2304, 2**16, 1024, None), {}, False),  # By groups.
