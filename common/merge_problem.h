@@ -33,7 +33,8 @@ struct MergeProblem {
     const int64_t at = is_b ? row * b.width + (place - a.width) : row * a.width + place;
     const int32_t index = (is_b ? b.indices : a.indices)[at];
     const Bits bits = static_cast<const Bits*>(is_b ? b.values : a.values)[at];
-    return index < 0 ? kWorstItem : make_item(result.codec.key<Bits>(bits), index);
+    // With a choice here, the value would be loaded only once the index had arrived.
+    return make_item(result.codec.key<Bits>(bits), index) | static_cast<KeyIndex>(index >> 31);
   }
 
   template <typename Bits>

@@ -16,6 +16,22 @@ JAX_TOPK_DEVICE void clear(T* objects, uint32_t count = 1) {
   }
 }
 
+// Sets each of `count` objects to `load(i)`, several loads at a time. A thread takes those that a
+// loop over the block would give it.
+template <int kInFlight = 4, typename T, typename Load>
+JAX_TOPK_DEVICE void load_all(T* objects, uint32_t count, Load load) {
+#pragma unroll 1
+  for (uint32_t first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
+    T loaded[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) loaded[i] = load(min(first + i * blockDim.x, count - 1));
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (first + i * blockDim.x < count) objects[first + i * blockDim.x] = loaded[i];
+    }
+  }
+}
+
 // Calls `visit(slot, bits, offset)` for the entries at `count` offsets, several loads at a time.
 template <typename Bits, typename Visit>
 JAX_TOPK_DEVICE void gather_entries(const Bits* entries, const uint16_t* offsets, uint32_t count,

@@ -76,8 +76,8 @@ class GridSort {
     const Strata strata(count_, length, seed);
     const BucketSort sorter(plan_.sort, shared<SelectStorage>());
     KeyIndex* items = sorter.items();
-    fill(items, length,
-         [&](uint32_t i) { return load(samples ? strata.draw(i) : place_of(tile, i)); });
+    load_all(items, length,
+             [&](uint32_t i) { return load(samples ? strata.draw(i) : place_of(tile, i)); });
     const float share = min(1.f, rough_quotient(wanted, count_));
     const float reach = share * length + kDeviations * rough_sqrt(share * (1 - share) * length);
     const uint32_t kept = samples ? static_cast<uint32_t>(reach) + 3 : kept_of(tile);
@@ -154,21 +154,6 @@ class GridSort {
     return block_prefix_sum(value, shared<SelectStorage>().scan);
   }
 
-  template <typename Load>
-  JAX_TOPK_DEVICE static void fill(KeyIndex* items, uint32_t count, Load load) {
-    constexpr int kInFlight = 4;
-#pragma unroll 1
-    for (uint32_t first = threadIdx.x; first < count; first += kInFlight * blockDim.x) {
-      KeyIndex loaded[kInFlight];
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) loaded[i] = load(min(first + i * blockDim.x, count - 1));
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i * blockDim.x < count) items[first + i * blockDim.x] = loaded[i];
-      }
-    }
-  }
-
   // How many of a tile's items are under `a`, and under `b`. The two searches share their waits.
   JAX_TOPK_DEVICE uint2 count_under(uint32_t tile, KeyIndex a, KeyIndex b) const {
     const uint32_t length = kept_of(tile);
@@ -215,7 +200,7 @@ class GridSort {
     for_own_tiles(
         [&](uint32_t tile) { slots[tile] = taken.before, taken.before += taken_from(tile); });
     __syncthreads();
-    fill(items, taken.total, [&](uint32_t slot) {
+    load_all(items, taken.total, [&](uint32_t slot) {
       uint32_t tile = 0;
       for (uint32_t step = 1u << (31 - __clz(tile_count_)); step; step /= 2) {
         if (tile + step < tile_count_ && slots[tile + step] <= slot) tile += step;

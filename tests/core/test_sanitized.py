@@ -88,7 +88,7 @@ def test_top_k_with_a_misled_sample(n, k):
 def test_merges(rows, width):
     for kind, indices in (("normal", 2**31), ("constant", 3)):
         pairs = test_merge.pairs_of(kind, rows, (width, width + 1), F32, indices)
-        for k in 3, width:
+        for k in 3, 20, width:
             test_merge.check(GPU, pairs, k)
 
 

@@ -105,11 +105,23 @@ def test_one_entry_out_of_order(implementation, kind, which):
 
 
 @pytest.mark.parametrize("implementation", DEFAULTS)
-@pytest.mark.parametrize("k", [2, 186, 187])  # The tiles' best fit one slice, or just do not.
+@pytest.mark.parametrize("k", [2, 20, 186, 187])  # The tiles' best fit one slice, or just do not.
 @pytest.mark.parametrize("kind", ["normal", "ascending", "few values"])
 def test_a_few_of_many(implementation, k, kind):
     pairs = pairs_of(kind, 2, (400, 21000), F32, 2**31)
     pairs[0][1][1, 100:] = pairs[1][1][1] = -1
+    check(implementation, pairs, k)
+
+
+@pytest.mark.parametrize("implementation", DEFAULTS)
+@pytest.mark.parametrize("k", [1, 4, 9])
+def test_winners_that_repeat_or_lie_evenly_apart(implementation, k):
+    pairs = pairs_of("normal", 4, (100, 9000), F32, 2**31)
+    values, indices = pairs[1]
+    values[:2, ::1024], indices[:3, ::1024] = 9, 5
+    values[1, 1:4], indices[1, 1:4] = 9, (3, 3, 4)
+    values[2, ::1024] = np.arange(10, 19)
+    pairs[0][1][3], indices[3, 3:], indices[3, :3] = -1, -1, 0
     check(implementation, pairs, k)
 
 

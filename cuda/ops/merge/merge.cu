@@ -1,6 +1,8 @@
-// merge_top_k: sorts the entries of both selections, by a part of a block, a block or a grid.
+// merge_top_k: sorts the entries of both selections, by a part of a block, a block or a grid. A few
+// winners need no sort.
 #include "ops/merge/merge.h"
 
+#include "collectives/cluster_reduce.cuh"
 #include "collectives/lane_group.cuh"
 #include "select/grid_sort.cuh"
 #include "select/sorting_network.cuh"
@@ -41,14 +43,42 @@ __global__ void __launch_bounds__(1024)
     merge_in_block(const __grid_constant__ MergeProblem problem, SortLayout layout) {
   const int64_t row = blockIdx.x;
   const BucketSort sorter(layout, shared<SelectStorage>());
-#pragma unroll 2
-  for (uint32_t i = threadIdx.x; i < layout.capacity; i += blockDim.x) {
-    sorter.items()[i] = problem.item<Bits>(row, i);
-  }
+  load_all(sorter.items(), layout.capacity, [&](uint32_t i) { return problem.item<Bits>(row, i); });
   const uint32_t real =
       sort_repeats(sorter, layout.capacity, problem.result.k,
                    [&](uint32_t place, KeyIndex item) { problem.write<Bits>(row, place, item); });
   problem.result.pad<Bits>(row, real + threadIdx.x, blockDim.x);
+}
+
+struct RoundsStorage {
+  WarpResults bests[2];
+  uint32_t taken;
+};
+
+// For a few winners. In each round, every thread whose best item is the block's gives that up.
+template <typename Bits>
+__global__ void __launch_bounds__(1024)
+    merge_by_rounds(const __grid_constant__ MergeProblem problem, SharedArray<KeyIndex> list) {
+  auto& [bests, taken] = shared<RoundsStorage>();
+  const uint32_t n = problem.result.n, k = problem.result.k;
+  KeyIndex* items = list.data();
+  if (threadIdx.x == 0) taken = 0;
+  load_all<8>(items, n, [&](uint32_t i) { return problem.item<Bits>(blockIdx.x, i); });
+  KeyIndex own = kWorstItem;
+  uint32_t own_place = 0;
+#pragma unroll 1
+  for (uint32_t round = 0; round < k; ++round) {
+    if (own == kWorstItem) {
+#pragma unroll 4
+      for (uint32_t i = threadIdx.x; i < n; i += blockDim.x) {
+        if (items[i] < own) own = items[i], own_place = i;
+      }
+    }
+    if (cluster_best(Cluster::of_block(1), own, bests[round % 2]) != own) continue;
+    if (const uint32_t place = atomicAdd(&taken, 1u); place < k)
+      problem.write<Bits>(blockIdx.x, place, own);
+    if (own != kWorstItem) items[own_place] = own = kWorstItem;
+  }
 }
 
 JAX_TOPK_DEVICE GridSort sort_of(const MergeProblem& problem, const GridSortPlan& plan,
@@ -95,6 +125,15 @@ void launch(Stream& stream, const MergeProblem& problem, const DeviceLimits& dev
     return stream.launch(is_thin ? merge_by_network<Bits, 4> : merge_by_network<Bits, 16>,
                          lane_group_launch<KeyIndex>(rows, lanes, lanes * (registers + 1)), problem,
                          lanes);
+  }
+  LaunchShape rounds{grid(rows), 0, sizeof(RoundsStorage)};
+  SharedArray<KeyIndex> list;
+  append(list, n, rounds.shared_bytes);
+  if (problem.result.k <= tuning.max_rounds && rounds.shared_bytes <= device.shared_bytes) {
+    rounds.threads = power_of_two_within(clamp<int64_t>(tuning.threads_per_row(rows, device),
+                                                        n / tuning.max_items_for_rounds, n / 2),
+                                         32, kMaxBlockThreads);
+    return stream.launch(merge_by_rounds<Bits>, rounds, problem, list);
   }
   const SortLayout layout(power_of_two_within(n, kMinSortBins, tuning.max_sort_bins), n, wanted);
   const bool fills_chip = rows * tuning.multiprocessors_per_block_row >= device.multiprocessors;
