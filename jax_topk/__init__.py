@@ -19,7 +19,7 @@ from jax_topk._select.merge.api import merge_top_k
 from jax_topk._select.ranks.api import max_over_ranks
 from jax_topk._select.top_k.api import top_k
 
-__version__ = "0.2.5"
+__version__ = "0.2.6"
 
 __all__ = [
     "Dispatch",

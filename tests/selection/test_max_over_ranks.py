@@ -94,12 +94,24 @@ def test_many_ranks_for_each_thread(run, shape):
     check(run, x, axis=1)
 
 
-def reference_for_a_gpu(x, axis, stacked=False):
-    results = max_over_ranks_reference(jnp.asarray(x), axis, stacked, Target("cuda", False))
+def reference_for_a_gpu(x, axis=0, stacked=False):
+    target = Target("cuda", is_split=False)
+    results = jax.jit(lambda x: max_over_ranks_reference(x, axis, stacked, target))(x)
     return results[0] if stacked else tuple(results)
 
 
-@pytest.mark.parametrize("run", [reference_for_a_gpu, on_gpu(through_jax(None, "gpu"), "gpu")])
+as_on_a_gpu = pytest.mark.parametrize(
+    "run", [reference_for_a_gpu, on_gpu(through_jax(None, "gpu"), "gpu")]
+)
+
+
+@as_on_a_gpu
+@pytest.mark.parametrize("dtype", [ml_dtypes.int2, ml_dtypes.uint4])
+def test_integers_of_less_than_a_byte(run, dtype):
+    check(run, (np.arange(35).reshape(7, 5) % 3 // 2).astype(dtype))
+
+
+@as_on_a_gpu
 @pytest.mark.parametrize("dtype", [BF16, np.int8, np.uint32])
 @pytest.mark.parametrize("shape", [(2, 2**17 + 5, 3), (3, 70, 5)], ids=str)
 def test_a_gpus_own_forms_of_the_reference(run, shape, dtype):

@@ -88,8 +88,8 @@ def max_over_ranks_reference(
     goes_abreast = target == Target("cuda", is_split=False) and _goes_abreast(x, axis)
     if target == Target("cpu", is_split=False) and x.shape[axis] >= tuning.MIN_RANKS_FOR_CPU_ARGMAX:
         values, ranks = _by_argmax(x, axis)
-    elif target.platform == "cuda" and jnp.issubdtype(x.dtype, np.integer) and not goes_abreast:
-        # Integers need no care, and XLA shares its own reductions out better than ours.
+    elif target.platform == "cuda" and x.dtype.kind in "iu" and not goes_abreast:
+        # Whole bytes of integer need no care, and XLA shares its own reductions out better.
         values, ranks = x.max(axis), lax.argmax(x, axis, jnp.int32)
     else:
         order = (lambda x: x) if keeps_subnormals else _exact_order
