@@ -1,6 +1,6 @@
 // The frame of every kernel here. A block stays on its multiprocessor for all its tiles. One
 // warpgroup fills a ring of stages in shared memory and runs ahead into the next tile, while two
-// multiply.
+// multiply, together or by turns.
 //
 // A tile has 256 columns and up to 144 rows, and is computed transposed: the instruction's free
 // width is then the tile's height, which can follow a group's size. A stage holds 64 of the summed
@@ -83,26 +83,15 @@ class Ring {
 
   // `produce()` calls `fill` for each of the block's tiles, and `consume(tile)` reads them.
   // With `threads_copy` all of the producer's warps take part, and otherwise only the first.
-  template <typename Produce, typename Consume>
+  // By turns, one consumer alone reads a tile, and `consume()` finds all of its own.
+  template <bool kByTurns = false, typename Produce, typename Consume>
   JAX_TOPK_DEVICE void run(Produce produce, Consume consume) {
-    // Decoding needs more registers.
-    run_roles<kConsumers, kBits == kPlainBits ? 216 : 224>(
-        [&]() JAX_TOPK_INLINED {
-          produce();
-          fill(Tile{{}, 0, 0, 0, kNoMoreTiles}, [](int32_t) {}, [](int32_t) {});
-        },
-        [&]() JAX_TOPK_INLINED {
-          for (Tile tile = next_tile(); tile.steps != kNoMoreTiles; tile = next_tile())
-            consume(tile);
-        });
-  }
-
-  // Each stage is read by `kReaders` of the consumers, and `consume()` finds their tiles itself.
-  template <int kReaders, int kConsumerRegisters, typename Produce, typename Consume>
-  JAX_TOPK_DEVICE void run_roles(Produce produce, Consume consume) {
+    constexpr int kReadingWarps = (kByTurns ? 1 : kConsumers) * kWarpgroup / 32;
+    // A whole tile needs more registers, and so does decoding.
+    constexpr int kConsumerRegisters = kByTurns ? 232 : kBits == kPlainBits ? 216 : 224;
     if (threadIdx.x < Storage::kStages) {
       Barrier{shared_address(storage().filled + threadIdx.x)}.init(1 + threads_copy_ * kCopiers);
-      Barrier{shared_address(storage().emptied + threadIdx.x)}.init(cluster_ * kReaders * 4);
+      Barrier{shared_address(storage().emptied + threadIdx.x)}.init(cluster_ * kReadingWarps);
       publish_barriers();
       fence_async_proxy();
     }
@@ -110,11 +99,18 @@ class Ring {
     cluster_wait();
     if (warp_ < kWarpgroup / 32) {
       release_registers_down_to<kLaneRegisters - kConsumers * kConsumerRegisters>();
-      if (threads_copy_ || warp_ == 0) produce();
+      if (threads_copy_ || warp_ == 0) {
+        produce();
+        if (!kByTurns) fill(Tile{{}, 0, 0, 0, kNoMoreTiles}, [](int32_t) {}, [](int32_t) {});
+      }
       wait_for_copies();
     } else {
       claim_registers_up_to<kConsumerRegisters>();
-      consume();
+      if constexpr (kByTurns) {
+        consume();
+      } else {
+        for (Tile tile = next_tile(); tile.steps != kNoMoreTiles; tile = next_tile()) consume(tile);
+      }
       wait_for_stored_boxes<0>();
     }
     // The other block may still arrive at this one's barriers.

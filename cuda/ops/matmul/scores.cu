@@ -16,8 +16,6 @@ using ScoreStorage =
 template <int kTilePanels>
 using ScoreRing = Ring<kPlainBits, ScoreStorage<kTilePanels>>;
 
-constexpr int kRegistersByTurns = 232;
-
 // The blocks of a cluster take the same queries.
 JAX_TOPK_DEVICE Tile tile_at(const ScoreArguments& problem, uint32_t index) {
   const uint32_t band = kBandTiles * kTileKeys / problem.tile_queries;
@@ -97,7 +95,7 @@ __global__ void __launch_bounds__(kMatmulThreads, 1)
     ring.run(load, [&](const Tile& tile)
                        JAX_TOPK_INLINED { consume_half<Element>(problem, tile, ring, writer); });
   } else {
-    ring.template run_roles<1, kRegistersByTurns>(load, [&]() JAX_TOPK_INLINED {
+    ring.template run<true>(load, [&]() JAX_TOPK_INLINED {
       consume_by_turns<Element, kTilePanels>(problem, ring, writer);
     });
   }
