@@ -5,6 +5,9 @@ from typing import TypeVar
 
 import jax
 
+# On every GPU: a thread's widest load, the least that memory moves, and a cache line.
+VECTOR_BYTES, SECTOR_BYTES, LINE_BYTES = 16, 32, 128
+
 Tuning = TypeVar("Tuning")
 
 OLDEST = 75

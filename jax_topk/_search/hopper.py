@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_topk._core import capability
+from jax_topk._core.capability import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES
 from jax_topk._core.custom_call import whole_call
 from jax_topk._core.native import LIBRARIES
 from jax_topk._core.stacked import stack_size
@@ -20,8 +21,7 @@ from jax_topk._search.problem import Options, Search
 from jax_topk._search.tuning import tuning
 
 _TILE_QUERIES = TILE_KEYS = 128  # It takes more queries where that is quicker.
-LINE_BYTES, LINE_SCORES = 128, 32  # Rows of stored scores are whole cache lines.
-_VECTOR_BYTES, _SECTOR_BYTES = 16, 32
+LINE_SCORES = LINE_BYTES // 4  # Rows of stored scores are whole cache lines.
 
 _call = whole_call("jax_topk_scores")
 
@@ -42,7 +42,7 @@ def can_score(search: Search, options: Options) -> bool:
 def has_long_skewed_keys(search: Search) -> bool:
     """Vectors that start in the middle of a sector are slow to load, and most so in Triton."""
     size = search.keys.bytes_each()
-    return size % _SECTOR_BYTES != 0 and size >= tuning().min_skewed_hopper_bytes
+    return size % SECTOR_BYTES != 0 and size >= tuning().min_skewed_hopper_bytes
 
 
 def _tiles(stack: int, chunk: Chunk) -> int:
@@ -68,7 +68,7 @@ def beats_triton(search: Search, stack: int, chunk: Chunk) -> bool:
     is_large = tiles > tuned.multiprocessors and work >= tuned.min_hopper_work
     is_skewed = has_long_skewed_keys(search) and tiles * use >= tuned.min_skewed_hopper_tiles
     return (
-        size % _VECTOR_BYTES == 0
+        size % VECTOR_BYTES == 0
         and size >= tuned.min_hopper_bytes
         and use >= (tuned.min_hopper_use_past_a_tile if is_past_a_tile else tuned.min_hopper_use)
         and (is_large or is_skewed)

@@ -3,13 +3,13 @@
 import dataclasses
 from typing import NamedTuple
 
+from jax_topk._core.capability import LINE_BYTES, VECTOR_BYTES
 from jax_topk._core.stacked import stack_size
 from jax_topk._moe.matmul.triton_launch import MIN_SIDE, Shape, matrix_of, tiling_of
 from jax_topk._search import chunks, hopper
 from jax_topk._search.problem import Options, Search
 from jax_topk._search.triton_shapes import (
     MIN_COLUMNS,
-    VECTOR_BYTES,
     WORD_BYTES,
     head_lanes,
     is_in_long_words,
@@ -86,7 +86,7 @@ def _bytes_saved_unfused(search: Search, stack: int, chunk: chunks.Chunk) -> int
     if size % VECTOR_BYTES:
         saved = max(counts) * size // count // tuned.unaligned_bytes_per_byte_saved
         return saved if _is_thin_enough_for_xla(search, stack) else 0
-    least = tuned.min_skewed_unfused_work if size % hopper.LINE_BYTES else tuned.min_unfused_work
+    least = tuned.min_skewed_unfused_work if size % LINE_BYTES else tuned.min_unfused_work
     side = (
         tuned.min_skewed_unfused_side
         if hopper.has_long_skewed_keys(search)
@@ -118,7 +118,7 @@ def _with_groups(plan: Plan, n: int, k: int) -> list[Plan]:
 
 
 def _possible_plans(
-    search: Search, stack: int, chunk: chunks.Chunk, options: Options
+    search: Search, stack: int, chunk: chunks.Chunk, options: Options, may_be_unfused: bool
 ) -> list[Plan]:
     """The first of them wins a tie."""
     tuned, shape = tuning(), shape_of_tile(search, stack, chunk, options)
@@ -138,7 +138,7 @@ def _possible_plans(
     if options.implementation is None and hopper.beats_triton(search, stack, chunk):
         whole = Plan(shape._replace(width=hopper.TILE_KEYS), 0, True, on_hopper=True)
         plans = [whole, *_with_groups(whole, n, k), *plans]
-    if options.implementation is None and _bytes_saved_unfused(search, stack, chunk):
+    if may_be_unfused:
         plans.append(on_triton._replace(is_unfused=True))
     return plans
 
@@ -160,14 +160,13 @@ def _traffic(plan: Plan, search: Search, queries: int, n: int, k: int) -> int:
     return scoring + 4 * (n // plan.group) + choosing + 8 * k * plan.group + steps
 
 
-def _cost_of_product(plan: Plan, search: Search, stack: int, chunk: chunks.Chunk, k: int) -> int:
-    """In the units of `_traffic`, beyond that of Triton's on aligned keys."""
-    tuned, queries, n = tuning(), stack * chunk.queries, chunk.keys
+def _cost_of_product(plan: Plan, search: Search, queries: int, n: int, k: int) -> int:
+    """In the units of `_traffic`, beyond Triton's on aligned keys. Of XLA's, only the mending."""
+    tuned = tuning()
     if plan.is_unfused:
-        mending = min(n, tuned.mending_bytes_per_query) + k * tuned.mending_bytes_per_winner
         if not mends_winners(queries, n):
-            mending = n * tuned.mending_bytes_per_score
-        return mending - _bytes_saved_unfused(search, stack, chunk)
+            return n * tuned.mending_bytes_per_score
+        return min(n, tuned.mending_bytes_per_query) + k * tuned.mending_bytes_per_winner
     key_bytes, is_skewed = n * search.keys.bytes_each(), hopper.has_long_skewed_keys(search)
     lost = is_skewed * tuned.bytes_lost_to_skew // queries
     if plan.on_hopper:
@@ -177,12 +176,13 @@ def _cost_of_product(plan: Plan, search: Search, stack: int, chunk: chunks.Chunk
 
 def choose_plan(search: Search, stack: int, chunk: chunks.Chunk, options: Options) -> Plan:
     """Takes the way that moves the fewest bytes. All but XLA's give the same bits."""
+    saved = _bytes_saved_unfused(search, stack, chunk) if options.implementation is None else 0
+    job = search, stack * chunk.queries, chunk.keys, options.k
 
     def cost(plan: Plan) -> int:
-        traffic = _traffic(plan, search, stack * chunk.queries, chunk.keys, options.k)
-        return traffic + _cost_of_product(plan, search, stack, chunk, options.k)
+        return _traffic(plan, *job) + _cost_of_product(plan, *job) - plan.is_unfused * saved
 
-    return min(_possible_plans(search, stack, chunk, options), key=cost)
+    return min(_possible_plans(search, stack, chunk, options, bool(saved)), key=cost)
 
 
 def spec_of_plan(search: Search, chunk: chunks.Chunk, plan: Plan, options: Options) -> Spec:

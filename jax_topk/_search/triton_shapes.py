@@ -5,14 +5,14 @@ import math
 import jax.numpy as jnp
 
 from jax_topk._core.bits import ceil_power_of_two
-from jax_topk._core.capability import shared_bytes
+from jax_topk._core.capability import VECTOR_BYTES, shared_bytes
 from jax_topk._moe.matmul.problem import uses_tensor_cores
 from jax_topk._moe.matmul.triton_launch import MIN_SIDE, Shape, choose_shape
 from jax_topk._search import chunks
 from jax_topk._search.problem import Options, Search
 from jax_topk._search.tuning import Tile, tuning
 
-WORD_BYTES, VECTOR_BYTES = 4, 16
+WORD_BYTES = 4
 MIN_COLUMNS = 8  # Of a product on the tensor cores.
 _PIECES_BYTES = 6  # Of a float32 entry.
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
 
+from jax_topk._core.capability import VECTOR_BYTES
 from jax_topk._core.choice import native_kernel
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.operation import Operation, Rules, Target
@@ -17,8 +18,6 @@ from jax_topk._core.primitive import has_fixed_shapes
 from jax_topk._select import tuning
 from jax_topk._select.keys import NATIVE_TYPES
 from jax_topk._select.ranks.reference import max_over_ranks_reference, stack, take_rank
-
-_VECTOR_BYTES = 16
 
 _call = partitionable_call("jax_topk_max_over_ranks")
 
@@ -90,7 +89,7 @@ def _beats_xla(x: jax.Array, options: Options) -> bool:
         return True
     if inner > 1 and ranks in tuning.SERIAL_RANKS:
         return True
-    has_vectors = inner >= tuning.MIN_ADJACENT_COLUMNS and inner * x.itemsize % _VECTOR_BYTES == 0
+    has_vectors = inner >= tuning.MIN_ADJACENT_COLUMNS and inner * x.itemsize % VECTOR_BYTES == 0
     return has_vectors and (are_few or x.size >= tuning.MIN_COLUMNS_PER_RANK * ranks**2)
 
 
