@@ -23,6 +23,9 @@ from jax_topk._moe.slots import count_below
 from jax_topk.mx._array import MXArray
 from jax_topk.mx._reference import decode
 
+# Behind a transpose instead, a CPU would widen bfloat16 and take twice as long.
+_OVER_ROWS = ((0,), (0,)), ((), ())
+
 
 def _tile_height(rows: int, groups: int) -> int:
     """Higher tiles fetch fewer matrices, but multiply more padding."""
@@ -131,7 +134,7 @@ def outer(factors: OuterFactors, options: Options) -> jax.Array:
         group = jnp.where(tile.group < groups, tile.group, last)
         places = _places(tile, groups, height)
         a, b = (take_or_zero(x, places).astype(factors.product_type()) for x in (left, right))
-        part = lax.dot(a.T, b, precision=options.precision, preferred_element_type=jnp.float32)
+        part = lax.dot_general(a, b, _OVER_ROWS, options.precision, jnp.float32)
         total = jnp.where(group == last, total, 0) + part
         whole = lax.dynamic_update_index_in_dim(whole, total.astype(whole.dtype), group, 0)
         return (whole, total, group), None
@@ -178,6 +181,6 @@ def ragged_product(factors: Factors, options: Options) -> Product:
 def ragged_outer(factors: OuterFactors, options: Options) -> jax.Array:
     left, right = (x.astype(factors.product_type()) for x in factors[:2])
     sizes = jnp.diff(group_bounds(factors.sizes, left.shape[0]))
-    axes = lax.RaggedDotDimensionNumbers((((0,), (0,)), ((), ())), (0,), ())
+    axes = lax.RaggedDotDimensionNumbers(_OVER_ROWS, (0,), ())
     sums = lax.ragged_dot_general(left, right, sizes, axes, options.precision, jnp.float32)
     return sums.astype(options.out_type)
