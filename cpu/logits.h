@@ -32,6 +32,8 @@ inline uint32_t key_of(uint32_t bits) { return kLogitCodec.key<uint32_t>(without
 
 inline uint32_t bits_of(uint32_t key) { return kLogitCodec.bits<uint32_t>(key); }
 
+inline float logit_of(uint32_t key) { return bit_cast<float>(bits_of(key)); }
+
 inline uint32_t widen_float16(uint32_t bits) {
   const uint32_t magnitude = bits & 0x7FFF;
   const uint32_t normal = (magnitude << 13) + choose(magnitude >= 0x7C00, 224 << 23, 112 << 23);
@@ -49,12 +51,22 @@ struct Requests {
   float min_p(int64_t row) const { return has_min_p ? of(row)[1] : 0; }
 };
 
+inline double log_of_min_p(float min_p) { return min_p > 0 ? std::log(double{min_p}) : -INFINITY; }
+
+// Of the lowest float that is no less.
+inline uint32_t key_from(double exact) {
+  const float nearest = exact;
+  return key_of(bit_cast<uint32_t>(nearest)) - (nearest < exact);
+}
+
 // The lowest logit that meets min-p and has a finite quotient, in a row that keeps more than one.
-inline float least_logit(float best, double temperature, float min_p) {
-  const double for_min_p = min_p > 0 ? best + temperature * std::log(double{min_p}) : -INFINITY;
-  const double exact = std::fmax(for_min_p, -FLT_MAX * std::fmin(temperature, 1));
-  const float nearest = std::fmin(exact, best);
-  return nearest < exact && nearest < best ? std::nextafter(nearest, INFINITY) : nearest;
+inline float least_logit(uint32_t best_key, float temperature, double log_min_p) {
+  const double best = logit_of(best_key);
+  const double at_most_one =
+      bit_cast<float>(min(bit_cast<uint32_t>(temperature), bit_cast<uint32_t>(1.f)));
+  const uint32_t key =
+      min(key_from(best + temperature * log_min_p), key_from(-FLT_MAX * at_most_one));
+  return logit_of(max(key, best_key));
 }
 
 // Whole rows of floats. It has no results.

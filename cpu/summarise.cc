@@ -62,9 +62,9 @@ struct Summary {
 
   void write(const SummariseProblem& problem, int64_t row) const {
     const bool has_token = problem.tokens[row] == token_to_read(problem, row);
-    problem.best[row] = bit_cast<float>(bits_of(best_key));
+    problem.best[row] = logit_of(best_key);
     problem.best_tokens[row] = best_token, problem.totals[row] = total;
-    problem.chosen[row] = has_token ? bit_cast<float>(bits_of(own_key)) : 0;
+    problem.chosen[row] = has_token ? logit_of(own_key) : 0;
     int32_t* counts = problem.counts + (row << problem.requests.has_min_p);
     counts[0] = has_token ? static_cast<int32_t>(ahead) : -1;
     if (problem.requests.has_min_p) counts[1] = kept;
@@ -141,8 +141,8 @@ JAX_TOPK_VECTORISED void weigh(const SummariseProblem& problem, int64_t row, int
                                int32_t end, uint32_t best_key, Summary& summary) {
   const uint32_t best = bits_of(best_key);
   const Scale scale = Scale::of(best, problem.requests.temperature(row));
-  const float least = least_logit(bit_cast<float>(best), problem.requests.temperature(row),
-                                  problem.requests.min_p(row));
+  const float least = least_logit(best_key, problem.requests.temperature(row),
+                                  log_of_min_p(problem.requests.min_p(row)));
   with_logits(problem.input, row, [&](auto bits_at) {
     double total = 0;
     uint32_t kept = 0;

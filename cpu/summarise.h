@@ -19,9 +19,7 @@ struct SummariseProblem {
   int32_t* counts;
 };
 
-// Shorter rows go side by side, and take no min-p. jax_topk/_select/tuning.py knows this.
-constexpr int kMaxRowAbreast = 96;
-
+// Rows that go side by side take no min-p.
 void cpu_summarise(const SummariseProblem& problem, const Workers& workers);
 
 }  // namespace jax_topk

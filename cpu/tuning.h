@@ -25,11 +25,13 @@ constexpr int64_t kTaskEntries = 1 << 16, kPartEntries = 1 << 18;
 constexpr int64_t kSortingCost = 16;
 // Columns whose ranks are read side by side. More would not stay in the first cache.
 constexpr int kRanksTile = 512;
-// Fewer columns fill no vector. They are gathered if they are short, and else read one by one.
-constexpr int kMinAdjacentColumns = 16, kMaxGatheredRanks = 64;
-// log_probs takes this many short rows side by side.
-constexpr int kRowsAbreast = 64;
-// It notes which run of a longer row holds the best entry, and searches only that.
+// Fewer fill no vector, and are read one by one.
+constexpr int kMinAdjacentColumns = 16;
+// With up to so many ranks, what does not fill a tile is quicker in registers, a few at a time.
+constexpr int kMaxRanksInRegisters = 64;
+// So many short rows of logits go side by side. jax_topk/_select/tuning.py knows their length.
+constexpr int kRowsAbreast = 64, kMaxRowAbreast = 96;
+// log_probs notes which run of a longer row holds the best entry, and searches only that.
 constexpr int kRankedRun = 1024;
 // Of the many that a search multiplies by a few. They stay in the cache for all of those.
 constexpr int kVectorsInABlock = 32;

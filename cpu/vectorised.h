@@ -9,3 +9,9 @@
 #else
 #define JAX_TOPK_VECTORISED
 #endif
+
+namespace jax_topk {
+
+constexpr int kVector = 16;  // Words in the widest.
+
+}  // namespace jax_topk

@@ -136,9 +136,8 @@ def _temper(operands: tuple[jax.Array, Request], options: Options) -> list[jax.A
     return _call_temper(arrays, types, logits.ndim - 1, in_words=True)
 
 
-def suits_a_cpu_kernel(operands: Any, options: Options) -> bool:
-    is_long = operands[0].shape[-1] >= tuning.MIN_CPU_ROW_FOR_MIN_P
-    return options.max_k is None and (is_long or not options.has_min_p)
+def _is_unranked(_: Any, options: Options) -> bool:
+    return options.max_k is None
 
 
 def _define(
@@ -187,9 +186,7 @@ filter_logits_p = _define(
     _filter_in_xla,
     lambda *_: True,
     _filter_jvp,
-    native_kernel(
-        None, _temper, why_too_wide, suits_a_cpu_kernel, platform="cpu", is_exported=False
-    ),
+    native_kernel(None, _temper, why_too_wide, _is_unranked, platform="cpu", is_exported=False),
 )
 sample_p = _define(
     "jax_topk_sample", gpu.draw_in_cuda, token_type, _sample_in_xla, gpu.draw_beats_xla

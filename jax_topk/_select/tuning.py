@@ -71,7 +71,7 @@ RANKS_ABREAST = 16
 MIN_RANKS_TO_GO_ABREAST = 2**17
 # On a CPU, from so many on, it pays to find the rank alone, and then to fetch its value.
 MIN_RANKS_FOR_CPU_ARGMAX = 10
-# The CPU's kernels apply min-p to rows this long. cpu/summarise.h does not to any shorter.
+# The CPU's log_probs applies min-p to rows this long. cpu/summarise.cc does not to any shorter.
 MIN_CPU_ROW_FOR_MIN_P = 97
 # On a CPU, the noise of a longer row fills vectors by itself.
 MAX_CPU_ROW_DRAWN_ABREAST = 31

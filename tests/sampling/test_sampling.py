@@ -271,6 +271,29 @@ def test_a_cpus_threads_divide_across_the_ends_of_rows(shape, dtype, static):
             check_filtered(got, logits, **options)
 
 
+@pytest.mark.parametrize("n", [1, 15, 16, 17, 96])
+def test_min_p_of_short_rows_side_by_side(n):
+    rng, rows = np.random.default_rng(n), 200
+    logits, temperature = make_rows("normal", (rows, n)), rng.choice([0.5, 2], rows).astype(F32)
+    min_p = rng.choice([0, 0.1, 0.6, 1, NAN], rows).astype(F32)
+    logits[::9, n // 2], logits[1::2, -1] = NAN, 4
+    temperature[70], min_p[130], logits[199, 0] = 0, 2, INF  # Each is alone among its 64 rows.
+    got = Implementation(None, "cpu").run(
+        "filter_logits", logits, temperature=temperature, min_p=min_p
+    )
+    check_filtered(got, logits, temperature=temperature, min_p=min_p)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_short_rows_that_requests_share(axis):
+    logits, min_p = make_rows("normal", (50, 12), BF16), np.array([0.05, 0.3, 0.9], F32)
+    axes = [(0, None), (None, 0)]
+    inner = jax.vmap(lambda row, min_p: jax_topk.filter_logits(row, min_p=min_p), axes[axis])
+    got = jax.vmap(inner, axes[1 - axis], axis)(Implementation(None, "cpu").put(logits), min_p)
+    got = np.asarray(got)
+    check_filtered(got, np.broadcast_to(logits, got.shape), min_p=min_p[:, None])
+
+
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
     """A CPU takes a GPU's way through XLA too."""

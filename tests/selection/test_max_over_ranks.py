@@ -86,6 +86,17 @@ def test_enough_entries_for_several_threads(run, shape):
     check(run, make_rows("few values", shape, BF16), axis=1)
 
 
+@pytest.mark.parametrize("dtype", NATIVE_TYPES, ids=str)
+@pytest.mark.parametrize(
+    ("ranks", "inner"),
+    [(1, 1), (2, 1), (3, 1), (4, 1), (64, 1), (5, 2), (2, 3), (7, 4), (3, 5), (2, 16), (9, 37)],
+)
+def test_many_short_rows_on_a_cpu(ranks, inner, dtype):
+    x = make_rows("extremes", (70000 // (ranks * inner) + 19, ranks, inner), dtype)
+    got = through_jax(None, "cpu")(x, axis=1)
+    jax.tree.map(oracle.assert_same_bits, got, expected(x, 1))
+
+
 @everywhere
 @pytest.mark.parametrize("shape", [(1, 5003, 3), (2, 1100, 131), (1, 700, 1048)], ids=str)
 def test_many_ranks_for_each_thread(run, shape):

@@ -25,7 +25,7 @@ from jax_topk._sampling.log_probs.reference import (
     results_of,
     survivors,
 )
-from jax_topk._sampling.primitive import settings_for_a_cpu, suits_a_cpu_kernel
+from jax_topk._sampling.primitive import settings_for_a_cpu
 from jax_topk._sampling.reference import keeps_only_best, log_ratios, widened, without_nans
 from jax_topk._select import tuning
 from jax_topk._select.keys import as_native_floats
@@ -80,7 +80,8 @@ def _on_a_cpu(operands: Operands, options: Options) -> Results:
 
 
 def _suits_the_cpu(operands: Operands, options: Options) -> bool:
-    return suits_a_cpu_kernel(operands, options.filters)
+    is_long = operands.logits.shape[-1] >= tuning.MIN_CPU_ROW_FOR_MIN_P
+    return options.filters.max_k is None and (is_long or not options.filters.has_min_p)
 
 
 def _why_unsuitable(operands: Operands, options: Options) -> str | None:
