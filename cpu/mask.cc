@@ -74,7 +74,7 @@ template <typename Bits>
 void mark_few(const Bits* entries, int32_t length, KeyCodec codec, int32_t k, uint8_t* mask,
               std::vector<KeyIndex>& items) {
   items.resize(max<int64_t>(items.size(), selection_capacity(k)));
-  select_best(entries, sizeof(Bits), length, 0, codec, k, items.data());
+  select_best(entries, length, 0, codec, k, items.data());
   std::for_each_n(items.data(), k, [=](KeyIndex item) { mask[index_of(item)] = 1; });
 }
 

@@ -10,6 +10,7 @@
 #include "merge.h"
 #include "products.h"
 #include "ranks.h"
+#include "score.h"
 #include "summarise.h"
 #include "temper.h"
 #include "top_k.h"
@@ -21,14 +22,20 @@ Workers workers_of(ffi::ThreadPool& pool) {
   return {pool.num_threads(), [&](std::function<void()> task) { pool.Schedule(std::move(task)); }};
 }
 
+template <bool kAreScores>
 ffi::Error run_top_k(ffi::ThreadPool pool, const TopKProblem& problem, int32_t /*family*/) {
-  if (cpu_top_k(problem, workers_of(pool))) return ffi::Error::Success();
+  if (kAreScores && problem.element_bytes != sizeof(Score)) return mismatch("top_k_dot");
+  if (cpu_top_k(problem, kAreScores, workers_of(pool))) return ffi::Error::Success();
   return ffi::Error::InvalidArgument("top_k: the workspace is too small");
 }
 
-constexpr auto kDecode = decode_top_k<ffi::ThreadPool, run_top_k>;
+constexpr auto kDecode = decode_top_k<ffi::ThreadPool, run_top_k<false>>;
 XLA_FFI_DEFINE_HANDLER(kTopK, kDecode,
                        binding_of<ffi::ThreadPool>(kDecode, {JAX_TOPK_TOP_K_ATTRIBUTES}));
+
+constexpr auto kDecodeScores = decode_top_k<ffi::ThreadPool, run_top_k<true>>;
+XLA_FFI_DEFINE_HANDLER(kBestScores, kDecodeScores,
+                       binding_of<ffi::ThreadPool>(kDecodeScores, {JAX_TOPK_TOP_K_ATTRIBUTES}));
 
 ffi::Error run_top_k_mask(ffi::ThreadPool pool, const MaskProblem& problem) {
   cpu_top_k_mask(problem, workers_of(pool));
@@ -176,6 +183,7 @@ NB_MODULE(_cpu, module) {
                                           {"jax_topk_temper", jax_topk::kTemper},
                                           {"jax_topk_summarise", jax_topk::kSummarise},
                                           {"jax_topk_products", jax_topk::kProducts},
+                                          {"jax_topk_best_scores", jax_topk::kBestScores},
                                           {"jax_topk_dispatch", jax_topk::kDispatch}}) {
       handlers[target] = nanobind::capsule(reinterpret_cast<void*>(handler));
     }

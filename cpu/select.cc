@@ -107,35 +107,6 @@ uint32_t entries_meeting(const Bits* entries, KeyCodec codec, uint32_t bound) {
   return bits;
 }
 
-template <typename Bits>
-int64_t select_from(const Bits* entries, int64_t length, int64_t first_index, KeyCodec codec,
-                    int64_t k, KeyIndex* items) {
-  uint32_t bound = min<uint32_t>(find_bound(entries, length, codec, k, items), Bits(~0u));
-  int64_t count = 0, first = 0;
-  const auto item_at = [&](int64_t i) {
-    return make_item(codec.key<Bits>(entries[i]), first_index + i);
-  };
-  for (; first + kBlock <= length; first += kBlock) {
-    uint64_t passing = entries_meeting(entries + first, codec, bound) |
-                       uint64_t{entries_meeting(entries + first + 32, codec, bound)} << 32;
-    for (; passing; passing &= passing - 1) {
-      items[count++] = item_at(first + __builtin_ctzll(passing));
-    }
-    if (count + kBlock <= selection_capacity(k)) continue;
-    const uint32_t worst_kept = key_of(keep_best_to_bound(items, count, k));
-    count = k;
-    // Later entries lose ties, so they must now be strictly better.
-    if (worst_kept == 0) return k;
-    bound = worst_kept - 1;
-  }
-  for (; first < length; ++first) {
-    items[count] = item_at(first);
-    count += key_of(items[count]) <= bound;
-  }
-  keep_smallest(items, count, k);
-  return min(count, k);
-}
-
 }  // namespace
 
 JAX_TOPK_VECTORISED void sort_items(KeyIndex* items, int64_t count) {
@@ -182,13 +153,38 @@ int64_t sort_smallest(KeyIndex* items, int64_t count, int64_t k) {
   return min(count, k);
 }
 
-JAX_TOPK_VECTORISED int64_t select_best(const void* entries, int element_bytes, int64_t length,
-                                        int64_t first_index, KeyCodec codec, int64_t k,
-                                        KeyIndex* items) {
-  return with_element_bits(element_bytes, [&](auto bits) {
-    using Bits = decltype(bits);
-    return select_from(static_cast<const Bits*>(entries), length, first_index, codec, k, items);
-  });
+template <typename Bits>
+JAX_TOPK_VECTORISED int64_t select_best(const Bits* entries, int64_t length, int64_t first_index,
+                                        KeyCodec codec, int64_t k, KeyIndex* items) {
+  constexpr uint32_t kWorstKey = ~0u >> (32 - 8 * sizeof(Bits));
+  uint32_t bound = min(find_bound(entries, length, codec, k, items), kWorstKey);
+  int64_t count = 0, first = 0;
+  const auto item_at = [&](int64_t i) {
+    return make_item(codec.key<Bits>(entries[i]), first_index + i);
+  };
+  for (; first + kBlock <= length; first += kBlock) {
+    uint64_t passing = entries_meeting(entries + first, codec, bound) |
+                       uint64_t{entries_meeting(entries + first + 32, codec, bound)} << 32;
+    for (; passing; passing &= passing - 1) {
+      items[count++] = item_at(first + __builtin_ctzll(passing));
+    }
+    if (count + kBlock <= selection_capacity(k)) continue;
+    const uint32_t worst_kept = key_of(keep_best_to_bound(items, count, k));
+    count = k;
+    // Later entries lose ties, so they must now be strictly better.
+    if (worst_kept == 0) return k;
+    bound = worst_kept - 1;
+  }
+  for (; first < length; ++first) {
+    items[count] = item_at(first);
+    count += key_of(items[count]) <= bound;
+  }
+  keep_smallest(items, count, k);
+  return min(count, k);
 }
+
+template int64_t select_best(const uint16_t*, int64_t, int64_t, KeyCodec, int64_t, KeyIndex*);
+template int64_t select_best(const uint32_t*, int64_t, int64_t, KeyCodec, int64_t, KeyIndex*);
+template int64_t select_best(const Score*, int64_t, int64_t, KeyCodec, int64_t, KeyIndex*);
 
 }  // namespace jax_topk

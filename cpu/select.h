@@ -3,6 +3,7 @@
 
 #include "common/key_index.h"
 #include "common/keys.h"
+#include "score.h"
 
 namespace jax_topk {
 
@@ -10,9 +11,10 @@ namespace jax_topk {
 constexpr int64_t selection_capacity(int64_t k) { return 2 * k + 128; }
 
 // Leaves the best min(k, length) items at the front of `items`, in no order, and returns how many.
-// Indices count on from `first_index`.
-int64_t select_best(const void* entries, int element_bytes, int64_t length, int64_t first_index,
-                    KeyCodec codec, int64_t k, KeyIndex* items);
+// Indices count on from `first_index`. `Bits` is uint16_t, uint32_t or Score.
+template <typename Bits>
+int64_t select_best(const Bits* entries, int64_t length, int64_t first_index, KeyCodec codec,
+                    int64_t k, KeyIndex* items);
 
 // Puts the smallest k of `count` items at the front. What follows them is undefined.
 void keep_smallest(KeyIndex* items, int64_t count, int64_t k);

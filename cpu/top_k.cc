@@ -27,8 +27,8 @@ int64_t select_part(const TopKProblem& problem, int64_t row, int64_t part, int64
                     KeyIndex* items) {
   const Window window = problem.window(row);
   const int64_t first = window.length * part / parts, end = window.length * (part + 1) / parts;
-  return select_best(problem.entries<Bits>(row, window) + first, sizeof(Bits), end - first,
-                     window.begin + first, problem.codec, problem.k, items);
+  return select_best(problem.entries<Bits>(row, window) + first, end - first, window.begin + first,
+                     problem.codec, problem.k, items);
 }
 
 template <typename Bits>
@@ -75,7 +75,6 @@ void select_split_rows(const TopKProblem& problem, const Workers& workers, int64
 
 template <typename Bits>
 void select_rows(const TopKProblem& problem, const Workers& workers) {
-  if (goes_abreast(problem)) return select_abreast(problem, workers);
   const int64_t parts = std::min({workers.threads / problem.rows, problem.n / kPartEntries,
                                   workspace_items(problem) / problem.k});
   if (parts > 1 && problem.k <= kMaxKOnStack) {
@@ -87,12 +86,18 @@ void select_rows(const TopKProblem& problem, const Workers& workers) {
 
 }  // namespace
 
-bool cpu_top_k(const TopKProblem& problem, const Workers& workers) {
+bool cpu_top_k(const TopKProblem& problem, bool are_scores, const Workers& workers) {
   if (problem.k > kMaxKOnStack && workspace_items(problem) < selection_capacity(problem.k)) {
     return false;
   }
-  with_element_bits(problem.element_bytes,
-                    [&](auto bits) { select_rows<decltype(bits)>(problem, workers); });
+  if (are_scores) {
+    select_rows<Score>(problem, workers);
+  } else if (goes_abreast(problem)) {
+    select_abreast(problem, workers);
+  } else {
+    with_element_bits(problem.element_bytes,
+                      [&](auto bits) { select_rows<decltype(bits)>(problem, workers); });
+  }
   return true;
 }
 

@@ -15,7 +15,8 @@ from jax_topk._core.stacked import over_stack, stack_size
 from jax_topk._search import chunks, tuning
 from jax_topk._search.groups import select_best
 from jax_topk._search.problem import Options, Search, Selection, window_of
-from jax_topk._search.reference import scores_from, with_one_zero_and_one_nan
+from jax_topk._search.ranking import with_one_zero_and_one_nan
+from jax_topk._search.reference import scores_from
 
 _MIN_DEPTH = 32  # As in cpu/products.h.
 

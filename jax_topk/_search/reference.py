@@ -15,11 +15,10 @@ from jax_topk._core.stacked import over_stack, stack_size
 from jax_topk._search import chunks
 from jax_topk._search.groups import best_groups, best_members, select_best
 from jax_topk._search.problem import Options, Queries, Search, Selection, window_of
+from jax_topk._search.ranking import best_scores, with_one_zero_and_one_nan
 from jax_topk._search.tuning import CPU_DEPTH_PER_PRODUCT, tuning
 from jax_topk._select.gather import take_or
 from jax_topk._select.keys import to_keys
-
-_NAN_BITS = np.float32("nan").view(np.uint32)
 
 
 def scores_from(products: jax.Array, head_weights: Any, bias: Any, counts: Any = True) -> jax.Array:
@@ -60,11 +59,6 @@ def _scores_by_terms(search: Search) -> jax.Array:
     columns = (jnp.unstack(x.astype(jnp.float32), axis=-1) for x in (queries, keys))
     terms = (query[..., None] * key[None, None] for query, key in zip(*columns, strict=True))
     return scores_from(functools.reduce(jnp.add, terms), head_weights, bias)
-
-
-def with_one_zero_and_one_nan(scores: jax.Array) -> jax.Array:
-    bits = jnp.where(scores == 0, np.uint32(0), to_bits(scores))
-    return from_bits(jnp.where(jnp.isnan(scores), _NAN_BITS, bits), jnp.float32)
 
 
 def _select_by_groups(
@@ -111,6 +105,9 @@ def _select_on_a_cpu(search: Search, options: Options) -> Selection:
     if count * heads == 1 and search.product_type() == jnp.bfloat16:
         search = search._replace(queries=jax.tree.map(lambda x: jnp.repeat(x, 2, 0), queries))
     scores = scores_of(search, options.precision)[:count]
+    # Heads or a bias take a pass anyway, which the mending joins.
+    if queries.head_weights is None and search.keys.bias is None:
+        return best_scores(scores, options, **window_of(queries))
     return select_best(with_one_zero_and_one_nan(scores), options, **window_of(queries))
 
 

@@ -17,7 +17,8 @@ from jax_topk._core.bits import ceil_power_of_two
 from jax_topk._core.stacked import over_stack
 from jax_topk._search.groups import select_best
 from jax_topk._search.problem import Options, Search, Selection
-from jax_topk._search.reference import scores_of, with_one_zero_and_one_nan
+from jax_topk._search.ranking import with_one_zero_and_one_nan
+from jax_topk._search.reference import scores_of
 from jax_topk._search.triton_tiles import ranked_bits, store_bits
 from jax_topk._search.tuning import mends_winners, tuning
 

@@ -22,6 +22,8 @@ QUERIES_TO_HIDE_A_READ = 128
 CPU_DEPTH_PER_PRODUCT = 8
 # With more for each byte that it reads, the CPU's kernel is slower than XLA's product.
 CPU_PRODUCTS_PER_BYTE = 2
+# With fewer, its selection would spend more on mending zeros and NaNs than XLA's pass does.
+CPU_KEYS_PER_WINNER_TO_SPARE_A_PASS = 256
 # Shorter chunks of keys would spend their time in merging.
 MIN_KEYS_PER_WINNER = 16
 # What a symbolic number of queries is cut to, and a symbolic batch of keys is taken to be.

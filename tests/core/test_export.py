@@ -93,8 +93,9 @@ def test_a_program_that_was_saved_still_runs(name, platform):
 
 
 def test_every_ffi_target_is_called_by_a_saved_program():
-    # Three are never exported, and the last only with a Triton kernel, which is tied to one GPU.
-    called = {"jax_topk_temper", "jax_topk_summarise", "jax_topk_products", "jax_topk_group_slots"}
+    called = {"jax_topk_group_slots"}  # Only beside a Triton kernel, which is tied to one GPU.
+    never_exported = "temper", "summarise", "products", "best_scores"
+    called.update(f"jax_topk_{name}" for name in never_exported)
     for file in SAVED.glob("*.jaxexport"):
         text = jax.export.deserialize(bytearray(file.read_bytes())).mlir_module()
         called.update(re.findall(r"custom_call @(jax_topk_\w+)", text))

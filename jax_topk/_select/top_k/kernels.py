@@ -82,7 +82,7 @@ def workspace_bytes(n: int, k: int) -> int:
     return (candidates + marks + 255) // 128 * 128
 
 
-def _top_k_ffi(
+def top_k_ffi(
     rows: jax.Array,
     starts: jax.Array | None,
     lengths: jax.Array | None,
@@ -90,11 +90,12 @@ def _top_k_ffi(
     k: int,
     largest: bool,
     is_sorted: bool,
-    family: int,
+    family: int = 0,
+    call: Any = _call,
 ) -> tuple[jax.Array, jax.Array]:
     operands = jax.tree.leaves((rows, starts, lengths))
     aval = full_type(*operands)
-    values, indices, _ = _call(
+    values, indices, _ = call(
         operands,
         [
             rows_like(aval, k, rows.dtype),
@@ -116,7 +117,7 @@ def top_k_kernel(operands: Operands, options: Options) -> tuple[jax.Array, jax.A
     select: Any = (
         cute.top_k_cute
         if implementation == "cute"
-        else functools.partial(_top_k_ffi, family=_FAMILIES.get(implementation or "", 0))
+        else functools.partial(top_k_ffi, family=_FAMILIES.get(implementation or "", 0))
     )
     is_native = rows.dtype in NATIVE_TYPES
     operand = rows if is_native else to_keys(rows, largest)
@@ -131,9 +132,7 @@ def top_k_kernel(operands: Operands, options: Options) -> tuple[jax.Array, jax.A
 def _select_words(
     operands: Operands, options: Options, words: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    return _top_k_ffi(
-        words, *operands[1:], k=options.k, largest=False, is_sorted=options.is_sorted, family=0
-    )
+    return top_k_ffi(words, *operands[1:], k=options.k, largest=False, is_sorted=options.is_sorted)
 
 
 def _by_words(operands: Operands, options: Options) -> tuple[jax.Array, jax.Array]:
