@@ -3,26 +3,14 @@
 
 #include <cfloat>
 #include <cmath>
-#include <cstring>
 
 #include "common/top_k_problem.h"
+#include "vectorised.h"
 
 namespace jax_topk {
 
 constexpr uint32_t kSign = 0x80000000, kInfinity = 0x7F800000, kMasked = kSign | kInfinity;
 constexpr KeyCodec kLogitCodec = make_codec(ElementType::kFloat32, true);
-
-template <typename To, typename From>
-To bit_cast(From from) {
-  To to;
-  std::memcpy(&to, &from, sizeof(To));
-  return to;
-}
-
-// The compiler does not vectorise a choice between floats that may trap.
-inline uint32_t choose(bool condition, uint32_t yes, uint32_t no) {
-  return no ^ (-uint32_t{condition} & (yes ^ no));
-}
 
 inline uint32_t without_nan(uint32_t bits) {
   return choose(bit_cast<float>(bits) > -INFINITY, bits, kMasked);
@@ -53,7 +41,7 @@ struct Requests {
 
 inline double log_of_min_p(float min_p) { return min_p > 0 ? std::log(double{min_p}) : -INFINITY; }
 
-// Of the lowest float that is no less.
+// The key of `exact` rounded up to a float. NaN counts as -inf.
 inline uint32_t key_from(double exact) {
   const float nearest = exact;
   return key_of(bit_cast<uint32_t>(nearest)) - (nearest < exact);

@@ -78,7 +78,7 @@ void scan_runs(const RanksProblem& problem, const BitsOf<kType>* x, int64_t step
     values[i] = bests[i], problem.winners[first + i] = winners[i];
 }
 
-// These three make results from `first` on, which begins a row, and return where they stopped.
+// The next four make results from `first` on, which begins a row, and return where they stopped.
 
 // The compiler parts a known number of adjacent ranks with shuffles.
 template <ElementType kType, int kRanks>
@@ -105,7 +105,8 @@ int64_t scan_thin_rows(const RanksProblem& problem, int64_t first, int64_t end) 
   return first;
 }
 
-// A row's last vector runs on into later results, which are then written again.
+// A row's last vector reads and writes past its end. So it stops short of `end`, where another task
+// begins, and what it spoils is written again.
 template <ElementType kType, int kWidth>
 int64_t scan_wider_rows(const RanksProblem& problem, int64_t first, int64_t end) {
   const auto* x = static_cast<const BitsOf<kType>*>(problem.x);
@@ -153,7 +154,7 @@ JAX_TOPK_VECTORISED void scan(const RanksProblem problem, int64_t first, int64_t
 
 void cpu_max_over_ranks(const RanksProblem& problem, const Workers& workers) {
   const int64_t count = problem.outer * problem.inner;
-  const int64_t unit = min<int64_t>(problem.inner, kRanksTile);
+  const int64_t unit = min<int64_t>(problem.inner, kRanksTile);  // Tasks split no shorter row.
   workers.for_each_row(ceil_div(count, unit), unit * problem.ranks,
                        [&](int64_t first, int64_t end) {
                          with_element_type(problem.type, [&](auto type) {

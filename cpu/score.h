@@ -1,6 +1,6 @@
 #pragma once
 
-#include "logits.h"
+#include "vectorised.h"
 
 namespace jax_topk {
 

@@ -49,9 +49,9 @@ bool settle(const TemperProblem& problem, int64_t row, uint32_t key) {
   const float temperature = problem.requests.temperature(row), best = logit_of(key);
   const bool greedy = is_greedy(key, temperature);
   if (!greedy && !(problem.requests.min_p(row) > 1)) return false;
-  int64_t place = 0;
+  uint32_t place = ~0u;
   with_logits(problem.input, row, [&](auto bits_at) {
-    while (key_of(bits_at(place)) != key) ++place;
+    for (int32_t i = 0; i < n; ++i) place = min(place, choose(key_of(bits_at(i)) == key, i, ~0u));
   });
   std::fill_n(problem.divided + row * n, n, -INFINITY);
   problem.divided[row * n + place] = greedy ? best : best / temperature;
@@ -138,10 +138,11 @@ JAX_TOPK_VECTORISED void filter_abreast(const TemperProblem& problem, int64_t fi
   ByRow<double> log_min_ps;
   find_best_keys(keys, count, n, bests);
   read_requests(problem.requests, first, count, temperatures, log_min_ps);
-  int may_keep_one = 0;
+  ByRow<int> keeps_one;
+  int lone_count = 0;
   for (int row = 0; row < count; ++row) {
     cuts[row] = least_logit(bests[row], temperatures[row], log_min_ps[row]);
-    may_keep_one |= is_greedy(bests[row], temperatures[row]) | (log_min_ps[row] > 0);
+    lone_count += keeps_one[row] = is_greedy(bests[row], temperatures[row]) | (log_min_ps[row] > 0);
   }
   alignas(64) float least[kEntries], divisors[kEntries];
   spread(cuts, count, n, least), spread(temperatures, count, n, divisors);
@@ -151,7 +152,9 @@ JAX_TOPK_VECTORISED void filter_abreast(const TemperProblem& problem, int64_t fi
     divided[i] = bit_cast<float>(
         choose(logit >= least[i], bit_cast<uint32_t>(logit / divisors[i]), kMasked));
   }
-  for (int row = 0; may_keep_one && row < count; ++row) settle(problem, first + row, bests[row]);
+  ByRow<int> lone_rows;  // A branch for each row would be mispredicted.
+  for (int row = 0, i = 0; i < lone_count; i += keeps_one[row++]) lone_rows[i] = row;
+  for (int i = 0; i < lone_count; ++i) settle(problem, first + lone_rows[i], bests[lone_rows[i]]);
 }
 
 }  // namespace

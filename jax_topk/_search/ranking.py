@@ -59,5 +59,5 @@ _best_scores_p = Operation(
 def best_scores(
     scores: jax.Array, options: Options, starts: Any = None, lengths: Any = None
 ) -> Selection:
-    """A CPU's kernel mends them as it reads them, where XLA would take a pass."""
+    """A CPU's kernel mends zeros and NaNs as it reads, where XLA would take a pass."""
     return _best_scores_p(Operands(scores, starts, lengths), options)
