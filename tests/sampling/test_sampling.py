@@ -276,7 +276,7 @@ def test_min_p_of_short_rows_side_by_side(n):
     rng, rows = np.random.default_rng(n), 200
     logits, temperature = make_rows("normal", (rows, n)), rng.choice([0.5, 2], rows).astype(F32)
     min_p = rng.choice([0, 0.1, 0.6, 1, NAN], rows).astype(F32)
-    logits[::9, n // 2], logits[1::2, -1] = NAN, 4
+    logits[::9, n // 2], logits[1::2, -1], logits[[70, 130]] = NAN, 4, 1
     temperature[70], min_p[130], logits[199, 0] = 0, 2, INF  # Each is alone among its 64 rows.
     got = Implementation(None, "cpu").run(
         "filter_logits", logits, temperature=temperature, min_p=min_p
