@@ -3,15 +3,27 @@
 import functools
 from typing import Any
 
+import jax.numpy as jnp
+from jax import lax
+
 import jax_topk
 from benchmarks import plain
-from benchmarks.case import Case, Run, normal
-from benchmarks.cases import experts, reductions, sampling, selections
+from benchmarks.case import Case, Run, beside_plain, normal
+from benchmarks.cases import experts, reductions, sampling
 
 
 def _one_token(count: int, width: int, hidden: int) -> Case:
     label = f"a layer with gradients, 1 token, {count} experts of {width} × {hidden}"
     return experts.training_step(experts.Shape(1, count, 1, width, hidden))._replace(label=label)
+
+
+def _products(rows: int, count: int, depth: int, columns: int) -> Case:
+    def arguments() -> tuple[Any, ...]:
+        weights = normal(count, depth, columns, dtype="bfloat16", seed=1)
+        return normal(rows, depth, dtype="bfloat16"), weights, jnp.full(count, rows // count)
+
+    label = f"`grouped_matmul`, {rows} rows, {count} matrices of {depth} × {columns}"
+    return beside_plain(label, jax_topk.grouped_matmul, lax.ragged_dot, arguments, has_floor=False)
 
 
 def _search(count: int, n: int, width: int, k: int) -> Case:
@@ -38,10 +50,9 @@ CASES = {
 }
 
 CPU_CASES = {
-    "three-ranks": selections.ranks(300_000, 3, axis=1),
     "narrow-sums": reductions.combine(250_000, 1, 6, rows=83),
-    "only-min-p": sampling.call("filter_logits", 100_000, 12, min_p=0.05),
-    "dequantize": reductions.dequantize(1024, 2048, "MXFP8"),
+    "narrow-products": _products(100_000, 2, 6, 19),
+    "dequantize": reductions.dequantize(256, 2048, "MXFP8"),
 }
 
 SEARCHES = {
