@@ -18,10 +18,10 @@ from tests.support.search_oracle import make_search
 CALL = "custom_call @jax_topk_products"
 
 
-def run(function, operands):
+def run(function, operands, call=CALL):
     with jax.default_device(jax.devices("cpu")[0]):
         lowered = jax.jit(function).lower(operands)
-        assert CALL in lowered.as_text()
+        assert call in lowered.as_text()
         return lowered.compile()(operands)
 
 

@@ -1,5 +1,7 @@
 """The CPU's selection of a search's scores, which mends zeros and NaNs as it reads."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -7,7 +9,7 @@ import pytest
 from jax_topk import top_k_dot
 from jax_topk._search.problem import Options
 from jax_topk._search.ranking import best_scores
-from tests.search.test_cpu_products import program_of
+from tests.search import test_cpu_products
 from tests.search.test_search_at_scale import cpu_program, types_of
 from tests.support import oracle, search_oracle
 from tests.support.inputs import F32
@@ -16,12 +18,7 @@ from tests.support.search_oracle import make_search
 CALL = "custom_call @jax_topk_best_scores"
 NANS = np.array([0x7FC00000, 0xFFC00000, 0x7F800001, 0xFFFFFFFF, 0x7FFFFFFF], "u4").view(F32)
 
-
-def run(function, operands):
-    with jax.default_device(jax.devices("cpu")[0]):
-        lowered = jax.jit(function).lower(operands)
-        assert CALL in lowered.as_text()
-        return lowered.compile()(operands)
+run = functools.partial(test_cpu_products.run, call=CALL)
 
 
 @pytest.mark.parametrize(
@@ -35,7 +32,7 @@ def run(function, operands):
     ],
 )
 def test_what_it_takes(types, options, is_used):
-    assert (CALL in program_of(types, **options)) == is_used
+    assert (CALL in test_cpu_products.program_of(types, **options)) == is_used
 
 
 def test_it_stays_out_of_saved_programs():
