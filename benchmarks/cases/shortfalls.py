@@ -52,7 +52,6 @@ CASES = {
 CPU_CASES = {
     "narrow-sums": reductions.combine(250_000, 1, 6, rows=83),
     "narrow-products": _products(100_000, 2, 6, 19),
-    "dequantize": reductions.dequantize(256, 2048, "MXFP8"),
 }
 
 SEARCHES = {
