@@ -271,7 +271,7 @@ def test_a_cpus_threads_divide_across_the_ends_of_rows(shape, dtype, static):
             check_filtered(got, logits, **options)
 
 
-@pytest.mark.parametrize("n", [1, 15, 16, 17, 96])
+@pytest.mark.parametrize("n", [1, 7, 8, 15, 16, 17, 96])
 def test_min_p_of_short_rows_side_by_side(n):
     rng, rows = np.random.default_rng(n), 200
     logits, temperature = make_rows("normal", (rows, n)), rng.choice([0.5, 2], rows).astype(F32)
