@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "score.h"
 #include "tuning.h"
 #include "vectorised.h"
 
@@ -10,7 +11,6 @@ namespace jax_topk {
 namespace {
 
 constexpr int kParts = kProductLanes / 2;
-constexpr uint32_t kQuietNan = 0x7FC00000;
 
 // What is left of each sum when its lanes are folded once. Folding many at a time fills vectors.
 using Parts = float[kVectorsInABlock * kParts];
@@ -52,10 +52,7 @@ void write_sums(const float (&parts)[kCount], int count, float* products, int64_
   } else {
     uint32_t bits[kCount];
 #pragma omp simd
-    for (int i = 0; i < kCount; ++i) {
-      const uint32_t own = choose(parts[i] == 0, 0, bit_cast<uint32_t>(parts[i]));
-      bits[i] = choose(parts[i] == parts[i], own, kQuietNan);
-    }
+    for (int i = 0; i < kCount; ++i) bits[i] = bit_cast<Score>(parts[i]);
     if (stride == 1) return void(std::memcpy(products, bits, count * sizeof(float)));
     for (int i = 0; i < count; ++i) products[i * stride] = bit_cast<float>(bits[i]);
   }

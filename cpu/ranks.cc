@@ -39,8 +39,9 @@ void scan_column(const RanksProblem& problem, const BitsOf<kType>* x, int64_t re
 
 template <ElementType kType>
 void challenge(uint32_t entry, int32_t rank, uint32_t& best, int32_t& best_key, int32_t& winner) {
-  const int32_t key = argmax_key<kType>(entry), wins = -(key > best_key);
-  best ^= wins & (best ^ entry), winner = max(winner, wins & rank), best_key = max(best_key, key);
+  const int32_t key = argmax_key<kType>(entry);
+  best = choose(key > best_key, entry, best), winner = choose(key > best_key, rank, winner);
+  best_key = max(best_key, key);
 }
 
 // Calls `visit(i, entry)` for kRuns runs of kRun adjacent entries, `step` apart.

@@ -97,10 +97,10 @@ def _mask_of_one_row(n: int, k: int) -> Case:
     return beside_plain(label, *plain.pair("top_k_mask", k=k), lambda: (normal(1, n),))
 
 
-def ranks(*shape: int, dtype: str = "float32", axis: int = 0) -> Case:
+def ranks(*shape: int, dtype: str = "float32") -> Case:
     return beside_plain(
-        f"`max_over_ranks`, {' × '.join(map(str, shape))} {dtype}" + f", `{axis=}`" * bool(axis),
-        *plain.pair("max_over_ranks", axis=axis),
+        f"`max_over_ranks`, {' × '.join(map(str, shape))} {dtype}",
+        *plain.pair("max_over_ranks", axis=0),
         lambda: (normal(*shape, dtype=dtype),),
     )
 

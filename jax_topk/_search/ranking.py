@@ -10,12 +10,12 @@ from jax_topk._core.bits import from_bits, to_bits
 from jax_topk._core.choice import native_kernel
 from jax_topk._core.custom_call import partitionable_call
 from jax_topk._core.operation import Operation, Target
-from jax_topk._core.rows import rows_like
 from jax_topk._core.rowwise import over_shared_axes, rowwise
 from jax_topk._search.groups import select_best
 from jax_topk._search.problem import Options, Selection
 from jax_topk._search.tuning import CPU_KEYS_PER_WINNER_TO_SPARE_A_PASS
 from jax_topk._select.top_k.kernels import Operands, top_k_ffi
+from jax_topk._select.top_k.primitive import result_types
 
 _NAN_BITS = np.float32("nan").view(np.uint32)
 
@@ -39,17 +39,13 @@ def _while_reading(operands: Operands, options: Options) -> Selection:
     return top_k_ffi(*operands, k=options.k, largest=True, is_sorted=options.is_sorted, call=_call)
 
 
-def _result_types(scores: Any, options: Options) -> tuple[Any, Any]:
-    return rows_like(scores, options.k, jnp.float32), rows_like(scores, options.k, jnp.int32)
-
-
 def _has_few_winners(operands: Operands, options: Options) -> bool:
     return options.k * CPU_KEYS_PER_WINNER_TO_SPARE_A_PASS <= operands.rows.shape[-1]
 
 
 _best_scores_p = Operation(
     "jax_topk_best_scores",
-    rowwise(_after_a_pass, _result_types),
+    rowwise(_after_a_pass, result_types),
     native_kernel(
         None, _while_reading, is_default=_has_few_winners, platform="cpu", is_exported=False
     ),

@@ -34,7 +34,7 @@ def _in_xla(operands: Operands, options: Options, target: Target) -> tuple[jax.A
     return over_shared_axes(select, *operands)
 
 
-def _result_types(rows: Any, options: Options) -> tuple[Any, Any]:
+def result_types(rows: Any, options: Options) -> tuple[Any, Any]:
     values = rows_like(rows, options.k, rows.dtype).update(weak_type=rows.weak_type)
     return values, rows_like(rows, options.k, jnp.int32)
 
@@ -47,7 +47,7 @@ def _jvp(bind: Any, operands: Operands, tangents: Any, options: Options) -> Any:
     return (values, indices), (take_or(moved, indices, np.zeros((), values.dtype)), None)
 
 
-top_k_p = Operation("jax_topk_top_k", rowwise(_in_xla, _result_types, _jvp), *KERNELS)
+top_k_p = Operation("jax_topk_top_k", rowwise(_in_xla, result_types, _jvp), *KERNELS)
 
 
 def select_rows(
