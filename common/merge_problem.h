@@ -6,7 +6,8 @@
 
 namespace jax_topk {
 
-// The limits of the FFI target: rows up to the first need no workspace.
+// The limits of the FFI target: rows up to the first need no workspace. The second is the most that
+// a grid can sort with a T4's shared memory, so a saved program runs on every GPU.
 constexpr int32_t kMaxMergedWithoutWorkspace = 2048, kMaxMergedEntries = 1 << 22;
 
 // A row's items, and the splitters of a sort. jax_topk/_select/merge has its twin.
