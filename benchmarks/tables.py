@@ -102,12 +102,7 @@ _TOP_K = {
     "sorted": _bold("ours"),
     "`sorted=False`": _bold("unsorted"),
 }
-_CUTE = {
-    "C++": _time("ours"),
-    "CuTe": _time("cute"),
-    "C++, constant rows": _time("ours, constant"),
-    "CuTe, constant rows": _time("cute, constant"),
-}
+_CUTE = {"normal rows": _time("normal"), "constant rows": _time("constant")}
 _PRODUCTS = {"products": _time("products")}
 
 TABLES = {

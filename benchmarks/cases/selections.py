@@ -35,14 +35,9 @@ def _top_k(workload: Workload, other_data: tuple[str, ...] = ()) -> Case:
 
 
 def _cute(workload: Workload) -> Case:
-    cute, cpp = (
-        functools.partial(jax_topk.top_k, k=workload.k, implementation=name)
-        for name in ("cute", "bitonic")
-    )
-    scores, constant = _scores(workload), _scores(workload, "constant")
-    runs = {"ours": Run(cpp, scores), "cute": Run(cute, scores)}
-    runs |= {"ours, constant": Run(cpp, constant), "cute, constant": Run(cute, constant)}
-    return Case(_label(workload), runs)
+    cute = functools.partial(jax_topk.top_k, k=workload.k, implementation="cute")
+    runs = {data: Run(cute, _scores(workload, data)) for data in ("normal", "constant")}
+    return Case(_label(workload), runs, has_floor=False)
 
 
 def top_k_cases() -> dict[str, Case]:
